@@ -1,0 +1,1 @@
+"""Prefect flows: one for each recipe, and one to retry. Private."""

@@ -1,0 +1,1 @@
+"""Prefect tasks over vlmcore, and the processes and services around them. Private."""

@@ -1,0 +1,39 @@
+"""The settings of third-party libraries. They are read at import, so this runs first."""
+
+import os
+
+from vlmcore.config.run import home
+
+
+def configure() -> None:
+    """Embedded services under `VLMFLOW_HOME`, and no telemetry. The user's own values win."""
+    defaults = {
+        "DO_NOT_TRACK": "true",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "PREFECT_HOME": str(home() / "prefect"),
+        "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+        "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+        # Prefect's log, tracebacks and all, goes to its UI. The terminal gets one clear message.
+        "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+        "MLFLOW_MODEL_CATALOG_URI": "",
+        "MLFLOW_LOGGING_LEVEL": "ERROR",
+        "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+        # The tracker tries again by itself, from the run's own files.
+        "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+        "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
+        "TRANSFORMERS_VERBOSITY": "error",
+        "TOKENIZERS_PARALLELISM": "false",
+    }
+    for name, value in defaults.items():
+        os.environ.setdefault(name, value)
+    # Users have a `tasks.py` or `flows/` of their own, which no child process may import.
+    os.environ["PYTHONSAFEPATH"] = "1"
+
+
+def tracking_uri() -> str:
+    return os.environ.get("MLFLOW_TRACKING_URI") or embedded_tracking_uri()
+
+
+def embedded_tracking_uri() -> str:
+    return f"sqlite:///{home() / 'mlflow.db'}"

@@ -1,0 +1,176 @@
+"""Steps that fill tables: one Prefect task for each shard."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from prefect import task
+from prefect.cache_policies import NO_CACHE
+from prefect.task_runners import ThreadPoolTaskRunner
+
+from tasks.devices import holding_devices
+from tasks.pool import Pool
+from tasks.progress import Bar, progress
+from tasks.run import Run
+from vlmcore.errors import RunError, describe
+from vlmcore.precompute import TableJob, too_many_failed
+from vlmcore.store.runs import StepRecord
+
+_UPSTREAM_LINKS = 50  # enough to draw the graph, and small enough to send with every task
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Shard:
+    name: str
+    table: str
+    keys: list[str]
+
+
+def precompute(run: Run, name: str) -> None:
+    with run.step(name) as step:
+        fill_tables(run, step)
+
+
+def retry_task(run: Run) -> None:
+    """Compute `run.only_task` alone."""
+    assert run.only_task is not None
+    with run.step(run.only_task.partition("/")[0]) as step:
+        fill_tables(run, step)
+
+
+def fill_tables(run: Run, step: StepRecord) -> None:
+    jobs = run.recipe.tables(step.name)
+    step.keys = {name: job.table.entry.key for name, job in jobs.items()}
+    step.output = next((str(job.table.entry.folder) for job in jobs.values()), None)
+    step.rows_computed = 0
+    shards = _unfinished_shards(run, step, jobs)
+    if shards:
+        with holding_devices(run, step):
+            # Another run may have computed these rows while this one waited.
+            shards = _unfinished_shards(run, step, jobs)
+            _compute(run, step, [s for s in shards if run.only_task in (None, s.name)])
+        run.reload_recipe()  # rows that failed alone are now left out
+    if left := [shard for shard in shards if run.only_task not in (None, shard.name)]:
+        step.state, step.error = "failed", f"{len(left)} more to compute, from {left[0].name}"
+    elif not shards:
+        step.state = "reused"
+        log.info("%s: all %d rows are stored", step.name, step.rows_reused)
+
+
+def _unfinished_shards(run: Run, step: StepRecord, jobs: Mapping[str, TableJob]) -> list[Shard]:
+    """A task that is in the run's plan keeps its rows. Rows that no task has get new ones."""
+    plan, journal = (
+        run.runs.shard_plan(run.record.run, step.name),
+        run.runs.task_journal(run.record.run),
+    )
+    planned = [Shard(**entry) for entry in plan.read()]
+    missing = {}
+    for table, job in jobs.items():
+        job.table.refresh()
+        missing[table] = dict.fromkeys(job.missing())
+        assigned = {key for shard in planned if shard.table == table for key in shard.keys}
+        new = [key for key in missing[table] if key not in assigned]
+        for keys in job.cut(new, run.recipe.config.precompute):
+            planned.append(Shard(f"{step.name}/{len(planned):04d}", table, keys))
+            plan.append(vars(planned[-1]))
+    wanted = sum(len(job.examples.index_by_key) for job in jobs.values())
+    step.rows_reused = wanted - sum(map(len, missing.values()))
+    states = {name: task["state"] for name, task in run.runs.tasks(run.record).items()}
+    unfinished, changes = [], []
+    for shard in planned:
+        if keys := [key for key in shard.keys if key in missing.get(shard.table, ())]:
+            unfinished.append(Shard(shard.name, shard.table, keys))
+        if (state := "pending" if keys else "completed") != states.get(shard.name):
+            if not (keys and states.get(shard.name) == "failed"):  # it keeps its cause until tried
+                changes.append({"name": shard.name, "state": state, "rows": len(shard.keys)})
+    journal.append(*changes)
+    run.save()
+    return unfinished
+
+
+def _compute(run: Run, step: StepRecord, shards: list[Shard]) -> None:
+    """One shard's failure does not stop the others, whose work a retry then keeps."""
+    retries = run.recipe.config.precompute.retries
+    with (
+        progress(step.name, "row", sum(len(shard.keys) for shard in shards)) as bar,
+        ThreadPoolTaskRunner(max_workers=run.hardware.count) as runner,  # type: ThreadPoolTaskRunner[Any]
+        Pool(run, step.name) as pool,
+    ):
+        work = _ShardWork(run, step, pool, bar, shards)
+        futures = [
+            runner.submit(
+                _shard.with_options(name=step.name, task_run_name=shard.name, retries=retries),
+                {"work": work, "name": shard.name},
+                wait_for=run.upstream,
+            )
+            for shard in shards
+        ]
+        run.tasks_started += len(futures)
+        for future in futures:
+            future.wait()
+    run.upstream = futures[-_UPSTREAM_LINKS:] or run.upstream
+    if failed := [
+        s.name for s, f in zip(shards, futures, strict=True) if not f.state.is_completed()
+    ]:
+        others = f" ({len(failed) - 1} more failed too)" if len(failed) > 1 else ""
+        cause = work.errors.get(failed[0], "Prefect did not run it")
+        raise RunError(f"{failed[0]} failed{others}: {cause}")
+
+
+@task(cache_policy=NO_CACHE, persist_result=False, retry_delay_seconds=1)
+def _shard(work: "_ShardWork", name: str) -> None:
+    work.compute(name)
+
+
+class _ShardWork:
+    """A plain object, because Prefect would walk through every key of a list or dataclass."""
+
+    def __init__(
+        self, run: Run, step: StepRecord, pool: Pool, bar: Bar, shards: list[Shard]
+    ) -> None:
+        self._run, self._step, self._pool, self._bar = run, step, pool, bar
+        self._shards = {shard.name: shard for shard in shards}
+        self.errors: dict[str, str] = {}
+
+    def compute(self, name: str) -> None:
+        shard, reported = self._shards[name], []
+
+        def on_rows(count: int) -> None:
+            reported.append(count)
+            self._bar.advance(count)
+
+        self._note(shard, "running")
+        try:
+            request = {"table": shard.table, "keys": shard.keys, "may_fail": self._allowance()}
+            self._accept(shard, self._pool.compute(request, on_rows))
+        except RunError as error:
+            self.errors[name] = describe(error)
+            self._note(shard, "failed", error=self.errors[name])
+            self._bar.advance(-sum(reported))
+            if not self._pool.closed:  # else the run is ending, and must not wait for retries
+                raise
+        else:
+            self._note(shard, "completed")
+
+    def _allowance(self) -> int:
+        used = sum(len(step.failed_rows) for step in self._run.record.steps)
+        return max(0, self._run.recipe.config.precompute.max_failed_rows - used)
+
+    def _accept(self, shard: Shard, failed: dict[str, str]) -> None:
+        with self._run.lock:
+            if len(failed) > self._allowance():  # another shard used it up meanwhile
+                raise RunError(too_many_failed(failed.values()))
+            self._step.failed_rows.update(failed)
+            self._step.rows_computed = (
+                (self._step.rows_computed or 0) + len(shard.keys) - len(failed)
+            )
+            self._run.save()
+        for reason in failed.values():
+            log.warning("%s goes on without %s", self._step.name, reason)
+
+    def _note(self, shard: Shard, state: str, **more: str) -> None:
+        entry = {"name": shard.name, "state": state, "rows": len(shard.keys), **more}
+        with self._run.lock:
+            self._run.runs.task_journal(self._run.record.run).append(entry)

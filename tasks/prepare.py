@@ -1,0 +1,52 @@
+"""The `prepare` step."""
+
+import logging
+
+from prefect import task
+from prefect.cache_policies import NO_CACHE
+
+from tasks.progress import progress
+from tasks.run import Run
+from vlmcore.data import prepare as rows
+from vlmcore.errors import InputError
+from vlmcore.recipes.planning import plan_steps, require_disk
+
+log = logging.getLogger(__name__)
+
+
+def prepare(run: Run) -> None:
+    with run.step("prepare") as step:
+        state = _prepare(run, return_state=True)
+        if state.result():
+            step.state = "reused"
+        run.upstream = [state]
+        step.keys = {
+            split: found.folder.parent.name for split, found in run.recipe.prepared.items()
+        }
+
+
+@task(name="prepare", task_run_name="prepare", cache_policy=NO_CACHE, persist_result=False)
+def _prepare(run: Run) -> bool:
+    """Returns whether all was stored already. Bad input ends here, before any device is held."""
+    run.tasks_started += 1
+    config, prepared = run.recipe.config, run.recipe.prepared
+    for split, found in prepared.items():
+        if not found.is_current():
+            raise InputError(
+                f"the {split} rows that {run.record.run} prepared are damaged, or an image has "
+                "changed since. Use `vlmflow run`, which reuses what is stored."
+            )
+    if not prepared:
+        with progress("prepare", "row") as bar:
+            prepared = rows.prepare(run.store, config.data, run.recipe.encoder, bar.advance)
+        run.record.data_report = rows.report(prepared)
+        rows.require_usable(prepared, config.data)
+        root = run.store.root
+        run.record.prepared = {s: str(p.folder.relative_to(root)) for s, p in prepared.items()}
+        run.reload_recipe()
+    counts = run.record.data_report["rows"]
+    log.info("prepare: %(kept)d rows kept, %(rejected)d rejected, %(cut)d cut", counts)
+    steps = plan_steps(run.recipe, run.hardware)
+    wanted = [step["name"] for step in steps].index(run.until) + 1 if run.until else None
+    require_disk(steps[:wanted], run.store)
+    return all(found.reused for found in prepared.values())

@@ -1,0 +1,67 @@
+"""Starting child processes so that none outlives its run."""
+
+import logging
+import os
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from vlmcore.lifeline import OWNER_VARIABLE, exit_with_owner
+
+
+class Child:
+    """`python -m module ...`, with its output in `log`. Leaving the `with` ends its whole tree."""
+
+    def __init__(
+        self,
+        module: str,
+        arguments: Sequence[object],
+        log: Path,
+        environment: Mapping[str, str] | None = None,
+        **options: Any,
+    ) -> None:
+        self.log = log
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with log.open("ab") as output:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, *map(str, arguments)],
+                env={**os.environ, **(environment or {}), OWNER_VARIABLE: str(os.getpid())},
+                start_new_session=True,  # Ctrl-C reaches the owner alone, which then cleans up
+                **{"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output, **options},
+            )
+
+    def kill(self) -> None:
+        if self.process.poll() is not None:
+            return
+        tree = []
+        with suppress(psutil.NoSuchProcess):
+            # torchrun puts each rank in a process group of its own, so a signal must name each.
+            tree = psutil.Process(self.process.pid).children(recursive=True)
+        self.process.kill()
+        for process in tree:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.wait()
+        for process in tree:  # a GPU is free only once its process is gone
+            with suppress(psutil.NoSuchProcess):
+                while process.status() != psutil.STATUS_ZOMBIE:
+                    with suppress(psutil.TimeoutExpired):
+                        process.wait(0.1)
+
+    def __enter__(self) -> "Child":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
+
+
+def begin_child() -> None:
+    """The first call in a module that `Child` runs."""
+    exit_with_owner()
+    logging.basicConfig(format="%(asctime)s %(name)s: %(message)s")
+    logging.getLogger("vlmcore").setLevel(logging.INFO)

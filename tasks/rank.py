@@ -1,0 +1,54 @@
+"""One training rank, as torchrun starts it."""
+
+import logging
+import os
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+from tasks.processes import begin_child
+
+
+def main(store_folder: str, run: str, step: str, error_file: str) -> None:
+    begin_child()
+
+    import torch.distributed as dist
+
+    from vlmcore.config.run import Compute
+    from vlmcore.errors import describe
+    from vlmcore.hardware import local_device
+    from vlmcore.precompute import is_out_of_memory
+    from vlmcore.recipes.registry import recipe_of
+    from vlmcore.store.journal import Journal
+    from vlmcore.store.root import Store
+    from vlmcore.store.runs import Runs
+    from vlmcore.train.loop import Trainer
+
+    try:
+        store, device = Store(Path(store_folder)), local_device(int(os.environ["LOCAL_RANK"]))
+        record = Runs(store).load(run)
+        job = recipe_of(record, store).training(step)
+        # The others wait while rank 0 checks or writes a checkpoint, which can be very large.
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2)
+        )
+        Trainer(job, Compute.model_validate(record.step(step).compute), device).train()
+        is_first = dist.get_rank() == 0
+        dist.barrier()
+        dist.destroy_process_group()
+        if is_first:
+            job.write_model()
+    except Exception as error:
+        logging.exception("training failed")
+        cause = describe(error)
+        if is_out_of_memory(error):
+            cause = (
+                "it ran out of memory. Retry with a lower compute.pack_tokens, or with "
+                "compute.activation_checkpointing=true, compute.strategy=zero3 or compute.offload=true"
+            )
+        Journal(Path(error_file)).append({"cause": cause})
+        os._exit(1)  # an orderly exit could wait for ranks that are stuck in a collective
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,195 @@
+"""A run in progress: its record, its lease, and the state of each step."""
+
+import logging
+import time
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from threading import RLock
+from typing import Any, Self
+
+from prefect import get_client
+from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId, TaskRunFilter
+from prefect.events.worker import EventsWorker
+from prefect.runtime import flow_run
+
+from tasks.tracking import Tracker
+from vlmcore.config.loading import build_config
+from vlmcore.config.run import Config
+from vlmcore.data.sources import find_files
+from vlmcore.errors import InputError, RunError, VlmflowError, describe
+from vlmcore.hardware import find_hardware
+from vlmcore.hashing import digest
+from vlmcore.recipes.base import Recipe
+from vlmcore.recipes.registry import RECIPES, open_recipe, recipe_of
+from vlmcore.store.leases import Lease
+from vlmcore.store.root import Store
+from vlmcore.store.runs import RunRecord, Runs, StepRecord
+
+MAY_CHANGE = ("compute", "precompute")
+
+log = logging.getLogger(__name__)
+
+
+class _Stop(Exception):
+    """The steps that were asked for are done."""
+
+
+class Run:
+    """Use it as a context manager, inside a flow. It ends `completed` or `failed`."""
+
+    def __init__(
+        self, store: Store, record: RunRecord, lease: Lease, until: str | None, task: str | None
+    ) -> None:
+        self.store, self.record, self._lease = store, record, lease
+        self.until, self.only_task = until, task
+        self.runs = Runs(store)
+        self.folder = self.runs.folder(record.run)
+        self.lock = RLock()  # shard tasks and the tracker change the record from threads
+        self.recipe: Recipe[Any] = recipe_of(record, store)
+        self.hardware = find_hardware(self.recipe.config.compute)
+        self.upstream: list[Any] = []  # the Prefect tasks that the next step follows
+        self.tasks_started = 0
+        self._tracker = Tracker(record, self.lock, self.save)
+
+    @classmethod
+    def start(cls, config: Config, until: str | None = None) -> Self:
+        """Resolve `config` afresh. If this very run failed or was killed before, continue it."""
+        require_step(config, until)
+        store = Store(config.store.folder)
+        recipe, runs = open_recipe(config, store), Runs(store)
+        settings = config.model_dump(mode="json")
+        settings["model"]["dtype"] = recipe.dtype
+        files = [file.path for split in find_files(config.data).values() for file in split]
+        fixed = {key: value for key, value in settings.items() if key not in MAY_CHANGE}
+        identity = digest([fixed, recipe.source.fingerprints, list(map(store.file_digest, files))])
+        record = RunRecord(
+            run=runs.new_id(config.name or config.recipe),
+            identity=identity,
+            config=settings,
+            source=recipe.source.model_dump(mode="json"),
+            steps=[StepRecord(name=name) for name in recipe.steps],
+        )
+        earlier = next((r for r in reversed(runs.all()) if r.identity == identity), None)
+        if earlier and earlier.state == "failed":
+            if (lease := runs.lease(earlier.run)).try_acquire():
+                record.continue_from(earlier)
+                return cls(store, record, lease, until, None)
+        return cls(store, record, runs.lease(record.run).acquire(), until, None)
+
+    @classmethod
+    def replay(
+        cls, store_folder: Path, run: str, task: str | None, overrides: Sequence[str]
+    ) -> Self:
+        store = Store(store_folder)
+        record = replayable(store, run, task, overrides)
+        if not (lease := Runs(store).lease(run)).try_acquire():
+            raise InputError(f"{run} is still running")
+        return cls(store, record, lease, None, task)
+
+    def save(self) -> None:
+        with self.lock:
+            self.record.entries = sorted({*self.record.entries, *self.store.in_use})
+            self.runs.save(self.record)
+
+    def reload_recipe(self) -> None:
+        self.recipe = recipe_of(self.record, self.store)
+
+    @contextmanager
+    def step(self, name: str) -> Iterator[StepRecord]:
+        """A step that ends without an error is `completed`, unless it set another state."""
+        step = self.record.step(name)
+        step.state, step.error = "running", None
+        self.save()
+        yield step
+        if step.state == "running":
+            step.state = "completed"
+        self.save()
+        if name == self.until:
+            raise _Stop
+
+    def __enter__(self) -> Self:
+        self.record.state, self.record.error = "running", None
+        self.save()
+        with get_client(sync_client=True) as client:
+            client.set_flow_run_name(flow_run.id, self.record.run)
+        self._tracker.start()
+        log.info("run %s, on %s", self.record.run, self.hardware)
+        return self
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> bool:
+        failure = None if error is None or isinstance(error, _Stop) else self._explain(error)
+        with self._lease, self.store:
+            with self.lock:
+                if failure:
+                    self.record.fail(str(failure))
+                else:
+                    self.record.conclude(whole=self.only_task is None)
+                self.record.finished = datetime.now(UTC)
+            try:
+                self.save()
+            finally:
+                self._tracker.finish()
+        self._wait_for_prefect()
+        if failure and isinstance(error, Exception) and failure is not error:
+            raise failure from error
+        return failure is None
+
+    def _explain(self, error: BaseException) -> VlmflowError:
+        if isinstance(error, VlmflowError):
+            failure = error
+        elif not isinstance(error, Exception):
+            failure = RunError("it was interrupted")
+        elif isinstance(error, OSError):
+            failure = RunError(describe(error))
+        else:
+            path = self.folder / "traceback.txt"
+            path.write_text("".join(traceback.format_exception(error)))
+            failure = RunError(f"{describe(error)}. The traceback is in {path}")
+        failure.run = self.record.run
+        return failure
+
+    def _wait_for_prefect(self) -> None:
+        """Task states travel as events, and a server that stops too soon would lose them."""
+        EventsWorker.instance().wait_until_empty()
+        this_run = FlowRunFilter(id=FlowRunFilterId(any_=[flow_run.id]))
+        ended = TaskRunFilter(state={"type": {"any_": ["COMPLETED", "FAILED", "CRASHED"]}})
+        deadline = time.monotonic() + 30
+        with get_client(sync_client=True) as client:
+            while self.tasks_started and time.monotonic() < deadline:
+                if client.read_task_runs(
+                    flow_run_filter=this_run,
+                    task_run_filter=ended,
+                    offset=self.tasks_started - 1,
+                    limit=1,
+                ):
+                    return
+                time.sleep(0.2)
+
+
+def require_step(config: Config, step: str | None) -> None:
+    steps = RECIPES[config.recipe].steps
+    if step is not None and step not in steps:
+        raise InputError(f"{config.recipe} has no step {step!r}. It has {', '.join(steps)}.")
+
+
+def replayable(store: Store, run: str, task: str | None, overrides: Sequence[str]) -> RunRecord:
+    """The run's record with `overrides` applied, if it can be replayed."""
+    runs = Runs(store)
+    record = runs.load(run)
+    if record.state == "running":
+        raise InputError(f"{run} is still running")
+    for override in overrides:
+        if override.strip().partition("=")[0].split(".")[0] not in MAY_CHANGE:
+            raise InputError(
+                f"{override}: a retry may change only compute and precompute. Use `vlmflow run`, "
+                "which reuses what is stored."
+            )
+    record.config = build_config(record.config, overrides, run).model_dump(mode="json")
+    if task is not None and task not in (tasks := list(runs.tasks(record))):
+        known = f"Its tasks are {tasks[0]} to {tasks[-1]}." if tasks else "It has no shard tasks."
+        raise InputError(f"{run} has no task {task!r}. {known}")
+    recipe_of(record, store).source.require_unchanged(store, since=f"{run} began")
+    return record

@@ -1,0 +1,1 @@
+"""The library behind vlmflow. It imports neither Prefect nor MLflow, and is private."""

@@ -1,0 +1,1 @@
+"""Settings: the one definition behind YAML files, overrides and the reference page."""

@@ -1,0 +1,82 @@
+"""Prepared rows, as `prepare` stores them and every later step reads them."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from vlmcore.hashing import digest
+
+Example = dict[str, Any]
+"""One prepared row: the columns below, and those of the recipe's encoder."""
+
+COMMON_COLUMNS = [
+    ("key", pa.string()),  # hashes what a frozen model's kernel reads: the address of its values
+    ("identity", pa.string()),  # hashes all that training reads, the label too
+    ("tokens", pa.int32()),
+    ("cut", pa.bool_()),
+    ("file", pa.string()),
+    ("row", pa.int64()),
+]
+
+
+def origin(example: Example) -> str:
+    return f"{example['file']} row {example['row']}"
+
+
+@dataclass(frozen=True)
+class Examples:
+    """A selection from a memory-mapped table, which is never copied."""
+
+    table: pa.Table
+    positions: np.ndarray
+
+    @classmethod
+    def of(cls, table: pa.Table) -> "Examples":
+        return cls(table, np.arange(len(table)))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Examples"]) -> "Examples":
+        starts = np.cumsum([0, *(len(part.table) for part in parts)])
+        return cls(
+            pa.concat_tables([part.table for part in parts]),
+            np.concatenate([p.positions + start for p, start in zip(parts, starts, strict=False)]),
+        )
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __getitem__(self, index: int) -> Example:
+        return self.table.slice(self.positions[index], 1).to_pylist()[0]
+
+    def __iter__(self) -> Iterator[Example]:
+        return map(self.__getitem__, range(len(self)))
+
+    def column(self, name: str) -> np.ndarray:
+        return self.table[name].to_numpy()[self.positions]
+
+    def select(self, which: np.ndarray | slice) -> "Examples":
+        return Examples(self.table, self.positions[which])
+
+    def without(self, keys: Collection[str]) -> "Examples":
+        if not keys:
+            return self
+        return self.select(np.array([key not in keys for key in self.column("key")], dtype=bool))
+
+    def in_canonical_order(self) -> "Examples":
+        """Ordered by content, so that the order of a file's rows changes nothing."""
+        return self.select(np.argsort(self.column("identity"), kind="stable"))
+
+    def digest(self) -> str:
+        return digest(self.column("identity").tolist())
+
+    @cached_property
+    def index_by_key(self) -> dict[str, int]:
+        """The first row that has each key, in the rows' order."""
+        first: dict[str, int] = {}
+        for index, key in enumerate(self.column("key")):
+            first.setdefault(key, index)
+        return first

@@ -1,0 +1,287 @@
+"""`prepare`: check and tokenise each row once, and store the result as Arrow."""
+
+import json
+import multiprocessing
+import os
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any, Protocol
+
+import pyarrow as pa
+
+from vlmcore.config.run import Data
+from vlmcore.data.containers import read_records
+from vlmcore.data.examples import COMMON_COLUMNS, Example, Examples
+from vlmcore.data.rows import Row
+from vlmcore.data.shapes import Shapes
+from vlmcore.data.sources import DataFile, find_files
+from vlmcore.errors import DamagedError, InputError, RowError, redact
+from vlmcore.hardware import cpu_count
+from vlmcore.hashing import digest
+from vlmcore.lifeline import exit_with_owner
+from vlmcore.store.arrow import read_arrow
+from vlmcore.store.files import (
+    MANIFEST,
+    check,
+    entries,
+    publish,
+    read_manifest,
+    remove,
+    seal,
+    temporary_beside,
+)
+from vlmcore.store.root import Store, stamp
+
+VERSION = 1
+ROWS, REJECTED, WATCHED = "rows.arrow", "rejected.jsonl", "watched.json"
+SECONDS_BEFORE_WORKERS = 5.0  # about what it costs to start them
+_CHUNK_ROWS = 64
+_MAX_WORKERS = 16
+
+
+@dataclass
+class Place:
+    """Where a row came from. An encoder notes in `watched` each other file that it reads."""
+
+    file: DataFile
+    row: int
+    watched: dict[str, list[int] | None] = field(default_factory=dict)
+
+
+class Encoder(Protocol):
+    """A recipe's way from a row to tokens. It must pickle, to reach worker processes."""
+
+    @property
+    def takes_images(self) -> bool: ...
+
+    @property
+    def schema(self) -> pa.Schema:
+        """The columns that it adds to the common ones."""
+
+    @property
+    def description(self) -> dict[str, Any]:
+        """Everything besides the row that affects the result."""
+
+    def encode(self, row: Row, place: Place) -> Example:
+        """Raises `RowError` to set the row aside."""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    folder: Path
+    reused: bool = True
+
+    @cached_property
+    def manifest(self) -> dict[str, Any]:
+        return read_manifest(self.folder / MANIFEST)
+
+    @cached_property
+    def examples(self) -> Examples:
+        return Examples.of(read_arrow(self.folder / ROWS))
+
+    def rejected(self) -> Iterator[dict[str, Any]]:
+        with (self.folder / REJECTED).open() as file:
+            yield from map(json.loads, file)
+
+    def is_current(self) -> bool:
+        """Whether it is whole, and the images that it read are as they were."""
+        try:
+            check(self.folder)
+        except DamagedError:
+            remove(self.folder)
+            return False
+        watched = json.loads((self.folder / WATCHED).read_bytes())
+        return all(stamp(Path(path)) == state for path, state in watched.items())
+
+
+def prepare(
+    store: Store, data: Data, encoder: Encoder, on_rows: Callable[[int], None] = lambda _: None
+) -> dict[str, Prepared]:
+    """Prepare `train`, and `eval` if there is one, unless the store has them already."""
+    return {
+        split: _prepare_split(store, data, files, encoder, on_rows)
+        for split, files in find_files(data).items()
+    }
+
+
+def require_usable(prepared: dict[str, Prepared], data: Data) -> None:
+    for split, found in prepared.items():
+        read, kept = found.manifest["read"], found.manifest["rows"]
+        if not read:
+            raise InputError(f"data.{split}: {', '.join(getattr(data, split))} has no rows")
+        if not kept or (read - kept) / read > data.max_rejected:
+            rejected = list(found.rejected())
+            counts = Counter(row["reason"] for row in rejected)
+            first = {row["reason"]: row for row in reversed(rejected)}
+            lines = [
+                f"  {first[reason]['file']} row {first[reason]['row']}: {reason}"
+                + (f" ({count} rows)" if count > 1 else "")
+                for reason, count in counts.most_common(5)
+            ]
+            raise InputError(
+                f"data.{split}: {read - kept} of {read} rows are bad, and data.max_rejected "
+                f"allows {data.max_rejected * 100:g}%:\n" + "\n".join(lines) + "\n"
+                f"All are listed in {found.folder / REJECTED}"
+            )
+
+
+def report(prepared: dict[str, Prepared]) -> dict[str, Any]:
+    """The `rows` and `rejected` that commands print."""
+    manifests = {split: found.manifest for split, found in prepared.items()}
+    read, kept, cut, tokens = (
+        sum(manifest[name] for manifest in manifests.values())
+        for name in ("read", "rows", "cut", "tokens")
+    )
+    rejected = (row for found in prepared.values() for row in found.rejected())
+    return {
+        "rows": {"read": read, "kept": kept, "rejected": read - kept, "cut": cut}
+        | {split: manifest["rows"] for split, manifest in manifests.items()},
+        "tokens": tokens,
+        "rejected": list(islice(rejected, 100)),
+        "rejected_files": [
+            str(found.folder / REJECTED) for found in prepared.values() if any(found.rejected())
+        ],
+    }
+
+
+def _prepare_split(
+    store: Store,
+    data: Data,
+    files: list[DataFile],
+    encoder: Encoder,
+    on_rows: Callable[[int], None],
+) -> Prepared:
+    try:
+        contents = [[str(file.path), file.name, store.file_digest(file.path)] for file in files]
+    except PermissionError as error:
+        raise InputError(f"{error.filename}: {error.strerror}") from error
+    entry = store.entry(
+        "data",
+        {
+            "name": ", ".join(file.name for file in files[:3]),
+            "version": VERSION,
+            "files": contents,
+            "encoder": encoder.description,
+            **data.model_dump(include={"columns", "limit"}),
+        },
+    )
+    # An entry has a version for each state of the images, which only reading the rows reveals.
+    for version in entries(entry.folder):
+        if version.is_dir() and (found := Prepared(version)).is_current():
+            return found
+    entry.create()
+    draft = temporary_beside(entry.folder / "version")
+    try:
+        draft.mkdir()
+        encode = _ChunkEncoder(Shapes(data.columns, encoder.takes_images), encoder)
+        watched = _write(
+            draft, _encode_all(encode, _chunks(files, encode, data.limit)), encode, on_rows
+        )
+        folder = entry.folder / digest(watched)[:20]
+        publish(draft, folder)
+    finally:
+        remove(draft)
+    return Prepared(folder, reused=False)
+
+
+@dataclass
+class _Encoded:
+    batch: pa.RecordBatch
+    rejected: list[dict[str, Any]]
+    watched: dict[str, list[int] | None]
+
+
+_Chunk = Sequence[tuple[Place, Any]]
+
+
+@dataclass(frozen=True)
+class _ChunkEncoder:
+    shapes: Shapes
+    encoder: Encoder
+
+    @property
+    def schema(self) -> pa.Schema:
+        return pa.schema([*COMMON_COLUMNS, *self.encoder.schema])
+
+    def __call__(self, chunk: _Chunk) -> _Encoded:
+        kept, rejected, watched = [], [], {}
+        for place, record in chunk:
+            where = {"file": place.file.name, "row": place.row}
+            try:
+                kept.append(self.encoder.encode(self.shapes.parse(record), place) | where)
+            except RowError as error:
+                rejected.append(where | {"reason": redact(str(error))})
+            watched.update(place.watched)
+        return _Encoded(pa.RecordBatch.from_pylist(kept, self.schema), rejected, watched)
+
+
+def _chunks(files: list[DataFile], encode: _ChunkEncoder, limit: int | None) -> Iterator[_Chunk]:
+    records = (
+        (Place(file, number), record)
+        for file in files
+        for number, record in enumerate(read_records(file, encode.shapes.is_header), 1)
+    )
+    wanted = islice(records, limit)
+    while chunk := list(islice(wanted, _CHUNK_ROWS)):
+        yield chunk
+
+
+def _encode_all(encode: _ChunkEncoder, chunks: Iterator[_Chunk]) -> Iterator[_Encoded]:
+    """In order. Small inputs end here before any worker would have started."""
+    started = time.monotonic()
+    for chunk in chunks:
+        yield encode(chunk)
+        if time.monotonic() - started >= SECONDS_BEFORE_WORKERS:
+            break
+    workers = min(cpu_count(), _MAX_WORKERS)
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(workers, context, _start_worker, (encode, os.getpid())) as pool:
+        ahead: deque[Future[_Encoded]] = deque()
+        for chunk in chunks:
+            ahead.append(pool.submit(_encode_in_worker, chunk))
+            if len(ahead) > 4 * workers:
+                yield ahead.popleft().result()
+        yield from (future.result() for future in ahead)
+
+
+_worker_encode: list[_ChunkEncoder] = []
+
+
+def _start_worker(encode: _ChunkEncoder, owner_pid: int) -> None:
+    import torch
+
+    exit_with_owner(owner_pid)
+    torch.set_num_threads(1)
+    _worker_encode.append(encode)
+
+
+def _encode_in_worker(chunk: _Chunk) -> _Encoded:
+    return _worker_encode[0](chunk)
+
+
+def _write(
+    folder: Path, results: Iterator[_Encoded], encode: _ChunkEncoder, on_rows: Callable[[int], None]
+) -> dict[str, Any]:
+    totals = Counter(read=0, rows=0, cut=0, tokens=0)
+    watched: dict[str, Any] = {}
+    with (
+        pa.ipc.new_file(folder / ROWS, encode.schema) as rows,
+        (folder / REJECTED).open("w") as bad,
+    ):
+        for result in results:
+            rows.write_batch(result.batch)
+            bad.writelines(f"{json.dumps(row)}\n" for row in result.rejected)
+            watched.update(result.watched)
+            read = len(result.batch) + len(result.rejected)
+            totals.update(read=read, rows=len(result.batch))
+            totals.update({name: sum(result.batch[name].to_pylist()) for name in ("cut", "tokens")})
+            on_rows(read)
+    (folder / WATCHED).write_text(json.dumps(watched))
+    seal(folder, **totals)
+    return watched

@@ -1,0 +1,64 @@
+"""Which rows make up each optimizer step, and at what learning rate. Steps count from 1."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from vlmcore.config.train import Interval, Train
+from vlmcore.hashing import seed_from
+from vlmcore.kernels.masks import splitmix_keys
+
+
+@lru_cache(maxsize=2)
+def shuffled(count: int, *seed: int | str) -> np.ndarray:
+    """A permutation of `range(count)`. Unlike a library's, it stays the same across versions."""
+    return np.argsort(splitmix_keys(seed_from(*seed), count), kind="stable")
+
+
+@dataclass(frozen=True)
+class Schedule:
+    settings: Train
+    rows: int
+    seed: int
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.rows / self.settings.global_batch)
+
+    @property
+    def steps(self) -> int:
+        epochs, limit = self.settings.epochs, self.settings.max_steps
+        by_epochs = epochs and math.ceil(round(epochs * self.steps_per_epoch, 6))
+        return max(1, int(min(count for count in (by_epochs, limit) if count is not None)))
+
+    @property
+    def saves(self) -> int:
+        return math.ceil(self.steps / self._steps_in(self.settings.save_every))
+
+    def rows_of(self, step: int) -> np.ndarray:
+        """An epoch's last step takes the rows that are left, however few."""
+        epoch, within = divmod(step - 1, self.steps_per_epoch)
+        size = self.settings.global_batch
+        return shuffled(self.rows, self.seed, epoch)[within * size : (within + 1) * size]
+
+    def is_due(self, step: int, every: Interval | None) -> bool:
+        return every is not None and step % self._steps_in(every) == 0
+
+    def rate_factor(self, step: int) -> float:
+        """What the configured rates are multiplied by. No step is wasted on a rate of 0."""
+        settings = self.settings
+        power = {"none": 0, "sqrt": 0.5, "linear": 1}[settings.scale_learning_rate]
+        peak = (settings.global_batch / settings.reference_batch) ** power
+        warmup = settings.warmup_steps
+        if warmup is None:
+            warmup = math.ceil(round(settings.warmup_ratio * self.steps, 6))
+        if step <= warmup:
+            return peak * step / warmup
+        progress = (step - 1 - warmup) / (self.steps - warmup)
+        falls = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+        return peak * falls.get(settings.schedule, 1.0)
+
+    def _steps_in(self, interval: Interval) -> int:
+        return self.steps_per_epoch if interval == "epoch" else interval

@@ -1,0 +1,269 @@
+"""Row shapes, told apart by their keys, and how each becomes a `Row`."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vlmcore.config.run import Columns
+from vlmcore.data.rows import Image, Part, Role, Row, Turn
+from vlmcore.errors import RowError
+
+IMAGE_TAG = "<image>"
+MAX_TEXT_CHARACTERS = 2_000_000
+
+_ROLES: dict[str, Role] = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "model"), "assistant"),
+}
+_LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_UNSUPPORTED = {
+    **dict.fromkeys(("video", "videos", "video_url"), "video"),
+    **dict.fromkeys(("audio", "audios", "audio_url", "input_audio"), "audio"),
+    "tool_calls": "tool calls",
+}
+_PAIRS = (("prompt", "completion"), ("question", "answer"))
+_NAMED_BY_DEFAULT = {
+    "image": ("images", "image"),
+    "system": ("system_prompt", "system"),
+    "label": ("label",),
+}
+
+Fields = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """Reads rows. Where `images` is false, `<image>` is plain text and an image is an error."""
+
+    columns: Columns
+    images: bool
+
+    def is_header(self, names: Sequence[str]) -> bool:
+        fields = dict.fromkeys(map(_normal, names), "")
+        return bool(self._pair(fields) or self._conversation_key(fields))
+
+    def parse(self, record: Any) -> Row:
+        if isinstance(record, RowError):
+            raise record
+        if not isinstance(record, dict):
+            raise RowError(f"it is {_kind(record)}, not an object with keys")
+        fields = _fields(record)
+        _refuse_unsupported(fields)
+        named = self._named(fields, "image")
+        if key := self._conversation_key(fields):
+            turns, has_tags = _turns(_decoded(fields[key]), key), True
+        elif pair := self._pair(fields):
+            turns = _side(fields, pair[0], "user") + _side(fields, pair[1], "assistant")
+            has_tags = named is not None
+        else:
+            raise RowError(self._unknown_shape(fields))
+        if (system := self._named(fields, "system")) and turns[0].role != "system":
+            turns.insert(0, Turn("system", (_text(system, "the system prompt"),)))
+        turns = _place_images(turns, _image_list(named), has_tags and self.images)
+        row = Row(_from_first_user_turn(turns), fields | {"label": self._named(fields, "label")})
+        if row.images and not self.images:
+            raise RowError("it has an image, and this recipe takes text only")
+        if (size := sum(len(turn.text) for turn in row.turns)) > MAX_TEXT_CHARACTERS:
+            raise RowError(f"it has {size:,} characters, past the limit of {MAX_TEXT_CHARACTERS:,}")
+        return row
+
+    def _conversation_key(self, fields: Fields) -> str | None:
+        if self.columns.question or self.columns.answer:
+            return None
+        keys = ["messages", "conversations", *(["data"] if "metadata" in fields else [])]
+        present = [key for key in keys if key in fields]
+        # In a table of mixed shapes, the other shapes' cells are empty.
+        return next((key for key in present if fields[key] != ""), None) or (
+            present[0] if present and not self._pair(fields) else None
+        )
+
+    def _pair(self, fields: Fields) -> tuple[str, str] | None:
+        for question, answer in _PAIRS:
+            pair = (
+                _normal(self.columns.question or question),
+                _normal(self.columns.answer or answer),
+            )
+            if set(pair) <= set(fields):
+                return pair
+        return None
+
+    def _named(self, fields: Fields, column: str) -> Any:
+        chosen = getattr(self.columns, column)
+        if chosen and _normal(chosen) not in fields["_keys"]:
+            raise RowError(f"it has no {chosen!r} (data.columns.{column}). {_has(fields)}")
+        names = [_normal(chosen)] if chosen else _NAMED_BY_DEFAULT[column]
+        return next((fields[name] for name in names if name in fields), None)
+
+    def _unknown_shape(self, fields: Fields) -> str:
+        chosen = [name for name in (self.columns.question, self.columns.answer) if name]
+        if missing := [name for name in chosen if _normal(name) not in fields]:
+            return f"it has no {missing[0]!r} (data.columns). {_has(fields)}"
+        return (
+            "it has neither messages, conversations, prompt and completion, nor question and "
+            f"answer. {_has(fields)} For a plain table, set data.columns."
+        )
+
+
+def parse_label(value: Any) -> bool:
+    if value is None or value == "":
+        raise RowError("it has no label")
+    try:
+        return _LABELS[str(value).strip().lower()]
+    except KeyError:
+        raise RowError(f"its label is {str(value)[:50]!r}, not true, false, 1 or 0") from None
+
+
+def _normal(key: Any) -> str:
+    return str(key).strip().lower()
+
+
+def _fields(record: dict[Any, Any]) -> Fields:
+    """Arrow gives every row every key, so a null counts as absent."""
+    present = {_normal(key): value for key, value in record.items() if value is not None}
+    return present | {"_keys": list(map(_normal, record))}
+
+
+def _has(fields: Fields) -> str:
+    return f"Its keys with a value are: {', '.join(k for k in fields if k != '_keys')[:300]}."
+
+
+def _kind(value: Any) -> str:
+    kinds = {str: "text", list: "a list", dict: "an object", type(None): "null"}
+    return kinds.get(type(value), str(value)[:50])
+
+
+def _refuse_unsupported(fields: Fields) -> None:
+    for key, name in _UNSUPPORTED.items():
+        if fields.get(key) or fields.get("type") == key:
+            raise RowError(f"it has {name}, which vlmflow does not train on")
+
+
+def _decoded(value: Any) -> Any:
+    """A list that a table holds as JSON in one cell."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError):
+            pass
+    return value
+
+
+def _text(value: Any, what: str) -> str:
+    if type(value) is int or (type(value) is float and value == value):
+        return str(value)
+    if not isinstance(value, str):
+        raise RowError(f"{what} is {_kind(value)}, not text")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        near = ascii(value[max(0, error.start - 20) : error.start])
+        raise RowError(f"{what} is not UTF-8 after {near}. Save the file as UTF-8.") from None
+    return value
+
+
+def _side(fields: Fields, key: str, role: Role) -> list[Turn]:
+    value = fields[key]
+    if isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]:
+        return _turns(value, key)
+    return [Turn(role, _parts(value, key))]
+
+
+def _turns(messages: Any, key: str) -> list[Turn]:
+    if not isinstance(messages, list) or not messages:
+        raise RowError(f"{key} is {_kind(messages) if messages else 'empty'}, not a list of turns")
+    turns = []
+    for number, message in enumerate(messages, 1):
+        what = f"turn {number} of {key}"
+        if not isinstance(message, dict):
+            raise RowError(f"{what} is {_kind(message)}, not an object with role and content")
+        fields = _fields(message)
+        _refuse_unsupported(fields)
+        speaker = fields.get("role", fields.get("from"))
+        if (role := _ROLES.get(_normal(speaker))) is None:
+            raise RowError(f"{what} has the role {speaker!r}, not system, user or assistant")
+        turns.append(Turn(role, _parts(fields.get("content", fields.get("value")), what)))
+    return turns
+
+
+def _parts(content: Any, what: str) -> tuple[Part, ...]:
+    if not isinstance(content, list):
+        return (_text(content, what),)
+    parts: list[Part] = []
+    for item in content:
+        fields = _fields(item) if isinstance(item, dict) else {"text": item}
+        _refuse_unsupported(fields)
+        source = fields.get("image") or fields.get("image_url") or fields.get("url")
+        if source or fields.get("type") in ("image", "image_url"):
+            source = source or fields.get("path")
+            parts.append(_image(source) if source else _UNNAMED)
+        elif fields.get("type", "text") == "text":
+            parts.append(_text(fields.get("text"), what))
+        else:
+            raise RowError(f"{what} has a part of type {fields['type']!r}, not text or image")
+    return tuple(parts)
+
+
+_UNNAMED = Image("")  # a place for the next image of the row's list
+
+
+def _image(value: Any) -> Image:
+    if isinstance(value, dict):  # the forms of `datasets` and of OpenAI's API
+        value = value.get("bytes") or value.get("url") or value.get("path")
+    if not isinstance(value, str | bytes) or not value:
+        raise RowError(f"an image is given as {_kind(value)}, not as a path or bytes")
+    return Image(value if isinstance(value, bytes) else _text(value, "an image's path").strip())
+
+
+def _image_list(value: Any) -> list[Image]:
+    value = _decoded(value)
+    if value is None or (isinstance(value, str) and not value.strip()):
+        return []
+    return [_image(item) for item in (value if isinstance(value, list) else [value])]
+
+
+def _place_images(turns: list[Turn], images: list[Image], has_tags: bool) -> list[Turn]:
+    if has_tags:
+        turns = [Turn(turn.role, tuple(_split_at_tags(turn.parts))) for turn in turns]
+    places = sum(part is _UNNAMED for turn in turns for part in turn.parts)
+    if images and not places:
+        if Row(tuple(turns)).images:  # the list repeats what the turns name
+            images, named = [], len(images)
+            if named != (found := len(Row(tuple(turns)).images)):
+                raise RowError(f"its turns name {found} images and its list has {named}")
+        else:
+            first = next((i for i, turn in enumerate(turns) if turn.role == "user"), 0)
+            turns[first] = Turn(turns[first].role, (*images, *turns[first].parts))
+            return turns
+    if places != len(images):
+        raise RowError(f"it has {places} {IMAGE_TAG} tags and {len(images)} images")
+    remaining = iter(images)
+    return [
+        Turn(turn.role, tuple(next(remaining) if p is _UNNAMED else p for p in turn.parts))
+        for turn in turns
+    ]
+
+
+def _split_at_tags(parts: Iterable[Part]) -> Iterable[Part]:
+    for part in parts:
+        if not isinstance(part, str) or IMAGE_TAG not in part:
+            yield part
+            continue
+        # A newline beside a tag belongs to the format. The model's template sets its own.
+        pieces = part.split(IMAGE_TAG)
+        for index, piece in enumerate(pieces):
+            if index:
+                yield _UNNAMED
+                piece = piece.removeprefix("\n")
+            if index < len(pieces) - 1:
+                piece = piece.removesuffix("\n")
+            if piece:
+                yield piece
+
+
+def _from_first_user_turn(turns: list[Turn]) -> tuple[Turn, ...]:
+    first = next((index for index, turn in enumerate(turns) if turn.role == "user"), None)
+    if first is None:
+        raise RowError("it has no user turn")
+    return (*(turn for turn in turns[:first] if turn.role == "system"), *turns[first:])

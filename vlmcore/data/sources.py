@@ -1,0 +1,105 @@
+"""From what `data.train` names (files, folders, globs, hub data sets) to a list of files."""
+
+import glob
+import json
+import os
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from vlmcore.config.fields import DATA_SUFFIXES
+from vlmcore.config.run import Data
+from vlmcore.errors import InputError, describe
+
+_SPLIT_NAMES = {"train": ["train"], "eval": ["test", "validation", "eval"]}
+
+
+@dataclass(frozen=True)
+class DataFile:
+    path: Path
+    name: str  # as short as it can be and still tell the run's files apart
+
+    @property
+    def suffix(self) -> str:
+        return _suffix(self.path)
+
+
+def find_files(data: Data) -> dict[str, list[DataFile]]:
+    """The files of `train`, and of `eval` if there is one."""
+    held_out = _expand_all(data.eval, "eval", ())
+    paths = {"train": _expand_all(data.train, "train", held_out), "eval": held_out}
+    everything = {*paths["train"], *held_out}
+    names_differ = len({path.name for path in everything}) == len(everything)
+    root = os.path.commonpath([path.parent for path in everything])
+    return {
+        split: [DataFile(p, p.name if names_differ else str(p.relative_to(root))) for p in found]
+        for split, found in paths.items()
+        if found
+    }
+
+
+def _expand_all(sources: Sequence[str], split: str, held_out: Collection[Path]) -> list[Path]:
+    return [path for source in sources for path in _expand(source, split, held_out)]
+
+
+def _expand(source: str, split: str, held_out: Collection[Path]) -> list[Path]:
+    path = Path(source)
+    if not path.is_absolute():
+        return _hub_files(source, split)
+    if path.is_file():
+        if _suffix(path) not in DATA_SUFFIXES:
+            raise InputError(
+                f"data.{split}: {path} is not a kind of file that vlmflow reads. "
+                f"Save it as one of {', '.join(DATA_SUFFIXES)}."
+            )
+        return [path]
+    if (path / "dataset_dict.json").exists():
+        splits = json.loads((path / "dataset_dict.json").read_bytes())["splits"]
+        return _expand(str(path / _pick_split(source, split, splits)), split, ())
+    if (path / "state.json").exists() and (path / "dataset_info.json").exists():
+        state = json.loads((path / "state.json").read_bytes())
+        return [path / file["filename"] for file in state["_data_files"]]
+    if path.is_dir():
+        found = _data_files(list(path.iterdir())) or _data_files(list(path.rglob("*")))
+    elif glob.has_magic(source):
+        found = _data_files([Path(match) for match in glob.glob(source, recursive=True)])  # noqa: PTH207
+    else:
+        raise InputError(f"data.{split}: {path} does not exist")
+    # A folder often holds the held-out file too, which must not be trained on.
+    if found := [file for file in found if file not in held_out]:
+        return found
+    raise InputError(f"data.{split}: {path} has no data files ({', '.join(DATA_SUFFIXES)})")
+
+
+def _data_files(paths: list[Path]) -> list[Path]:
+    visible = (path for path in paths if not path.name.startswith((".", "~$")))
+    return sorted(path for path in visible if _suffix(path) in DATA_SUFFIXES and path.is_file())
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _pick_split(source: str, split: str, available: Collection[str]) -> str:
+    for name in _SPLIT_NAMES[split]:
+        if name in available:
+            return name
+    raise InputError(f"data.{split}: {source} has the splits {', '.join(available)}. Name one.")
+
+
+def _hub_files(source: str, split: str) -> list[Path]:
+    """`datasets` downloads and caches the set as Arrow files, which are then read like any."""
+    import datasets
+
+    name, *choices = source.split(":")
+    try:
+        splits = datasets.load_dataset(name, choices[0] if len(choices) == 2 else None)
+    except Exception as error:
+        raise InputError(
+            f"data.{split}: {source} is no file or folder, and loading it from the hub failed "
+            f"with {describe(error)}"
+        ) from error
+    chosen = choices[-1] if choices else _pick_split(source, split, list(splits))
+    if chosen not in splits:
+        raise InputError(f"data.{split}: {name} has the splits {', '.join(splits)}, not {chosen}")
+    return [Path(file["filename"]) for file in splits[chosen].cache_files]

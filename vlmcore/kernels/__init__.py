@@ -1,0 +1,1 @@
+"""Tensors in, tensors out. No kernel knows a model, a row or the store."""

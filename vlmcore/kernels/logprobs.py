@@ -1,0 +1,67 @@
+"""Log-probabilities of target tokens, without ever holding all the logits."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+CHUNK_LOGITS = 2**28  # 1 GiB in float32
+
+
+def target_log_probs(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    chunk_logits: int = CHUNK_LOGITS,
+) -> tuple[Tensor, Tensor]:
+    """log_softmax(hidden @ weight.T + bias)[targets] in float32, and where it is the largest.
+
+    hidden [targets, width], weight [vocabulary, width], targets [targets] -> two of [targets].
+    Logits exist for one chunk of targets at a time, and the backward pass makes them again.
+    """
+    chunk = max(1, chunk_logits // weight.shape[0])
+    return _TargetLogProbs.apply(hidden, weight, bias, targets, chunk)
+
+
+class _TargetLogProbs(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, chunk: int
+    ) -> tuple[Tensor, Tensor]:
+        log_probs, is_top = [], []
+        for states, wanted in zip(hidden.split(chunk), targets.split(chunk), strict=True):
+            logits = functional.linear(states, weight, bias)
+            is_top.append(logits.argmax(-1) == wanted)
+            log_probs.append(logits.log_softmax(-1, torch.float32).gather(1, wanted[:, None])[:, 0])
+        ctx.save_for_backward(hidden, weight, bias, targets)
+        ctx.chunk = chunk
+        return torch.cat(log_probs), torch.cat(is_top)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets = ctx.saved_tensors
+        grad_hidden = torch.empty_like(hidden)
+        grad_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        grad_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
+        for start in range(0, len(hidden), ctx.chunk):
+            rows = slice(start, start + ctx.chunk)
+            # d log p(target) / d logits = one_hot(target) - softmax(logits)
+            slope = functional.linear(hidden[rows], weight, bias).softmax(-1, torch.float32)
+            slope.scatter_add_(1, targets[rows, None], slope.new_full((len(slope), 1), -1))
+            grad_logits = slope.mul_(-grad[rows, None]).to(hidden.dtype)
+            grad_hidden[rows] = grad_logits @ weight
+            if grad_weight is not None:
+                grad_weight.addmm_(grad_logits.T, hidden[rows])
+            if grad_bias is not None:
+                grad_bias += grad_logits.sum(0)
+        return grad_hidden, grad_weight, grad_bias, None, None
+
+
+def segment_sums(values: Tensor, counts: Tensor) -> Tensor:
+    """Sums of consecutive runs: values [sum(counts)], counts [runs] -> [runs].
+
+    Unlike `index_add` it has no atomics, so a GPU gives the same bits each time.
+    """
+    return torch.segment_reduce(values, "sum", lengths=counts, unsafe=True)

@@ -1,0 +1,1 @@
+"""One adapter for each model family, over stock transformers classes."""

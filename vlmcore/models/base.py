@@ -1,0 +1,165 @@
+"""What every model family gives the rest of vlmflow."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import nn
+from transformers import AutoConfig, AutoTokenizer
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from vlmcore.config.train import Part
+from vlmcore.errors import InputError, describe
+from vlmcore.models.overlays import apply_overlay, merge_lora
+from vlmcore.models.source import PROCESSOR_FILES, Source, files_in
+
+
+class Model(nn.Module):
+    """A stock transformers model, `network`, with vlmflow's ways of running it.
+
+    Strategies wrap this module, and hook its `forward`. So while training, every use of the
+    network goes through `model(function, *args)`; any other call is silently wrong under DDP.
+    """
+
+    auto_class: ClassVar[Any]
+    padded: ClassVar[bool] = False  # whether it takes padded batches instead of packs
+
+    def __init__(self, network: Any) -> None:
+        super().__init__()
+        self.network = network
+        # Sharded or offloaded weights do not tell where the forward pass runs.
+        self._anchor: torch.Tensor
+        self.register_buffer("_anchor", torch.empty(0), persistent=False)
+
+    def forward(self, function: Callable[..., Any], *args: Any) -> Any:
+        return function(self, *args)
+
+    @classmethod
+    def read_config(cls, source: Source) -> Any:
+        try:
+            return AutoConfig.from_pretrained(
+                source.folder, trust_remote_code=source.trust_remote_code
+            )
+        except Exception as error:
+            if "auto_map" in source.raw_config and not source.trust_remote_code:
+                raise InputError(
+                    f"{source.folder} comes with Python code of its own. If you trust it, set "
+                    "model.trust_remote_code: true."
+                ) from error
+            raise InputError(f"{source.folder / 'config.json'}: {describe(error)}") from error
+
+    @classmethod
+    def read_tokenizer(cls, source: Source) -> Any:
+        folder = source.processor_folder
+        if not files_in(folder, ("tokenizer.json", "vocab*", "*.model")):
+            raise InputError(f"{folder} has no tokenizer files")
+        try:
+            return AutoTokenizer.from_pretrained(
+                folder, config=cls.read_config(source), trust_remote_code=source.trust_remote_code
+            )
+        except Exception as error:
+            raise InputError(f"the tokenizer in {folder}: {describe(error)}") from error
+
+    @classmethod
+    def read_network(cls, source: Source, dtype: str, **options: Any) -> Any:
+        network, report = cls.auto_class.from_pretrained(
+            source.folder,
+            config=cls.read_config(source),
+            dtype=getattr(torch, dtype),
+            trust_remote_code=source.trust_remote_code,
+            output_loading_info=True,
+            **options,
+        )
+        # transformers would fill them at random, and each process differently.
+        if missing := sorted(report["missing_keys"]):
+            raise InputError(f"{source.folder} lacks {len(missing)} weights, such as {missing[0]}")
+        return network
+
+    @classmethod
+    def read_with_overlays(cls, source: Source, dtype: str, merge: bool = True) -> Any:
+        """Without `merge` the last adapter stays apart, exactly as it was trained."""
+        network = cls.read_network(source, dtype)
+        for overlay in source.overlays:
+            merge_lora(network)
+            apply_overlay(network, overlay)
+        if merge:
+            merge_lora(network)
+        return network
+
+    @classmethod
+    def load(cls, source: Source, dtype: str, merge: bool = True) -> Self:
+        """Frozen, on the CPU."""
+        return cls(cls.read_with_overlays(source, dtype, merge)).requires_grad_(False).eval()
+
+    @classmethod
+    def skeleton(cls, source: Source) -> Self:
+        """The model's shapes, without weights."""
+        with torch.device("meta"):
+            config = cls.read_config(source)
+            network = cls.auto_class.from_config(config, trust_remote_code=source.trust_remote_code)
+        return cls(network)
+
+    @classmethod
+    def write(cls, network: Any, source: Source, folder: Path) -> None:
+        """Write a folder that the model's own library loads."""
+        network.save_pretrained(folder, max_shard_size="5GB")
+        copy_processor_files(source, folder)
+
+    def part_of(self, name: str) -> Part:
+        """Which part a parameter or module of `network` belongs to."""
+        return "language_model"
+
+    def blocks(self) -> Iterator[nn.Module]:
+        """The repeated layers, which are the units of sharding."""
+        names = set(self.network._no_split_modules or ())
+        for module in self.network.modules():
+            if isinstance(module, nn.ModuleList):
+                for block in module:
+                    if (
+                        isinstance(block, GradientCheckpointingLayer)
+                        or type(block).__name__ in names
+                    ):
+                        yield block
+
+    def activation_shape(self) -> tuple[int, int, int]:
+        """Layers, their width, and about how many numbers each keeps of a token for backward."""
+        config = self.network.config.get_text_config()
+        width = getattr(config, "hidden_size", None) or 1024
+        inner = getattr(config, "intermediate_size", None) or 4 * width
+        return getattr(config, "num_hidden_layers", None) or 1, width, 15 * width + 4 * inner
+
+    def start_training(self, dropout: bool) -> None:
+        self.eval()
+        trained = self.trained_parts() if dropout else ()
+        for name, module in self.network.named_modules():
+            module.training = self.part_of(name) in trained
+        for block in self.blocks():
+            block.training = True  # the block alone: it checkpoints only in this mode
+
+    def trained_parts(self) -> set[Part]:
+        named = self.network.named_parameters()
+        return {self.part_of(name) for name, parameter in named if parameter.requires_grad}
+
+    def checkpoint_activations(self) -> None:
+        if self.network.supports_gradient_checkpointing:
+            self.network.activation_checkpointing_enable()
+            # Only reentrant checkpointing needs this hook, which sends gradients into frozen parts.
+            self.network.disable_input_require_grads()
+
+    def compile_blocks(self) -> None:
+        """Attention stays outside, since its arguments change with every pack."""
+        for block in self.blocks():
+            for module in block.modules():
+                if type(module).__name__.endswith(("MLP", "RMSNorm")):
+                    module.compile(dynamic=True)
+
+    @property
+    def device(self) -> torch.device:
+        return self._anchor.device
+
+
+def copy_processor_files(source: Source, folder: Path) -> None:
+    for path in files_in(source.processor_folder, PROCESSOR_FILES):
+        shutil.copyfile(path, folder / path.name)

@@ -1,0 +1,127 @@
+"""Masked language models: any that transformers has, and the base of those that can be packed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForMaskedLM
+
+from vlmcore.kernels.attention import Packed
+from vlmcore.models.attention import use_packed_attention
+from vlmcore.models.base import Model
+from vlmcore.models.head import ChunkedHead
+
+
+@dataclass(frozen=True)
+class MaskedPack:
+    """Sequences end to end, with mask tokens in place."""
+
+    input_ids: Tensor  # [tokens]
+    lengths: Sequence[int]
+    masked: Tensor  # [targets], positions in `input_ids`
+    targets: Tensor  # [targets], the true tokens there
+
+
+class MaskedModel(Model):
+    """Any masked language model. It runs in padded batches, since nothing more is known of it."""
+
+    auto_class = AutoModelForMaskedLM
+    padded = True
+
+    def __init__(self, network: Any) -> None:
+        super().__init__(network)
+        head = network.get_output_embeddings()
+        self._chunked = type(head) is nn.Linear and self._head_comes_last(head)
+        if self._chunked:
+            path = next(name for name, module in network.named_modules() if module is head)
+            network.set_submodule(path, ChunkedHead(head))
+
+    @staticmethod
+    def length_limit(config: Any) -> int | None:
+        limit = getattr(config, "max_position_embeddings", None)
+        # RoBERTa and its kin number positions from after the padding id.
+        offset = config.model_type in _POSITIONS_AFTER_PADDING and config.pad_token_id + 1
+        return limit and limit - offset
+
+    def log_probs(self, pack: MaskedPack) -> Tensor:
+        """The float32 log-probability of each target: [targets]."""
+        targets = pack.targets.to(self.device, non_blocking=True)
+        if not self._chunked:
+            return -nn.functional.cross_entropy(
+                self.logits(pack).float(), targets, reduction="none"
+            )
+        head = self.network.get_output_embeddings()
+        # The hooks turn the stock forward pass's last step into the chunked one.
+        with (
+            head.register_forward_pre_hook(lambda _, args: (args[0][0], targets)),
+            head.register_forward_hook(lambda _, args, output: output[0][None]),
+        ):
+            return self.logits(pack)
+
+    def logits(self, pack: MaskedPack) -> Tensor:
+        """[targets, vocabulary]. The head runs at the masked positions only."""
+        rows = pack.input_ids.split(list(pack.lengths))
+        padding = self.network.config.pad_token_id or 0
+        input_ids = pad_sequence(list(rows), batch_first=True, padding_value=padding)
+        real = torch.arange(input_ids.shape[1]) < torch.tensor(pack.lengths)[:, None]
+        masked = real.flatten().nonzero()[pack.masked, 0].to(self.device)
+
+        def keep_masked(_: nn.Module, args: Any, output: Any) -> Any:
+            output[next(iter(output))] = output[0].flatten(0, 1)[masked][None]
+            return output
+
+        with self.network.base_model.register_forward_hook(keep_masked):
+            inputs = {"input_ids": input_ids, "attention_mask": real.long()}
+            return self.network(**{k: v.to(self.device) for k, v in inputs.items()}).logits[0]
+
+    def _head_comes_last(self, head: nn.Module) -> bool:
+        """Some models add a bias after their output layer, or only borrow its weight."""
+        if head.weight.is_meta:
+            return False
+        outputs = []
+        with torch.no_grad(), head.register_forward_hook(lambda _, args, out: outputs.append(out)):
+            probe = torch.ones(1, 8, dtype=torch.long, device=head.weight.device)
+            logits = self.network(input_ids=probe, attention_mask=probe).logits
+        return any(output is logits for output in outputs)
+
+
+_POSITIONS_AFTER_PADDING = {
+    *("roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "camembert"),
+    *("data2vec-text", "esm", "ibert", "longformer", "luke", "mpnet", "xmod"),
+}
+
+
+class PackedMaskedModel(MaskedModel):
+    """A family whose positions are rotary, and whose attention can be replaced."""
+
+    padded = False
+
+    def __init__(self, network: Any) -> None:
+        super().__init__(network)
+        use_packed_attention(network.config)
+
+    def log_probs(self, pack: MaskedPack) -> Tensor:
+        targets = pack.targets.to(self.device, non_blocking=True)
+        return self.network.get_output_embeddings()(self._states(pack), targets)[0]
+
+    def logits(self, pack: MaskedPack) -> Tensor:
+        return self.network.get_output_embeddings()(self._states(pack))
+
+    def before_head(self, states: Tensor) -> Tensor:
+        return states
+
+    def _states(self, pack: MaskedPack) -> Tensor:
+        device = self.device
+        positions = torch.cat([torch.arange(length) for length in pack.lengths])
+        states = self.network.base_model(
+            input_ids=pack.input_ids.to(device, non_blocking=True)[None],
+            position_ids=positions.to(device, non_blocking=True)[None],
+            pack_attention=Packed.of(pack.lengths, causal=False, device=device),
+        ).last_hidden_state
+        return self.before_head(states[0, pack.masked.to(device, non_blocking=True)])
+
+    def _head_comes_last(self, head: nn.Module) -> bool:
+        return True

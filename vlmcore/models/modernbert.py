@@ -1,0 +1,10 @@
+"""ModernBERT, packed."""
+
+from torch import Tensor
+
+from vlmcore.models.masked import PackedMaskedModel
+
+
+class ModernBert(PackedMaskedModel):
+    def before_head(self, states: Tensor) -> Tensor:
+        return self.network.head(states)

@@ -1,0 +1,95 @@
+"""Weights that lie over a base model: LoRA adapters in PEFT's format, and checkpoints."""
+
+import json
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners.lora import LoraLayer
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from vlmcore.errors import InputError
+from vlmcore.models.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
+from vlmcore.store.checkpoints import Checkpoint
+from vlmcore.store.files import MANIFEST, check
+
+_PEFT_PREFIX = "base_model.model."
+
+
+def own_name(name: str) -> str:
+    """A parameter's name without the levels that PEFT's wrappers add."""
+    return name.replace(".base_layer.", ".").replace(".default.", ".")
+
+
+def inject_lora(network: Any, config: LoraConfig) -> None:
+    inject_adapter_in_model(config, network)
+    del network.peft_config  # with it, transformers would save the adapter instead of the model
+
+
+def merge_lora(network: Any) -> None:
+    for name, module in list(network.named_modules()):
+        if isinstance(module, LoraLayer):
+            module.merge()
+            network.set_submodule(name, module.get_base_layer())
+
+
+def apply_overlay(network: Any, folder: Path) -> None:
+    lora, tensors = _read_overlay(folder)
+    if lora:
+        try:
+            inject_lora(network, lora)
+        except ValueError as error:
+            raise InputError(f"the adapter in {folder} does not fit the model: {error}") from error
+    parameters = {own_name(n): p for n, p in network.named_parameters(remove_duplicate=False)}
+    unfilled = {name for name in parameters if ".lora_" in name}
+    for name, tensor in tensors:
+        if name not in parameters or parameters[name].shape != tensor.shape:
+            raise InputError(f"{folder} holds {name}, which matches no weight of the model")
+        with torch.no_grad():
+            parameters[name].copy_(tensor)
+        unfilled.discard(name)
+    if unfilled:
+        raise InputError(f"{folder} lacks {len(unfilled)} adapter weights, such as {min(unfilled)}")
+
+
+def write_adapter(checkpoint: Checkpoint, base: Source, folder: Path) -> None:
+    """Write a LoRA checkpoint as a folder that PEFT loads too."""
+    tensors = dict(checkpoint.tensors())
+    lora = checkpoint.manifest["lora"]
+    adapted = {name.partition(".lora_")[0] for name in tensors if ".lora_" in name}
+    config = LoraConfig(
+        **lora,
+        base_model_name_or_path=str(base.folder),
+        modules_to_save=checkpoint.manifest["whole_modules"] or None,
+    )
+    config.save_pretrained(folder)
+
+    def peft_name(name: str) -> str:
+        module, _, last = name.rpartition(".")
+        return _PEFT_PREFIX + (f"{module}.base_layer.{last}" if module in adapted else name)
+
+    renamed = {peft_name(name): tensor for name, tensor in tensors.items()}
+    save_file(renamed, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+
+
+def _read_overlay(folder: Path) -> tuple[LoraConfig | None, Iterator[tuple[str, Tensor]]]:
+    if (folder / MANIFEST).exists():
+        check(
+            folder, read="*model.safetensors" if (folder / ADAPTER_CONFIG).exists() else "weights-*"
+        )
+    if not (folder / ADAPTER_CONFIG).exists():
+        checkpoint = Checkpoint(folder)
+        lora = checkpoint.manifest["lora"]
+        return LoraConfig(**lora) if lora else None, checkpoint.tensors()
+    kind = json.loads((folder / ADAPTER_CONFIG).read_bytes()).get("peft_type")
+    if kind != "LORA":
+        raise InputError(f"{folder} holds a {kind} adapter, and vlmflow reads LoRA only")
+    with warnings.catch_warnings(action="ignore"):
+        config = LoraConfig.from_pretrained(folder)
+    config.modules_to_save = None  # their weights go straight into the model's own modules
+    tensors = load_file(folder / ADAPTER_WEIGHTS).items()
+    return config, ((own_name(name.removeprefix(_PEFT_PREFIX)), t) for name, t in tensors)

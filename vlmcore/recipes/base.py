@@ -1,0 +1,144 @@
+"""What a recipe declares. Flows, workers, ranks and `plan` all build their jobs from it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Literal, TypeVar
+
+from vlmcore.config.run import Config
+from vlmcore.config.train import Train
+from vlmcore.data.examples import Example, Examples
+from vlmcore.data.prepare import Encoder, Prepared
+from vlmcore.errors import InputError
+from vlmcore.hardware import Hardware, resolve_dtype
+from vlmcore.models.families import family_of
+from vlmcore.models.source import Source
+from vlmcore.models.tuning import tune
+from vlmcore.precompute import Kernel, TableJob
+from vlmcore.store.root import Store
+from vlmcore.train.job import TrainJob
+from vlmcore.train.memory import Choice, Footprint, choose_for_training
+from vlmcore.train.objective import Objective
+
+StepKind = Literal["prepare", "precompute", "train", "evaluate"]
+ConfigT = TypeVar("ConfigT", bound=Config)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    metrics: dict[str, float]
+    samples: list[dict[str, Any]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Request:
+    """What `vlmflow generate` asks of a model."""
+
+    prompt: str
+    images: Sequence[Path] = ()
+    max_new_tokens: int = 64
+    block: int = 32
+    steps: int | None = None
+
+
+@dataclass
+class Recipe(ABC, Generic[ConfigT]):
+    steps: ClassVar[dict[str, StepKind]]
+
+    config: ConfigT
+    store: Store
+    source: Source
+    prepared: dict[str, Prepared] = field(default_factory=dict)
+    failed_rows: Mapping[str, Collection[str]] = field(default_factory=dict)  # keys, by step
+
+    @cached_property
+    def dtype(self) -> str:
+        return resolve_dtype(self.config.model.dtype)
+
+    @property
+    @abstractmethod
+    def encoder(self) -> Encoder:
+        """Raises `InputError` if the model does not suit the recipe."""
+
+    @abstractmethod
+    def tables(self, step: str) -> dict[str, TableJob]:
+        """The tables that a `precompute` or `evaluate` step fills, by name.
+
+        Raises `NotYetError` if they depend on a model that is still to be trained.
+        """
+
+    @abstractmethod
+    def training(self, step: str) -> TrainJob: ...
+
+    @abstractmethod
+    def evaluation(self) -> Evaluation:
+        """The results, from the tables of the `evaluate` step."""
+
+    @abstractmethod
+    def preview(self, example: Example) -> list[tuple[str, bool]]:
+        """The row as the model reads it, in runs of text that are targets or are not."""
+
+    @abstractmethod
+    def generate(self, request: Request) -> str:
+        """An answer from `source`."""
+
+    def doubt(self, first_step: dict[str, float]) -> str | None:
+        """A warning, if the first step's metrics show that the run is not what was meant."""
+        return None
+
+    def check_model(self) -> None:
+        """Check the model, and every stage's settings against its shapes."""
+        _ = self.encoder
+        for step, kind in self.steps.items():
+            if kind == "train":
+                self._footprint(step)
+
+    def usable(self, examples: Examples, step: str) -> Examples:
+        """Without the rows that failed up to `step`. A later failure leaves its work as it was."""
+        names = list(self.steps)
+        so_far = names[: names.index(step) + 1]
+        return examples.without({key for name in so_far for key in self.failed_rows.get(name, ())})
+
+    def held_out(self, step: str) -> Examples | None:
+        if "eval" not in self.prepared:
+            return None
+        return self.usable(self.prepared["eval"].examples, step) or None
+
+    def table_job(
+        self, kernel: Kernel, source: Source, examples: Examples, merge: bool = True
+    ) -> TableJob:
+        return TableJob.of(self.store, kernel, source, self.dtype, examples, merge)
+
+    def train_job(
+        self, name: str, source: Source, objective: Objective, examples: Examples
+    ) -> TrainJob:
+        examples = self.usable(examples, name)
+        if not len(examples):
+            raise InputError(f"no rows are left for {name}")
+        return TrainJob(
+            name=name,
+            store=self.store,
+            source=source,
+            dtype=self.dtype,
+            seed=self.config.seed,
+            settings=self.train_settings(name),
+            objective=objective,
+            examples=examples.in_canonical_order(),
+            held_out=self.held_out(name),
+        )
+
+    def train_settings(self, step: str) -> Train:
+        return self.config.train
+
+    def choose_compute(self, step: str, hardware: Hardware) -> Choice:
+        longest = int(self.prepared["train"].examples.column("tokens").max())
+        return choose_for_training(
+            self._footprint(step), self.config.compute, hardware, longest, self.encoder.takes_images
+        )
+
+    def _footprint(self, step: str) -> Footprint:
+        skeleton = family_of(self.source).skeleton(self.source)
+        tune(skeleton, self.train_settings(step), self.config.seed)
+        return Footprint.of(skeleton, self.dtype)

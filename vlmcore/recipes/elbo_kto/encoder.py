@@ -1,0 +1,153 @@
+"""A row as a masked model reads it: prompt, completion and one end token."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import pyarrow as pa
+
+from vlmcore.config.elbo_kto import ElboKtoConfig
+from vlmcore.data.chat import PLAIN_TEMPLATE, Chat, Rendered
+from vlmcore.data.examples import Example
+from vlmcore.data.prepare import Place
+from vlmcore.data.rows import Row
+from vlmcore.data.shapes import parse_label
+from vlmcore.errors import InputError, RowError
+from vlmcore.hashing import digest, seed_from
+from vlmcore.kernels.masks import published_base
+from vlmcore.models.families import family_of
+from vlmcore.models.masked import MaskedModel
+from vlmcore.models.source import Source
+from vlmcore.recipes.elbo_kto import published
+
+
+@dataclass(frozen=True)
+class KtoEncoder:
+    takes_images: ClassVar[bool] = False
+    schema: ClassVar[pa.Schema] = pa.schema(
+        [
+            (
+                "input_ids",
+                pa.list_(pa.int32()),
+            ),  # `tokens` is longer where `pad_to` repeats the last
+            ("start", pa.int32()),
+            ("completion_length", pa.int32()),
+            ("base", pa.uint64()),
+            ("prng", pa.string()),
+            ("desirable", pa.bool_()),
+            ("given_b_ref", pa.float64()),
+            ("given_sums", pa.list_(pa.int64())),
+        ]
+    )
+
+    chat: Chat
+    processing: str
+    mask_id: int
+    end_id: int
+    max_length: int
+    model_limit: int | None
+    pad_to: int | None
+    prng: str
+    mask_seed: int
+    draws: int
+
+    @classmethod
+    def of(cls, config: ElboKtoConfig, source: Source) -> "KtoEncoder":
+        family, settings = family_of(source), config.elbo_kto
+        if not issubclass(family, MaskedModel):
+            raise InputError(f"elbo_kto needs a masked language model, not a {source.model_type}")
+        model, tokenizer = family.read_config(source), family.read_tokenizer(source)
+        candidates = settings.mask_token_id, getattr(model, "mask_token_id", None)
+        mask_id = _first(*candidates, tokenizer.mask_token_id)
+        end_id = _first(tokenizer.eos_token_id, tokenizer.sep_token_id)
+        if mask_id is None or mask_id >= model.get_text_config().vocab_size:
+            raise InputError(f"set elbo_kto.mask_token_id to a token of {source.folder}")
+        if end_id is None:
+            raise InputError(f"the tokenizer in {source.folder} has no eos_token or sep_token")
+        limit = family.length_limit(model)
+        if limit and (settings.pad_to or 0) > limit:
+            raise InputError(f"elbo_kto.pad_to is past the model's limit of {limit} tokens")
+        template = tokenizer.get_chat_template() if tokenizer.chat_template else PLAIN_TEMPLATE
+        return cls(
+            chat=Chat(tokenizer, template, more_control_ids=[mask_id]),
+            processing=source.processing,
+            mask_id=mask_id,
+            end_id=end_id,
+            max_length=min(filter(None, (config.data.max_length, limit, settings.pad_to))),
+            model_limit=limit,
+            pad_to=settings.pad_to,
+            prng=settings.mask_prng,
+            mask_seed=settings.mask_seed,
+            draws=settings.draws,
+        )
+
+    @property
+    def description(self) -> dict[str, Any]:
+        settings = {name: value for name, value in vars(self).items() if name != "chat"}
+        return {"recipe": "elbo_kto", "version": 1, **settings}
+
+    def encode(self, row: Row, place: Place) -> Example:
+        desirable = parse_label(row.fields["label"])
+        *context, last = row.turns
+        if last.role != "assistant":
+            raise RowError("it ends on a user turn, so it has no completion")
+        if not last.text:
+            raise RowError("its completion is empty")
+        prompt = self.chat.render(context, generation_prompt=True)
+        if "b_ref" in row.fields:
+            sequence = self._as_published(row, prompt, place)
+        else:
+            sequence = self._sequence(row, prompt, place)
+        key = digest([sequence[name] for name in _READ_BY_KERNEL])
+        identity = digest([key, desirable, sequence.get("given_b_ref")])
+        return sequence | {"key": key, "identity": identity, "desirable": desirable}
+
+    def _sequence(self, row: Row, prompt: Rendered, place: Place) -> Example:
+        prompt_ids = self.chat.tokenize(prompt).ids
+        completion = self.chat.literal_ids(row.turns[-1].text)
+        room = self.max_length - len(prompt_ids) - 1
+        if not completion:
+            raise RowError("its completion has no tokens")
+        if room < 1:
+            raise RowError(
+                f"its prompt of {len(prompt_ids)} tokens leaves no room for the completion in "
+                f"{self.max_length} (data.max_length, or the model's limit)"
+            )
+        if self.prng == "splitmix":
+            base = seed_from([[turn.role, turn.text] for turn in row.turns], self.mask_seed)
+        else:
+            base = published_base(place.row - 1)
+        input_ids = [*prompt_ids, *completion[:room], self.end_id]
+        return {
+            "input_ids": input_ids,
+            "tokens": self.pad_to or len(input_ids),
+            "cut": len(completion) > room,
+            "start": len(prompt_ids),
+            "completion_length": min(len(completion), room),
+            "base": base,
+            "prng": self.prng,
+        }
+
+    def _as_published(self, row: Row, prompt: Rendered, place: Place) -> Example:
+        """The sequence that the row's own B_ref was computed on. It cannot be cut."""
+        tokens = self.pad_to or published.PAD_TO
+        start = len(self.chat.tokenize(prompt, add_special_tokens=True).ids)
+        ids = self.chat.tokenize(prompt + row.turns[-1].text, add_special_tokens=True).ids[:tokens]
+        if self.model_limit and tokens > self.model_limit:
+            raise RowError(f"its B_ref is for {tokens} tokens, past this model's limit")
+        if len(ids) <= start:
+            raise RowError("its completion has no tokens")
+        return {
+            "input_ids": [*ids, self.end_id][:tokens],
+            "tokens": tokens,
+            "cut": False,
+            "start": start,
+            "completion_length": len(ids) - start,
+            **published.read_estimate(row.fields, self.draws, start, len(ids) - start, place),
+        }
+
+
+_READ_BY_KERNEL = ("input_ids", "tokens", "start", "completion_length", "base", "prng")
+
+
+def _first(*candidates: int | None) -> int | None:
+    return next((candidate for candidate in candidates if candidate is not None), None)

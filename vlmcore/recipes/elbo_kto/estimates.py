@@ -1,0 +1,88 @@
+"""The bound B: masking a row's completion, and scoring what was masked."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from vlmcore.data.examples import Example
+from vlmcore.data.packing import pack
+from vlmcore.kernels.logprobs import segment_sums
+from vlmcore.kernels.masks import mask_positions
+from vlmcore.models.masked import MaskedModel, MaskedPack
+from vlmcore.precompute import Kernel
+from vlmcore.store.tables import Value
+
+_FILLER = {"input_ids": [0] * 8, "tokens": 8, "start": 1, "completion_length": 1, "base": 0}
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Masked copies of rows, as one pack."""
+
+    pack: MaskedPack
+    counts: Tensor  # [draws], l: how many positions are masked
+    lengths: Tensor  # [draws], c: the completion's length
+    sums: list[int]  # of each draw's masked positions, which identifies its mask
+
+    @classmethod
+    def of(cls, wanted: Sequence[tuple[Example, int]], mask_id: int) -> "Draws":
+        """`wanted` holds rows and which of their draws, counted from 0. None gives a filler."""
+        wanted = wanted or [(_FILLER | {"prng": "splitmix"}, 0)]
+        sequences, masks = [], []
+        for example, draw in wanted:
+            ids = np.asarray(example["input_ids"], dtype=np.int64)
+            sequences.append(np.pad(ids, (0, example["tokens"] - len(ids)), "edge"))
+            length, prng = example["completion_length"], example["prng"]
+            masks.append(example["start"] + mask_positions(example["base"], draw + 1, length, prng))
+        lengths = [len(sequence) for sequence in sequences]
+        counts = [len(mask) for mask in masks]
+        offsets = np.repeat(np.cumsum([0, *lengths[:-1]]), counts)
+        masked = torch.from_numpy(np.concatenate(masks) + offsets)
+        truth = torch.from_numpy(np.concatenate(sequences))
+        return cls(
+            MaskedPack(truth.index_fill(0, masked, mask_id), lengths, masked, truth[masked]),
+            torch.tensor(counts),
+            torch.tensor([example["completion_length"] for example, _ in wanted]),
+            [int(mask.sum()) for mask in masks],
+        )
+
+
+def estimate(model: MaskedModel, draws: Draws) -> Tensor:
+    """b = c * the mean log-probability of the true tokens at the masked positions: [draws]."""
+    counts, lengths = (x.to(model.device, non_blocking=True) for x in (draws.counts, draws.lengths))
+    return lengths * segment_sums(model.log_probs(draws.pack), counts) / counts
+
+
+class Estimates(Kernel):
+    """Each draw's b under a frozen model, with what identifies the draw's mask."""
+
+    name = "elbo"
+    version = 1
+    schema = pa.schema(
+        [("b", pa.list_(pa.float32())), ("l", pa.list_(pa.int32())), ("sums", pa.list_(pa.int64()))]
+    )
+
+    def __init__(self, draws: int, mask_id: int) -> None:
+        self.depth, self.mask_id = draws, mask_id
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"elbo_kto.mask_token_id": self.mask_id}
+
+    def compute(self, model: Any, examples: Sequence[Example], pack_tokens: int) -> list[Value]:
+        wanted = [(example, draw) for example in examples for draw in range(self.depth)]
+        packs = pack([example["tokens"] for example, _ in wanted], pack_tokens, model.padded)
+        b, counts, sums = [], [], []
+        for indexes in packs:
+            draws = Draws.of([wanted[index] for index in indexes], self.mask_id)
+            b.append(estimate(model, draws))  # left on the device, so the host can run ahead
+            counts += draws.counts.tolist()
+            sums += draws.sums
+        order = np.argsort(np.concatenate(packs)).reshape(len(examples), self.depth)
+        columns = {"b": torch.cat(b).cpu().numpy(), "l": np.array(counts), "sums": np.array(sums)}
+        return [{name: column[row].tolist() for name, column in columns.items()} for row in order]

@@ -1,0 +1,112 @@
+"""Training on the margin between the policy's bound and the stored reference's."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vlmcore.config.elbo_kto import ElboKto
+from vlmcore.config.loading import flatten
+from vlmcore.data.examples import Example, origin
+from vlmcore.errors import DamagedError
+from vlmcore.kernels.kto import auc, kto_loss
+from vlmcore.recipes.elbo_kto.estimates import Draws, estimate
+from vlmcore.store.tables import Table
+from vlmcore.train.engine import Engine
+from vlmcore.train.objective import Objective, Piece, Step
+
+_LOSS_SETTINGS = {"beta", "lambda_desirable", "lambda_undesirable", "baseline"}
+
+
+@dataclass(frozen=True)
+class KtoPack:
+    draws: Draws
+    places: Tensor  # [draws], each one's index in the step's [rows * K]. Empty for a filler.
+
+
+class KtoObjective(Objective):
+    dropout = False
+
+    def __init__(self, method: ElboKto, mask_id: int, reference: Table) -> None:
+        self.method, self.mask_id, self.reference = method, mask_id, reference
+        self.pieces = method.draws
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        # The other settings choose the rows and their masks, and so are in the rows' hash.
+        own = self.method.model_dump(include={"draws", *_LOSS_SETTINGS})
+        return flatten(own | {"mask_token_id": self.mask_id}, "elbo_kto.")
+
+    def collate(self, pieces: Sequence[Piece], step: int) -> KtoPack:
+        draws = Draws.of([(piece.example, piece.part) for piece in pieces], self.mask_id)
+        for piece, rebuilt in zip(pieces, draws.sums, strict=False):
+            if self._reference(piece.example)[1][piece.part] != rebuilt:
+                raise DamagedError(
+                    f"{origin(piece.example)}: draw {piece.part + 1} is not the mask that its "
+                    "B_ref was computed with"
+                )
+        places = [piece.slot * self.pieces + piece.part for piece in pieces]
+        return KtoPack(draws, torch.tensor(places, dtype=torch.long))
+
+    def train(self, engine: Engine, step: Step) -> dict[str, float]:
+        """z0 needs the whole step's margins. Given them, d loss / d b is a constant for each draw.
+
+        So a step of several packs is scored without gradient first, and then one pack's graph
+        is alive at a time.
+        """
+        one_pass = len(step.packs) == 1
+        with torch.set_grad_enabled(one_pass):
+            scores = [engine.run(estimate, pack.draws) for pack in step.packs]
+        b = self._gather(engine, step, scores).requires_grad_()
+        loss, metrics = self._loss(b.mean(1), step.examples)
+        slope = torch.autograd.grad(loss, b)[0].flatten().float()
+        for pack, score in zip(step.packs, scores, strict=True):
+            if not one_pass:
+                score = engine.run(estimate, pack.draws)
+            weights = slope[pack.places] if len(pack.places) else slope.new_zeros(1)
+            engine.backward(score @ weights.to(engine.device, non_blocking=True))
+        return metrics
+
+    def evaluate(self, engine: Engine, steps: Iterable[Step]) -> dict[str, float]:
+        bounds, examples = [], []
+        for step in steps:
+            scores = [engine.run(estimate, pack.draws) for pack in step.packs]
+            bounds.append(self._gather(engine, step, scores).mean(1))
+            examples += step.examples
+        return self.held_out_metrics(torch.cat(bounds), examples)
+
+    def held_out_metrics(self, bounds: Tensor, examples: Sequence[Example]) -> dict[str, float]:
+        """From the policy's B for each row. z0 is taken over them all."""
+        metrics = self._loss(bounds, examples)[1]
+        kept = ("loss", "margin_abs", "margin_desirable", "margin_undesirable")
+        found = {name: metrics.get(name) for name in kept}
+        found["auc"] = auc(*self._margins(bounds, examples))
+        return {name: value for name, value in found.items() if value is not None}
+
+    def _gather(self, engine: Engine, step: Step, scores: list[Tensor]) -> Tensor:
+        """Every rank's b, on the host: [rows, K] in float64."""
+        b = torch.zeros(len(step.examples) * self.pieces, device=engine.device)
+        for pack, score in zip(step.packs, scores, strict=True):
+            b[pack.places] = score.detach()[: len(pack.places)]
+        return engine.sum(b).cpu().double().view(-1, self.pieces)
+
+    def _loss(self, bounds: Tensor, examples: Sequence[Example]) -> tuple[Tensor, dict[str, float]]:
+        settings = self.method.model_dump(include=_LOSS_SETTINGS)
+        loss, metrics = kto_loss(*self._margins(bounds, examples), **settings)
+        lengths = [example["completion_length"] for example in examples]
+        return loss, metrics | {"completion_length": fmean(lengths or [0])}
+
+    def _margins(self, bounds: Tensor, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
+        reference = bounds.new_tensor([self._reference(example)[0] for example in examples])
+        desirable = torch.tensor([example["desirable"] for example in examples], dtype=torch.bool)
+        return bounds - reference, desirable
+
+    def _reference(self, example: Example) -> tuple[float, list[int]]:
+        """B_ref, and the sums that identify its masks."""
+        if example["given_b_ref"] is not None:
+            return example["given_b_ref"], example["given_sums"]
+        value = self.reference[example["key"]]
+        return fmean(value["b"][: self.pieces]), value["sums"]

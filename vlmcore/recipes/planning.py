@@ -1,0 +1,107 @@
+"""What a run would reuse or compute, and what it would need. No weights are loaded."""
+
+import shutil
+from typing import Any
+
+from vlmcore.errors import InputError
+from vlmcore.hardware import Hardware
+from vlmcore.precompute import TableJob
+from vlmcore.recipes.base import Recipe
+from vlmcore.store.files import size_of
+from vlmcore.store.root import Entry, Kind, Store
+from vlmcore.train.job import NotYetError
+from vlmcore.train.memory import GIB
+
+
+def plan_steps(recipe: Recipe[Any], hardware: Hardware) -> list[dict[str, Any]]:
+    """One entry for each step, with its `action` (`reuse`, `compute` or `resume`) and `why`."""
+    planned = []
+    for name, kind in recipe.steps.items():
+        try:
+            if kind == "prepare":
+                reused = all(found.reused for found in recipe.prepared.values())
+                why = "stored already" if reused else "checked and stored just now"
+                plan = {"action": "reuse", "why": why}
+            elif kind == "train":
+                plan = _plan_training(recipe, name, hardware)
+            else:
+                plan = _plan_tables(recipe, list(recipe.tables(name).values()))
+        except NotYetError as error:
+            plan = {"action": "compute", "why": str(error)}
+        planned.append({"name": name, "disk_bytes": 0} | plan)
+    return planned
+
+
+def free_bytes(store: Store) -> int:
+    return shutil.disk_usage(store.root).free
+
+
+def require_disk(steps: list[dict[str, Any]], store: Store) -> None:
+    needed, free = sum(step["disk_bytes"] for step in steps), free_bytes(store)
+    if needed > free:
+        largest = max(steps, key=lambda step: step["disk_bytes"])
+        raise InputError(
+            f"this run needs about {needed / GIB:.1f} GiB of disk, {largest['name']} most of all, "
+            f"and {store.root} has {free / GIB:.1f} GiB free. Run `vlmflow store gc`, or set "
+            "store.path."
+        )
+
+
+def _plan_tables(recipe: Recipe[Any], jobs: list[TableJob]) -> dict[str, Any]:
+    computed = reused = shards = size = 0
+    why = "every row is stored" if jobs else "there is no data.eval"
+    for job in jobs:
+        missing = job.missing()
+        computed += len(missing)
+        reused += len(job.examples.index_by_key) - len(missing)
+        shards += len(job.cut(missing, recipe.config.precompute))
+        size += sum(job.sizes(missing))
+        if missing and job.table.entry.folder.exists():
+            why = f"its table lacks {len(missing)} of these rows"
+        elif missing:
+            why = _why_new(recipe.store, "tables", job.table.entry)
+    return {
+        "action": "compute" if computed else "reuse",
+        "why": why,
+        "rows_computed": computed,
+        "rows_reused": reused,
+        "shards": shards,
+        "disk_bytes": size,
+    }
+
+
+def _plan_training(recipe: Recipe[Any], name: str, hardware: Hardware) -> dict[str, Any]:
+    job, choice = recipe.training(name), recipe.choose_compute(name, hardware)
+    plan = {
+        "steps": job.schedule.steps,
+        "rows": len(job.examples),
+        "memory_bytes": choice.bytes_needed,
+        "compute": choice.compute.model_dump(mode="json"),
+        "compute_why": choice.why,
+    }
+    if job.is_finished():
+        return plan | {"action": "reuse", "why": "this very model is stored"}
+    footprint = choice.footprint
+    # While a checkpoint is written, the one before it still has its optimizer state.
+    saves = job.schedule.saves
+    copies = 3 * min(saves, 2) + max(0, min(saves - 1, job.settings.keep_checkpoints) - 1)
+    final = (
+        4 * footprint.trained if job.settings.lora else footprint.weights * footprint.number_bytes
+    )
+    stored = [checkpoint.folder for checkpoint in job.checkpoints.all()]
+    plan["disk_bytes"] = max(0, 4 * footprint.trained * copies + final - sum(map(size_of, stored)))
+    if stored:
+        return plan | {"action": "resume", "why": f"its newest checkpoint is {stored[-1].name}"}
+    return plan | {"action": "compute", "why": _why_new(recipe.store, "models", job.entry)}
+
+
+def _why_new(store: Store, kind: Kind, entry: Entry) -> str:
+    wanted = entry.description
+    differences = [
+        sorted(key for key in {*wanted, *other} if wanted.get(key) != other.get(key))
+        for other in store.descriptions(kind).values()
+        if other["name"] == wanted["name"]
+    ]
+    if nearest := min(differences, key=len, default=None):
+        return f"the nearest stored one differs in {', '.join(nearest)}"
+    return "nothing like it is stored"

@@ -1,0 +1,1 @@
+"""The store: a POSIX folder that is the record of what is done."""

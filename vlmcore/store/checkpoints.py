@@ -1,0 +1,125 @@
+"""Checkpoints: float32 weights and Adam's moments, by the model's own parameter names.
+
+The format is the same under every strategy, so any can resume what another wrote.
+"""
+
+import logging
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safetensors import safe_open
+
+from vlmcore.errors import DamagedError
+from vlmcore.store.files import (
+    MANIFEST,
+    check,
+    entries,
+    read_manifest,
+    remove,
+    seal,
+    staged,
+    write_manifest,
+)
+
+if TYPE_CHECKING:  # `store gc` and `verify` come through here, and need no torch
+    from torch import Tensor
+
+WEIGHTS = "weights"
+MOMENTS = ("exp_avg", "exp_avg_sq")
+_FILE_BYTES = 2**31
+
+log = logging.getLogger(__name__)
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @cached_property
+    def manifest(self) -> dict[str, Any]:
+        return read_manifest(self.folder / MANIFEST)
+
+    @property
+    def has_optimizer_state(self) -> bool:
+        return any(name.startswith(MOMENTS[0]) for name in self.manifest["files"])
+
+    def tensors(self, kind: str = WEIGHTS) -> Iterator[tuple[str, "Tensor"]]:
+        for name in self.manifest["files"]:
+            if name.startswith(f"{kind}-"):
+                with safe_open(self.folder / name, "pt") as file:
+                    yield from ((key, file.get_tensor(key)) for key in sorted(file.keys()))
+
+    def drop_optimizer_state(self) -> None:
+        files = self.manifest["files"]
+        kept = {name: facts for name, facts in files.items() if not name.startswith(MOMENTS)}
+        if kept != files:
+            self.manifest["files"] = kept
+            write_manifest(self.folder / MANIFEST, self.manifest)
+        for path in self.folder.glob(f"{MOMENTS[0]}*"):
+            path.unlink()
+
+
+class Checkpoints:
+    """The checkpoints of one trained model."""
+
+    def __init__(self, model_entry: Path) -> None:
+        self.folder = model_entry / "checkpoints"
+
+    def all(self) -> list[Checkpoint]:
+        return [Checkpoint(folder) for folder in entries(self.folder)]
+
+    def at(self, step: int) -> Checkpoint:
+        return Checkpoint(self.folder / f"step-{step:08d}")
+
+    def newest_whole(self, last_step: int) -> Checkpoint | None:
+        """The checkpoint to resume from. Damaged ones are removed on the way."""
+        for checkpoint in reversed(self.all()):
+            try:
+                check(checkpoint.folder)
+            except DamagedError as error:
+                log.warning("%s. Training goes back to before this checkpoint.", error)
+                remove(checkpoint.folder)
+                continue
+            if checkpoint.has_optimizer_state or checkpoint.manifest["step"] == last_step:
+                return checkpoint
+        return None
+
+    def write(
+        self, step: int, tensors: dict[str, Iterable[tuple[str, "Tensor"]]], **fields: Any
+    ) -> None:
+        destination = self.at(step).folder
+        remove(destination)
+        with staged(destination) as draft:
+            draft.mkdir()
+            for kind, named in tensors.items():
+                _write_files(draft, kind, named)
+            seal(draft, kind="checkpoint", step=step, **fields)
+
+    def prune(self, newest_step: int, keep: int) -> None:
+        newest = self.at(newest_step).folder
+        older = [checkpoint for checkpoint in self.all() if checkpoint.folder < newest]
+        for age, checkpoint in enumerate(reversed(older), 1):
+            if age >= keep:
+                remove(checkpoint.folder)
+                continue
+            try:
+                checkpoint.drop_optimizer_state()
+            except DamagedError:
+                remove(checkpoint.folder)
+
+
+def _write_files(folder: Path, kind: str, named: Iterable[tuple[str, "Tensor"]]) -> None:
+    """Write as the tensors come, so that the host holds one file's worth at a time."""
+    from safetensors.torch import save_file
+
+    group: dict[str, Tensor] = {}
+    size = count = 0
+    for name, tensor in named:
+        if size >= _FILE_BYTES:
+            save_file(group, folder / f"{kind}-{count:04d}.safetensors")
+            group, size, count = {}, 0, count + 1
+        group[name] = tensor.detach().to("cpu", copy=True).contiguous()
+        size += tensor.nbytes
+    save_file(group, folder / f"{kind}-{count:04d}.safetensors")

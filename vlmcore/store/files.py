@@ -1,0 +1,129 @@
+"""Writes that appear whole or not at all, and manifests that prove it."""
+
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from vlmcore.errors import DamagedError, InputError
+from vlmcore.hashing import digest, digest_file
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+TEMPORARY = ".tmp-"
+
+
+def temporary_beside(path: Path) -> Path:
+    return path.with_name(f"{TEMPORARY}{secrets.token_hex(6)}")
+
+
+@contextmanager
+def staged(destination: Path) -> Iterator[Path]:
+    """Yield a path to write a file or folder at, and move it to `destination` when done."""
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    draft = temporary_beside(destination)
+    try:
+        yield draft
+        publish(draft, destination)
+    finally:
+        _delete(draft)
+
+
+def publish(draft: Path, destination: Path) -> None:
+    for path in (*draft.rglob("*"), draft):
+        _sync(path)
+    try:
+        draft.replace(destination)
+    except OSError:
+        # A folder is named by what produced it, so one that another run just wrote serves too.
+        if not (destination / MANIFEST).exists():
+            raise
+    _sync(destination.parent)
+
+
+def remove(path: Path) -> None:
+    """Delete a file or folder so that no reader finds half of it."""
+    doomed = temporary_beside(path)
+    try:
+        path.rename(doomed)
+    except FileNotFoundError:
+        return
+    _delete(doomed)
+
+
+def entries(folder: Path) -> list[Path]:
+    """The finished things in a folder, which need not exist."""
+    return sorted(folder.glob("[!.]*"))
+
+
+def size_of(path: Path) -> int:
+    return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+
+
+def write_manifest(path: Path, fields: Mapping[str, Any]) -> None:
+    content = {"format": FORMAT, **fields}
+    with staged(path) as draft:
+        draft.write_text(json.dumps({**content, "checksum": digest(content)}, indent=1))
+
+
+def read_manifest(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+        checksum = content.pop("checksum")
+    except (FileNotFoundError, NotADirectoryError):
+        raise DamagedError(f"{path} is missing") from None
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise DamagedError(f"{path} is not a manifest") from None
+    if checksum != digest(content):
+        raise DamagedError(f"{path} does not match its checksum")
+    if content["format"] > FORMAT:
+        raise InputError(
+            f"{path} is in store format {content['format']}, and this vlmflow reads up to "
+            f"{FORMAT}. Upgrade vlmflow."
+        )
+    return content
+
+
+def seal(folder: Path, **fields: Any) -> None:
+    """Write a manifest that holds `fields` and the checksum of every file in the folder."""
+    files = {
+        str(path.relative_to(folder)): {"bytes": path.stat().st_size, "checksum": digest_file(path)}
+        for path in sorted(folder.rglob("*"))
+        if path.is_file()
+    }
+    write_manifest(folder / MANIFEST, {**fields, "files": files})
+
+
+def check(
+    folder: Path, read: str = "*", digest_of: Callable[[Path], str] = digest_file
+) -> dict[str, Any]:
+    """A sealed folder's manifest. Files that match `read` are hashed, and the rest measured."""
+    manifest = read_manifest(folder / MANIFEST)
+    for name, expected in manifest["files"].items():
+        path = folder / name
+        if not path.is_file():
+            raise DamagedError(f"{path} is missing")
+        if path.stat().st_size != expected["bytes"] or (
+            path.match(read) and digest_of(path) != expected["checksum"]
+        ):
+            raise DamagedError(f"{path} does not match its checksum")
+    return manifest
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)

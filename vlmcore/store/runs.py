@@ -1,0 +1,149 @@
+"""Run records: what a run resolved, planned and has done so far."""
+
+import secrets
+from contextlib import suppress
+from datetime import UTC, datetime
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from vlmcore.errors import DamagedError, InputError
+from vlmcore.store.files import entries, read_manifest, write_manifest
+from vlmcore.store.journal import Journal
+from vlmcore.store.leases import Lease
+from vlmcore.store.root import Store
+
+State = Literal["pending", "waiting", "running", "completed", "reused", "failed"]
+DONE = ("completed", "reused")
+KILLED = "its process ended without warning"
+
+
+class StepRecord(BaseModel):
+    name: str
+    state: State = "pending"
+    error: str | None = None
+    rows_computed: int | None = None
+    rows_reused: int | None = None
+    failed_rows: dict[str, str] = Field(default_factory=dict)  # the reason, by row key
+    output: str | None = None
+    keys: dict[str, str] = Field(default_factory=dict)
+    curves: str | None = None
+    compute: dict[str, Any] | None = None
+    first: dict[str, float] | None = None
+    last: dict[str, float] | None = None
+    metrics: dict[str, float] | None = None
+    samples: list[dict[str, Any]] | None = None
+    mlflow_run: str | None = None
+
+
+class RunRecord(BaseModel):
+    run: str
+    identity: str
+    config: dict[str, Any]
+    source: dict[str, Any]
+    steps: list[StepRecord]
+    state: State = "pending"
+    error: str | None = None
+    created: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    finished: datetime | None = None
+    prepared: dict[str, str] = Field(default_factory=dict)
+    data_report: dict[str, Any] = Field(default_factory=dict)
+    entries: list[str] = Field(default_factory=list)
+    model: str | None = None
+    mlflow_run: str | None = None
+    mlflow_experiment: str | None = None
+    mlflow_uri: str | None = None
+
+    def step(self, name: str) -> StepRecord:
+        return next(step for step in self.steps if step.name == name)
+
+    def continue_from(self, earlier: "RunRecord") -> None:
+        """Take over an unfinished run's name, and its place in MLflow."""
+        self.run, self.created, self.entries = earlier.run, earlier.created, earlier.entries
+        self.mlflow_run, self.mlflow_uri = earlier.mlflow_run, earlier.mlflow_uri
+        for step, before in zip(self.steps, earlier.steps, strict=True):
+            step.mlflow_run = before.mlflow_run
+
+    def conclude(self, whole: bool) -> None:
+        """After an attempt that raised nothing. One task alone may leave the run unfinished."""
+        left = [step.name for step in self.steps if step.state not in DONE]
+        if left and not whole:
+            self.state, self.error = "failed", f"it has still to run {', '.join(left)}"
+        else:
+            self.state = "completed"
+
+    def fail(self, cause: str) -> None:
+        self.state, self.error = "failed", cause
+        for step in self.steps:
+            if step.state in ("running", "waiting"):
+                step.state, step.error = "failed", cause
+
+
+class Runs:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._root = store.root / "runs"
+
+    def folder(self, run: str) -> Path:
+        return self._root / run
+
+    def lease(self, run: str) -> Lease:
+        """Held by the process that is carrying the run out."""
+        return self._store.lease(f"runs/{run}")
+
+    def new_id(self, name: str) -> str:
+        while self.folder(run := f"{name}-{secrets.token_hex(2)}").exists():
+            pass
+        return run
+
+    def save(self, record: RunRecord) -> None:
+        write_manifest(self.folder(record.run) / "run.json", record.model_dump(mode="json"))
+
+    def load(self, run: str) -> RunRecord:
+        known = [folder.name for folder in entries(self._root)]
+        if run not in known:
+            hint = "".join(f" Did you mean {name}?" for name in get_close_matches(run, known, 1))
+            raise InputError(f"there is no run {run!r} in {self._store.root}.{hint}")
+        return self._read(run)
+
+    def all(self) -> list[RunRecord]:
+        """Every run that can be read, oldest first."""
+        records = []
+        for folder in entries(self._root):
+            with suppress(DamagedError):
+                records.append(self._read(folder.name))
+        return sorted(records, key=lambda record: record.created)
+
+    def latest(self, name: str) -> RunRecord | None:
+        """The run whose model `name@latest` means."""
+        finished = [
+            (record.finished, record)
+            for record in self.all()
+            if name == (record.config["name"] or record.config["recipe"])
+            if record.model and record.finished and record.state == "completed"
+        ]
+        return max(finished, key=lambda pair: pair[0])[1] if finished else None
+
+    def shard_plan(self, run: str, step: str) -> Journal:
+        """The step's tasks, each with its `name`, `table` and row `keys`. It only ever grows."""
+        return Journal(self.folder(run) / "plans" / f"{step}.jsonl")
+
+    def task_journal(self, run: str) -> Journal:
+        return Journal(self.folder(run) / "tasks.jsonl")
+
+    def tasks(self, record: RunRecord) -> dict[str, dict[str, Any]]:
+        """Each task's newest state, by name."""
+        tasks = {entry["name"]: entry for entry in self.task_journal(record.run).read()}
+        for task in tasks.values():
+            if task["state"] == "running" and record.state != "running":
+                task.update(state="failed", error=record.error)
+        return tasks
+
+    def _read(self, run: str) -> RunRecord:
+        alive = self.lease(run).is_taken()
+        record = RunRecord.model_validate(read_manifest(self.folder(run) / "run.json"))
+        if record.state == "running" and not alive and not self.lease(run).is_taken():
+            record.fail(KILLED)
+        return record

@@ -1,0 +1,1 @@
+"""The one training loop, and the strategies that it runs under. It knows no recipe."""

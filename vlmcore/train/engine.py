@@ -1,0 +1,101 @@
+"""The model and its optimizer under a strategy, behind one interface."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from vlmcore.config.run import Compute
+from vlmcore.config.train import Train
+from vlmcore.models.base import Model
+from vlmcore.models.tuning import trainable
+
+
+class Engine(ABC):
+    """Master weights, summed gradients and Adam's moments are float32 under every strategy."""
+
+    gathers_weights = False  # whether every call of a module is a collective
+    optimizer: torch.optim.Optimizer
+    _wrapped: nn.Module
+
+    def __init__(self, model: Model, settings: Train, compute: Compute, device: torch.device):
+        self.model, self.settings, self.compute, self.device = model, settings, compute, device
+        self.rank = dist.get_rank() if dist.is_initialized() else 0
+        self.ranks = dist.get_world_size() if dist.is_initialized() else 1
+        self.grad_norm = 0.0  # of the last step, before clipping. Not finite if it was skipped.
+        self._packs_left = 0
+        self._decays = {name: weight.ndim > 1 for name, weight in trainable(model).items()}
+
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        """`function(model, *args)`. It must return the tensors that `backward` will start from."""
+        return self._wrapped(function, *args)
+
+    def begin_step(self, packs: int, rate_factor: float) -> None:
+        assert self._packs_left == 0, "the last step did not call backward for every pack"
+        self._packs_left = packs
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["peak_lr"] * rate_factor
+
+    def backward(self, loss: Tensor) -> None:
+        """Add one pack's share of the step's loss. The last pack also clips and steps."""
+        assert self._packs_left > 0, "backward was called more often than the step has packs"
+        self._packs_left -= 1
+        # Strategies average over ranks. A NaN in the gradient makes all ranks skip together.
+        scale = torch.where(loss.detach().isfinite(), self.ranks, torch.nan)
+        self._backward(loss * scale, last=self._packs_left == 0)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """The sum over ranks, on this rank's device."""
+        return self._reduce(tensor, dist.ReduceOp.SUM)
+
+    def max(self, number: int) -> int:
+        return int(self._reduce(torch.tensor(number), dist.ReduceOp.MAX))
+
+    def state(self, kind: str) -> Iterator[tuple[str, Tensor]]:
+        """Whole `weights`, `exp_avg` or `exp_avg_sq` tensors. All ranks must read them all."""
+        return ((name, self._get(name, kind)) for name in self._decays)
+
+    def restore(self, kind: str, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        """The reverse of `state`. It needs a step to have run, so that Adam's state exists."""
+        with torch.no_grad():
+            for name, tensor in tensors:
+                self._set(name, kind, tensor)
+
+    def restore_update_count(self, updates: int) -> None:
+        for state in self.optimizer.state.values():
+            state["step"].fill_(updates)
+
+    def _adamw(self, weights: dict[str, Any]) -> torch.optim.AdamW:
+        settings = self.settings
+        groups: dict[tuple[float, float], list[Tensor]] = {}
+        for name, weight in weights.items():
+            rate = settings.part_learning_rates.get(
+                self.model.part_of(name), settings.learning_rate
+            )
+            groups.setdefault((rate, settings.weight_decay * self._decays[name]), []).append(weight)
+        return torch.optim.AdamW(
+            [
+                {"params": members, "peak_lr": rate, "lr": rate, "weight_decay": decay}
+                for (rate, decay), members in groups.items()
+            ],
+            betas=settings.betas,
+            fused=True,
+        )
+
+    def _reduce(self, tensor: Tensor, operation: Any) -> Tensor:
+        tensor = tensor.detach().to(self.device, copy=True)
+        if self.ranks > 1:
+            dist.all_reduce(tensor, operation)
+        return tensor
+
+    @abstractmethod
+    def _backward(self, loss: Tensor, last: bool) -> None: ...
+
+    @abstractmethod
+    def _get(self, name: str, kind: str) -> Tensor: ...
+
+    @abstractmethod
+    def _set(self, name: str, kind: str, tensor: Tensor) -> None: ...

@@ -1,0 +1,112 @@
+"""One training stage: what determines its weights, and where the store keeps them."""
+
+import logging
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from vlmcore.config.loading import flatten
+from vlmcore.config.run import ModelSettings
+from vlmcore.config.train import Train
+from vlmcore.data.examples import Examples
+from vlmcore.data.schedule import Schedule
+from vlmcore.errors import DamagedError, RunError
+from vlmcore.models.base import copy_processor_files
+from vlmcore.models.export import write_merged
+from vlmcore.models.overlays import write_adapter
+from vlmcore.models.source import Source, resolve_model
+from vlmcore.store.checkpoints import Checkpoints
+from vlmcore.store.files import MANIFEST, check, remove, seal, staged, write_manifest
+from vlmcore.store.journal import Journal
+from vlmcore.store.root import Entry, Store
+from vlmcore.train.objective import Objective
+
+VERSION = 1
+
+log = logging.getLogger(__name__)
+
+
+class NotYetError(RunError):
+    """Something that an earlier step has still to make."""
+
+
+@dataclass(frozen=True)
+class TrainJob:
+    name: str
+    store: Store
+    source: Source
+    dtype: str
+    seed: int
+    settings: Train
+    objective: Objective
+    examples: Examples  # in canonical order
+    held_out: Examples | None
+
+    @cached_property
+    def entry(self) -> Entry:
+        description = {
+            "name": self.name,
+            "version": VERSION,
+            "seed": self.seed,
+            "rows": self.examples.digest(),
+            "model.dtype": self.dtype,
+            **self.source.fingerprints,
+            **flatten(self.settings.maths(), "train."),
+            **self.objective.settings,
+        }
+        return self.store.entry("models", description)
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(self.settings, len(self.examples), self.seed)
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.entry.folder)
+
+    @property
+    def model_folder(self) -> Path:
+        return self.entry.folder / "model"
+
+    @property
+    def curves(self) -> Journal:
+        return Journal(self.entry.folder / "metrics.jsonl")
+
+    def is_finished(self) -> bool:
+        if not self.model_folder.exists():
+            return False
+        try:
+            manifest = check(self.model_folder, digest_of=self.store.file_digest)
+        except DamagedError as error:
+            log.warning("%s. The model will be written again.", error)
+            remove(self.model_folder)
+            return False
+        base = self.source.model_dump(mode="json")
+        if manifest.get("base", base) != base:  # the same weights, moved to another folder
+            write_manifest(self.model_folder / MANIFEST, manifest | {"base": base})
+        return True
+
+    def trained(self) -> Source:
+        if not self.is_finished():
+            raise NotYetError(f"{self.name} has not finished")
+        trust = self.source.trust_remote_code
+        settings = ModelSettings(path=str(self.model_folder), trust_remote_code=trust)
+        return resolve_model(settings, self.store)
+
+    def write_model(self) -> None:
+        """From the last checkpoint: a PEFT adapter under LoRA, else a whole model."""
+        checkpoint = self.checkpoints.at(self.schedule.steps)
+        fields: dict[str, Any] = {"kind": "model", "dtype": self.dtype}
+        with staged(self.model_folder) as draft:
+            draft.mkdir()
+            if self.settings.lora:
+                write_adapter(checkpoint, self.source, draft)
+                copy_processor_files(self.source, draft)
+                fields["base"] = self.source.model_dump(mode="json")
+            else:
+                overlays = [*self.source.overlays, checkpoint.folder]
+                write_merged(
+                    self.source.model_copy(update={"overlays": overlays}), draft, self.dtype
+                )
+            seal(draft, **fields)

@@ -1,0 +1,57 @@
+"""What a recipe gives the loop: how its rows become packs, and what to do with a step of them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vlmcore.data.examples import Example
+from vlmcore.models.base import Model
+from vlmcore.train.engine import Engine
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One sequence in a pack: a row, or one of its draws. A row's pieces may go to any rank."""
+
+    example: Example
+    slot: int  # the row's place in its step
+    part: int
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int  # 0 for held-out rows
+    examples: list[Example]  # the whole step's, over all ranks
+    packs: list[Any]  # this rank's. Every rank has as many.
+
+
+class Objective(ABC):
+    dropout: bool = True
+    pieces: int = 1  # for each row
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Its settings that affect the trained weights."""
+        return {}
+
+    def adapt(self, model: Model) -> None:  # noqa: B027
+        """Change the model, if the recipe must, before a strategy wraps it."""
+
+    @abstractmethod
+    def collate(self, pieces: Sequence[Piece], step: int) -> Any:
+        """Build a pack on the host, ahead of its step and perhaps in another process.
+
+        No pieces ask for a filler: a pack that calls the same modules and adds nothing.
+        """
+
+    @abstractmethod
+    def train(self, engine: Engine, step: Step) -> dict[str, float]:
+        """Call `engine.backward` once for each pack, with that pack's share of the step's loss.
+
+        Returns the whole step's metrics, with its `loss`. A step may have no rows.
+        """
+
+    @abstractmethod
+    def evaluate(self, engine: Engine, steps: Iterable[Step]) -> dict[str, float]:
+        """The metrics of the held-out rows. Gradients are off."""

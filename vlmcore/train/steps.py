@@ -1,0 +1,68 @@
+"""Turns a step's rows into one rank's packs, ahead of the step."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from vlmcore.data.examples import Examples
+from vlmcore.data.packing import pack_for_ranks
+from vlmcore.errors import VlmflowError
+from vlmcore.train.objective import Objective, Piece, Step
+
+
+@dataclass(frozen=True)
+class StepBuilder:
+    objective: Objective
+    pack_tokens: int
+    padded: bool
+    rank: int
+    ranks: int
+    workers: int
+
+    def build(self, number: int, examples: Examples) -> Step:
+        rows = list(examples)
+        parts = range(self.objective.pieces)
+        pieces = [Piece(row, slot, part) for slot, row in enumerate(rows) for part in parts]
+        lengths = [piece.example["tokens"] for piece in pieces]
+        mine = pack_for_ranks(lengths, self.pack_tokens, self.ranks, self.padded)[self.rank]
+        packs = [self.objective.collate([pieces[i] for i in indexes], number) for indexes in mine]
+        return Step(number, rows, packs)
+
+    def ahead(self, examples: Examples, plan: Sequence[tuple[int, np.ndarray]]) -> Iterator[Step]:
+        """The steps of `plan`, which holds each one's number and rows."""
+        loader = DataLoader(
+            _Steps(self, examples, plan),
+            batch_size=None,
+            collate_fn=_as_it_is,
+            num_workers=self.workers,
+            multiprocessing_context="fork" if self.workers else None,
+            generator=torch.Generator(),  # it would otherwise draw from dropout's generator
+        )
+        for step in loader:
+            if isinstance(step, VlmflowError):
+                raise step
+            yield step
+
+
+@dataclass
+class _Steps(Dataset[Step | VlmflowError]):
+    builder: StepBuilder
+    examples: Examples
+    plan: Sequence[tuple[int, np.ndarray]]
+
+    def __len__(self) -> int:
+        return len(self.plan)
+
+    def __getitem__(self, index: int) -> Step | VlmflowError:
+        number, rows = self.plan[index]
+        try:
+            return self.builder.build(number, self.examples.select(rows))
+        except VlmflowError as error:
+            return error  # raised in a worker, it would come back wrapped in a traceback
+
+
+def _as_it_is(step: object) -> object:
+    return step

@@ -1,0 +1,238 @@
+"""The `vlmflow` command. Exit status: 0 done, 1 the run failed, 2 bad config or input."""
+
+import json
+import os
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from tasks.environment import configure
+from tasks.progress import console, log_to_console
+from vlmcore.config.loading import load_config
+from vlmcore.config.run import default_store
+from vlmcore.errors import InputError, VlmflowError, describe
+from vlmcore.lifeline import OWNER_VARIABLE, exit_with_owner
+from vlmcore.store import upkeep
+from vlmcore.store.root import Store
+from vlmflow import _commands as commands
+from vlmflow import _display as display
+from vlmflow._reports import Report, run_report, runs_report
+
+DEMOS = Path(__file__).with_name("demos")
+
+app = typer.Typer(
+    help="Post-train vision-language and diffusion language models. Start with `vlmflow demo`.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+store_app = typer.Typer(help="Show, check and prune the store.", no_args_is_help=True)
+app.add_typer(store_app, name="store")
+
+ConfigFile = Annotated[Path, typer.Argument(help="A YAML config.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, such as train.epochs=2."),
+]
+Model = Annotated[
+    str, typer.Argument(help="A run, NAME@latest, a model or checkpoint folder, or a hub name.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+StoreFolder = Annotated[
+    Path | None, typer.Option("--store", help="The store, if the config set store.path.")
+]
+
+
+@app.command()
+def run(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    until: Annotated[str | None, typer.Option(metavar="STEP", help="Stop after this step.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Run a config, reusing what is stored."""
+    with _Output(as_json, display.show_run) as output:
+        loaded = load_config(config, overrides or ())
+        output.store = Store(loaded.store.folder)
+        output.report = commands.run(loaded, until)
+
+
+@app.command()
+def plan(config: ConfigFile, overrides: Overrides = None, as_json: Json = False) -> None:
+    """Check a config and its data, and show what a run would reuse, compute and need."""
+    with _Output(as_json, display.show_plan) as output:
+        output.report = commands.plan(load_config(config, overrides or ()))
+
+
+@app.command()
+def status(
+    run: Annotated[str | None, typer.Argument(help="Leave it out to list all runs.")] = None,
+    store: StoreFolder = None,
+    as_json: Json = False,
+) -> None:
+    """List runs, or show one run's steps and each failure's cause."""
+    with _Output(as_json, display.show_run if run else display.show_runs) as output:
+        output.report = run_report(_store(store), run) if run else runs_report(_store(store))
+
+
+@app.command()
+def retry(
+    run: Annotated[str, typer.Argument(help="The run to finish.")],
+    overrides: Overrides = None,
+    task: Annotated[str | None, typer.Option(help="Run this task alone, as in bref/0007.")] = None,
+    store: StoreFolder = None,
+    as_json: Json = False,
+) -> None:
+    """Finish a failed run, or re-run one task. Only compute and precompute may change."""
+    with _Output(as_json, display.show_run) as output:
+        output.store = _store(store)
+        output.report = commands.retry(output.store, run, task, overrides or ())
+
+
+@app.command()
+def demo(
+    recipe: Annotated[str, typer.Argument(help="The recipe to show.")] = "elbo_kto",
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """A whole small run on a real pretrained model. It needs no GPU."""
+    if "=" in recipe:
+        recipe, overrides = "elbo_kto", [recipe, *(overrides or ())]
+    if recipe not in (names := sorted(folder.name for folder in DEMOS.iterdir())):
+        raise typer.BadParameter(f"the demos are {', '.join(names)}", param_hint="RECIPE")
+    run(DEMOS / recipe / "config.yaml", overrides, None, as_json)
+
+
+@app.command()
+def generate(
+    model: Model,
+    prompt: Annotated[str, typer.Argument(help="The user's turn.")],
+    overrides: Overrides = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The answer's length.")] = 64,
+    block: Annotated[int, typer.Option(min=1, help="Masked models: tokens in a block.")] = 32,
+    steps: Annotated[
+        int | None, typer.Option(min=1, help="Masked models: passes. By default one a token.")
+    ] = None,
+    store: StoreFolder = None,
+    as_json: Json = False,
+) -> None:
+    """Try a model on one prompt."""
+    with _Output(as_json, display.show_text) as output:
+        output.report = commands.generate(
+            *(_store(store), model, overrides or ()),
+            prompt=prompt,
+            max_new_tokens=max_new_tokens,
+            block=block,
+            steps=steps,
+        )
+
+
+@app.command()
+def export(
+    model: Model,
+    folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    overrides: Overrides = None,
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16"], typer.Option(help="auto is the one it trained in.")
+    ] = "auto",
+    store: StoreFolder = None,
+    as_json: Json = False,
+) -> None:
+    """Write a model, with its adapter merged, as a folder that needs nothing of vlmflow."""
+    with _Output(as_json, display.show_export) as output:
+        output.report = commands.export(_store(store), model, folder, dtype, overrides or ())
+
+
+@store_app.command("ls")
+def list_store(store: StoreFolder = None, as_json: Json = False) -> None:
+    """List the prepared data, tables and models."""
+    with _Output(as_json, display.show_entries) as output:
+        opened = _store(store)
+        output.report = {"store": str(opened.root), "entries": upkeep.list_entries(opened)}
+
+
+@store_app.command()
+def verify(
+    repair: Annotated[bool, typer.Option("--repair", help="Remove what is damaged.")] = False,
+    store: StoreFolder = None,
+    as_json: Json = False,
+) -> None:
+    """Check every stored byte against its checksum. Exits 1 if damage remains."""
+    with _Output(as_json, display.show_damage) as output:
+        output.report = upkeep.verify(_store(store), repair)
+    if output.report["damaged"] and not repair:
+        raise typer.Exit(1)
+
+
+@store_app.command()
+def gc(
+    older_than: Annotated[
+        float | None,
+        typer.Option(min=0, metavar="DAYS", help="Also remove older runs, except NAME@latest."),
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would go.")] = False,
+    store: StoreFolder = None,
+    as_json: Json = False,
+) -> None:
+    """Remove what no run refers to, and what killed processes left behind."""
+    with _Output(as_json, display.show_removed) as output:
+        output.report = upkeep.collect_garbage(_store(store), older_than, dry_run)
+
+
+class _Output:
+    """Prints a command's `report`, or its failure as one message with the right exit status."""
+
+    def __init__(self, as_json: bool, show: Callable[[Report], None]) -> None:
+        self._as_json, self._show = as_json, show
+        self._quiet = redirect_stdout(sys.stderr)  # stdout is for the report alone
+        self.report: Report = {}
+        self.store: Store | None = None
+
+    def __enter__(self) -> "_Output":
+        self._quiet.__enter__()
+        return self
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        self._quiet.__exit__(None, None, None)
+        if error is None:
+            self._print(self.report)
+            return
+        if isinstance(error, KeyboardInterrupt):
+            cause = "interrupted. The same command continues from what is stored."
+        elif isinstance(error, VlmflowError | OSError):
+            cause = describe(error)
+        else:
+            return
+        if isinstance(error, VlmflowError) and error.run and self.store:
+            if self._as_json or not isinstance(error, InputError):
+                self._print(run_report(self.store, error.run) | {"error": cause})
+        elif self._as_json:
+            self._print({"state": "failed", "error": cause})
+        console.print(f"error: {display.printable(cause)}", style="red", soft_wrap=True)
+        raise typer.Exit(2 if isinstance(error, InputError) else 1)
+
+    def _print(self, report: Report) -> None:
+        if self._as_json:
+            print(json.dumps(report, indent=2))
+        else:
+            self._show(report)
+
+
+def _store(folder: Path | None) -> Store:
+    if folder and not folder.is_dir():
+        raise InputError(f"--store: {folder} is not a folder")
+    return Store(Path(os.path.normpath(folder.absolute())) if folder else default_store())
+
+
+def main() -> None:
+    configure()
+    log_to_console()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if OWNER_VARIABLE in os.environ:  # the Python API started this process
+        exit_with_owner()
+    app(prog_name="vlmflow")

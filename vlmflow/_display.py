@@ -1,0 +1,218 @@
+"""Reports as a person reads them. Whatever came from a user is printed as plain text."""
+
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from rich import filesize
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from vlmcore.config.run import default_store
+from vlmflow._reports import Report
+
+out = Console(markup=False, highlight=False, emoji=False)
+_COLOURS = {"completed": "green", "reused": "cyan", "reuse": "cyan", "failed": "red"}
+_HEADLINES = ("loss", "margin_abs")
+_ROWS_SHOWN = 5
+_PREVIEW_CHARACTERS = 600
+
+
+def show_run(report: Report) -> None:
+    out.print(Text.assemble((report["run"], "bold"), "  ", _state(report["state"])))
+    rows = [(s["name"], _state(s["state"]), _step_details(s, report)) for s in report["steps"]]
+    _table(None, rows)
+    _show_rejected(report)
+    for step in report["steps"]:
+        failed = [task for task in step.get("tasks", ()) if task["state"] == "failed"]
+        for task in failed[:20]:
+            _line(f"{task['name']} failed: {task['error']}", "red")
+        for reason in step.get("failed_rows", ())[:_ROWS_SHOWN]:
+            _line(f"{step['name']} went on without {reason}", "yellow")
+    own_store = report["store"] != str(default_store())
+    store = ["--store", report["store"]] if own_store else []
+    out.print()
+    if report["state"] == "failed":
+        _line(f"Finish it:  {_command('vlmflow', 'retry', report['run'], *store)}")
+    elif report["model"]:
+        _line(f"Model:      {report['model']}")
+        _line(f"Try it:     {_command('vlmflow', 'generate', report['run'], 'Hello', *store)}")
+        _line(f"Export it:  {_command('vlmflow', 'export', report['run'], 'my-model', *store)}")
+    if uri := report["mlflow_uri"]:
+        page = f"#/experiments/{report['mlflow_experiment']}/runs/{report['mlflow_run']}"
+        if not uri.startswith("http"):
+            _line(
+                f"Curves:     {_command('mlflow', 'ui', '--workers=1', '--backend-store-uri', uri)}"
+            )
+            _line(f"            then open http://127.0.0.1:5000/{page}")
+        else:
+            _line(f"Curves:     {uri.rstrip('/')}/{page}")
+
+
+def show_runs(report: Report) -> None:
+    if not report["runs"]:
+        _line("No runs yet. Try `vlmflow demo`.")
+        return
+    rows = [
+        (run["run"], run["recipe"], _state(run["state"]), _when(run["created"]), run["error"] or "")
+        for run in report["runs"]
+    ]
+    _table(("run", "recipe", "state", "started", ""), rows)
+
+
+def show_plan(report: Report) -> None:
+    _line(f"{report['recipe']} on {report['devices']}, in {report['dtype']}", "bold")
+    rows = [(s["name"], _state(s["action"]), _plan_details(s, report)) for s in report["steps"]]
+    _table(None, rows)
+    needed, free = report["disk_bytes"], report["disk_free_bytes"]
+    verdict = "" if needed <= free else ". It does not fit, so `run` will refuse"
+    _line(f"Disk: {filesize.decimal(needed)} more, of {filesize.decimal(free)} free{verdict}.")
+    _show_rejected(report)
+    _line("\nThe first row as the model reads it. Targets are between ⟦ and ⟧.", "bold")
+    preview = Text()
+    for part in report["preview"]:
+        text, half = printable(part["text"]), _PREVIEW_CHARACTERS // 2
+        if len(text) > _PREVIEW_CHARACTERS:
+            text = f"{text[:half]} … {text[-half:]}"
+        preview.append(f"⟦{text}⟧" if part["target"] else text, "green" if part["target"] else None)
+    out.print(preview, soft_wrap=True)
+
+
+def show_text(report: Report) -> None:
+    _line(report["text"])
+
+
+def show_export(report: Report) -> None:
+    _line(f"Wrote {report['model']}")
+
+
+def show_entries(report: Report) -> None:
+    rows = [
+        (
+            e["kind"],
+            e["key"],
+            e["name"],
+            e["rows"] or "",
+            filesize.decimal(e["bytes"]),
+            len(e["runs"]),
+        )
+        for e in report["entries"]
+    ]
+    _table(("kind", "key", "name", "rows", "size", "runs"), rows)
+    total = filesize.decimal(sum(entry["bytes"] for entry in report["entries"]))
+    _line(f"{total} in {report['store']}")
+
+
+def show_damage(report: Report) -> None:
+    for item in report["damaged"]:
+        _line(item["problem"] + (" (removed)" if item["removed"] else ""), "red")
+    _line(f"{report['checked']} checked, {len(report['damaged'])} damaged.")
+    if any(not item["removed"] for item in report["damaged"]):
+        _line("`vlmflow store verify --repair` removes them, and the next run computes them again.")
+
+
+def show_removed(report: Report) -> None:
+    for item in report["removed"]:
+        _line(f"{item['path']}: {item['why']}")
+    _line(f"{'Would free' if report['dry_run'] else 'Freed'} {filesize.decimal(report['bytes'])}.")
+
+
+def _step_details(step: Report, report: Report) -> str:
+    details = []
+    if step["name"] == "prepare" and report["rows"]["read"]:
+        details.append(_rows(report))
+    if "rows_computed" in step:
+        details.append(
+            f"{step['rows_computed']:,} rows computed, {step.get('rows_reused', 0):,} reused"
+        )
+        if step["state"] != "completed" and step["tasks"]:
+            done = sum(task["state"] == "completed" for task in step["tasks"])
+            details[-1] += f", {done} of {len(step['tasks'])} tasks done"
+    if "last" in step:
+        ends = [(n, step["first"].get(n), step["last"].get(n)) for n in _HEADLINES]
+        details.append(
+            ", ".join(f"{n} {a:.4f} → {b:.4f}" for n, a, b in ends if None not in (a, b))
+        )
+    if "metrics" in step:
+        details.append(", ".join(f"{name} {value:.4f}" for name, value in step["metrics"].items()))
+    if "error" in step and not any(task["state"] == "failed" for task in step.get("tasks", ())):
+        details.append(step["error"])
+    return "\n".join(details)
+
+
+def _plan_details(step: Report, report: Report) -> str:
+    details = [step["why"]]
+    if step["name"] == "prepare":
+        details.insert(0, _rows(report))
+    if step.get("rows_computed"):
+        details.insert(
+            0,
+            f"{step['rows_computed']:,} rows in {step['shards']:,} shards "
+            f"({filesize.decimal(step['disk_bytes'])}), {step['rows_reused']:,} reused",
+        )
+    if "steps" in step:
+        details.insert(0, f"{step['steps']:,} steps on {step['rows']:,} rows")
+        if step["action"] != "reuse":
+            compute = step["compute"]
+            checkpointing = "on" if compute["activation_checkpointing"] else "off"
+            details.append(step["compute_why"])
+            details.append(
+                f"packs of {compute['pack_tokens']:,}, activation checkpointing {checkpointing}"
+            )
+    return "\n".join(details)
+
+
+def _rows(report: Report) -> str:
+    rows = report["rows"]
+    held_out = f" + {rows['eval']:,} held-out" if "eval" in rows else ""
+    return (
+        f"{rows['train']:,}{held_out} rows, {report['tokens']:,} tokens; "
+        f"{rows['rejected']:,} rejected, {rows['cut']:,} cut"
+    )
+
+
+def _show_rejected(report: Report) -> None:
+    for row in report["rejected"][:_ROWS_SHOWN]:
+        _line(f"Rejected {row['file']} row {row['row']}: {row['reason']}", "yellow")
+    if report["rows"]["rejected"] > _ROWS_SHOWN:
+        _line(f"All rejected rows: {', '.join(report['rejected_files'])}", "yellow")
+
+
+def _command(program: str, *arguments: str) -> str:
+    """A command that works as printed, even if the virtual environment is not active."""
+    own = Path(sys.executable).with_name(program)
+    if shutil.which(program) != str(own) and own.exists():
+        program = f"./{own.relative_to(Path.cwd())}" if own.is_relative_to(Path.cwd()) else str(own)
+    return shlex.join([program, *arguments])
+
+
+def _when(moment: str) -> str:
+    return datetime.fromisoformat(moment).astimezone().strftime("%Y-%m-%d %H:%M")
+
+
+def _state(state: str) -> Text:
+    return Text(state, _COLOURS.get(state, "yellow"))
+
+
+def printable(text: str) -> str:
+    """Without the control characters through which a row could steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", text)
+
+
+def _line(text: str, style: str | None = None) -> None:
+    out.print(printable(text), style=style, soft_wrap=True)
+
+
+def _table(header: Sequence[str] | None, rows: Iterable[Sequence[Any]]) -> None:
+    table = Table(*(header or ()), box=None, show_header=bool(header), pad_edge=not header)
+    for row in rows:
+        table.add_row(*(c if isinstance(c, Text) else Text(printable(str(c))) for c in row))
+    for column in table.columns:
+        column.overflow = "fold"
+    out.print(table)

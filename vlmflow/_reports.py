@@ -1,0 +1,43 @@
+"""The JSON that `run`, `retry` and `status` print. Its keys are public."""
+
+from typing import Any
+
+from vlmcore.store.root import Store
+from vlmcore.store.runs import RunRecord, Runs
+
+Report = dict[str, Any]
+
+
+def run_report(store: Store, run: str) -> Report:
+    runs = Runs(store)
+    record = runs.load(run)
+    tasks: dict[str, list[Report]] = {}
+    for name, task in runs.tasks(record).items():
+        tasks.setdefault(name.partition("/")[0], []).append(task)
+    steps = []
+    for step in record.steps:
+        shown = step.model_dump(exclude={"curves", "failed_rows"}, exclude_none=True)
+        if step.rows_computed is not None:
+            shown |= {
+                "tasks": tasks.get(step.name, []),
+                "failed_rows": [*step.failed_rows.values()],
+            }
+        steps.append(shown)
+    nothing_read = {"rows": {"read": 0, "kept": 0, "rejected": 0}, "rejected": []}
+    return {
+        **_summary(record),
+        **record.model_dump(include={"mlflow_run", "mlflow_experiment", "mlflow_uri"}),
+        "store": str(store.root),
+        **(record.data_report or nothing_read),
+        "steps": steps,
+    }
+
+
+def runs_report(store: Store) -> Report:
+    return {"runs": [_summary(record) for record in Runs(store).all()]}
+
+
+def _summary(record: RunRecord) -> Report:
+    fields = record.model_dump(mode="json")
+    names = ("run", "state", "error", "created", "finished", "model")
+    return {name: fields[name] for name in names} | {"recipe": record.config["recipe"]}
