@@ -1,5 +1,6 @@
 """The settings of third-party libraries. They are read at import, so this runs first."""
 
+import gc
 import os
 
 from vlmcore.config.run import home
@@ -29,6 +30,9 @@ def configure() -> None:
         os.environ.setdefault(name, value)
     # Users have a `tasks.py` or `flows/` of their own, which no child process may import.
     os.environ["PYTHONSAFEPATH"] = "1"
+    # Importing torch and transformers makes millions of objects that all stay. Looking for
+    # garbage among them as often as Python does by default takes a quarter of the start-up.
+    gc.set_threshold(100_000)
 
 
 def tracking_uri() -> str:

@@ -82,9 +82,10 @@ def _unfinished_shards(run: Run, step: StepRecord, jobs: Mapping[str, TableJob])
     for shard in planned:
         if keys := [key for key in shard.keys if key in missing.get(shard.table, ())]:
             unfinished.append(Shard(shard.name, shard.table, keys))
-        if (state := "pending" if keys else "completed") != states.get(shard.name):
-            if not (keys and states.get(shard.name) == "failed"):  # it keeps its cause until tried
-                changes.append({"name": shard.name, "state": state, "rows": len(shard.keys)})
+        # A task that failed keeps its cause until it is tried again.
+        if states.get(shard.name) not in (("pending", "failed") if keys else ("completed",)):
+            state = "pending" if keys else "completed"
+            changes.append({"name": shard.name, "state": state, "rows": len(shard.keys)})
     journal.append(*changes)
     run.save()
     return unfinished

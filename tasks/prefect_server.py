@@ -47,6 +47,8 @@ def prefect_server() -> Iterator[Callable[[], None]]:
         try:
             yield wait
         finally:
+            if handlers := sys.modules.get("prefect.logging.handlers"):
+                handlers.APILogHandler.flush()  # at exit it would retry a stopped server for long
             del os.environ["PREFECT_API_URL"]
             server.process.terminate()
             with suppress(subprocess.TimeoutExpired):

@@ -11,6 +11,7 @@ from typing import Any
 
 import psutil
 
+from tasks.environment import configure
 from vlmcore.lifeline import OWNER_VARIABLE, exit_with_owner
 
 
@@ -63,5 +64,6 @@ class Child:
 def begin_child() -> None:
     """The first call in a module that `Child` runs."""
     exit_with_owner()
+    configure()
     logging.basicConfig(format="%(asctime)s %(name)s: %(message)s")
     logging.getLogger("vlmcore").setLevel(logging.INFO)

@@ -44,7 +44,8 @@ def main(store_folder: str, run: str, step: str, error_file: str) -> None:
         if is_out_of_memory(error):
             cause = (
                 "it ran out of memory. Retry with a lower compute.pack_tokens, or with "
-                "compute.activation_checkpointing=true, compute.strategy=zero3 or compute.offload=true"
+                "compute.activation_checkpointing=true, compute.offload=true or "
+                "compute.strategy=zero3"
             )
         Journal(Path(error_file)).append({"cause": cause})
         os._exit(1)  # an orderly exit could wait for ranks that are stuck in a collective

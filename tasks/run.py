@@ -73,10 +73,13 @@ class Run:
             steps=[StepRecord(name=name) for name in recipe.steps],
         )
         earlier = next((r for r in reversed(runs.all()) if r.identity == identity), None)
-        if earlier and earlier.state == "failed":
-            if (lease := runs.lease(earlier.run)).try_acquire():
-                record.continue_from(earlier)
-                return cls(store, record, lease, until, None)
+        if (
+            earlier
+            and earlier.state == "failed"
+            and (lease := runs.lease(earlier.run)).try_acquire()
+        ):
+            record.continue_from(earlier)
+            return cls(store, record, lease, until, None)
         return cls(store, record, runs.lease(record.run).acquire(), until, None)
 
     @classmethod

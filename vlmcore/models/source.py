@@ -1,6 +1,7 @@
 """Where a model's files are, and fingerprints of what is in them."""
 
 import json
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -94,6 +95,11 @@ def _locate(name: str, revision: str | None, store: Store) -> Path:
         if record is None or record.model is None:
             raise InputError(f"{name}: no finished run of that name is in {store.root}")
         return _locate(record.model, None, store)
+    return _download(name, revision)
+
+
+@cache  # one process is one run, whose revision must not move
+def _download(name: str, revision: str | None) -> Path:
     try:
         for weights in (_SAFETENSORS, _TORCH_WEIGHTS):
             patterns = [*_HUB_FILES, *weights]

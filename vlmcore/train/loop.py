@@ -58,6 +58,7 @@ class Trainer:
             int(compute.loader_workers),
         )
         self.step = self.skipped = self.skipped_in_a_row = 0
+        self._allocate_optimizer_state()
         if resumed:
             self._resume(resumed)
 
@@ -147,15 +148,18 @@ class Trainer:
             dist.broadcast_object_list(chosen)
         return job.checkpoints.at(chosen[0]) if chosen[0] else None
 
+    def _allocate_optimizer_state(self) -> None:
+        """Through an empty step at rate 0, so that there is always state to save or fill in."""
+        empty = self.builder.build(0, self.job.examples.select(slice(0)))
+        self.engine.begin_step(len(empty.packs), 0.0)
+        self.job.objective.train(self.engine, empty)
+        self.engine.restore_update_count(0)
+
     def _resume(self, checkpoint: Checkpoint) -> None:
         self.step, self.skipped, self.skipped_in_a_row = (
             checkpoint.manifest[name] for name in ("step", "skipped", "skipped_in_a_row")
         )
         log.info("resuming after step %d", self.step)
-        # An empty step at rate 0 makes the optimizer allocate the state that is then filled in.
-        empty = self.builder.build(self.step, self.job.examples.select(slice(0)))
-        self.engine.begin_step(len(empty.packs), 0.0)
-        self.job.objective.train(self.engine, empty)
         for kind in (WEIGHTS, *MOMENTS):
             self.engine.restore(kind, checkpoint.tensors(kind))
         self.engine.restore_update_count(self.step - self.skipped)

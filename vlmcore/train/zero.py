@@ -12,7 +12,7 @@ from deepspeed import utils as fragments
 from torch import Tensor
 
 from vlmcore.models.tuning import trainable
-from vlmcore.store.checkpoints import WEIGHTS
+from vlmcore.store.checkpoints import MOMENTS, WEIGHTS
 from vlmcore.train.engine import Engine
 
 
@@ -37,6 +37,15 @@ class Zero2(Engine):
             model=self.model, optimizer=self.optimizer, config=config
         )[0]
         self._wrapped = self._engine
+        if not self.gathers_weights:
+            self._allocate_moments()
+
+    def _allocate_moments(self) -> None:
+        """ZeRO-2 links each weight to its moments once, when only the first group has any."""
+        for group in self.optimizer.param_groups:
+            for shard in group["params"]:
+                moments = {kind: torch.zeros_like(shard) for kind in MOMENTS}
+                self.optimizer.state[shard] = {"step": shard.new_zeros(()), **moments}
 
     def _config(self, dtype: torch.dtype) -> dict[str, Any]:
         zero: dict[str, Any] = {"stage": self.stage}

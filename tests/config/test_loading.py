@@ -1,0 +1,103 @@
+import pytest
+
+from vlmcore.config.loading import load_config
+from vlmcore.errors import InputError
+
+MINIMAL = "recipe: elbo_kto\nmodel: {path: owner/model}\ndata:\n  train: rows/train.jsonl\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(more="", *overrides, text=MINIMAL, encoding="utf-8"):
+        (tmp_path / "run.yaml").write_bytes((text + more).encode(encoding))
+        return load_config(tmp_path / "run.yaml", overrides)
+
+    return load
+
+
+def test_defaults_are_the_published_ones(load):
+    config = load("train: {epochs: 2}")
+    train, method = config.train, config.elbo_kto
+    assert (train.learning_rate, train.betas, train.global_batch) == (1e-6, (0.9, 0.95), 8)
+    assert (train.schedule, train.warmup_ratio, train.weight_decay) == ("cosine", 0.03, 0.01)
+    assert (method.draws, method.beta, method.baseline) == (8, 0.1, "global_mean")
+
+
+def test_paths_start_at_the_file_and_in_overrides_at_the_working_folder(
+    load, tmp_path, monkeypatch
+):
+    (tmp_path / "elsewhere" / "local").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    config = load("", "data.eval=[a.csv, '*.tsv']", "store.path=s")
+    assert config.data.train == [str(tmp_path / "rows/train.jsonl")]
+    assert config.data.eval == [str(tmp_path / "elsewhere" / name) for name in ("a.csv", "*.tsv")]
+    assert config.store.folder == tmp_path / "elsewhere/s"
+    assert config.model.path == "owner/model"
+    assert load("", "model.path=local").model.path == str(tmp_path / "elsewhere/local")
+    assert load("", "data.train=rows\\*.csv").data.train == [str(tmp_path / "elsewhere/rows/*.csv")]
+
+
+def test_overrides_reach_any_depth_and_keep_text_as_typed(load):
+    config = load("", "train.lora.r=4", "train.learning_rate=1e-4", "tracking.tags.note=a: b #c")
+    assert (config.train.lora.r, config.train.learning_rate) == (4, 1e-4)
+    assert config.tracking.tags == {"note": "a: b #c"}
+    assert load("train: {lora: {r: 4}}", "train.lora=null").train.lora is None
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_the_same(load, encoding):
+    assert load(text=MINIMAL.replace("\n", "\r\n"), encoding=encoding) == load()
+
+
+def test_an_empty_section_means_its_defaults(load):
+    assert load("train:\ncompute:\n") == load()
+
+
+def test_a_step_limit_alone_replaces_the_default_epochs(load):
+    assert load("train: {max_steps: 5}").train.epochs is None
+    assert load("train: {max_steps: 5, epochs: 2}").train.epochs == 2
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        (
+            "train: {learnig_rate: 1}",
+            "train.learnig_rate: unknown key. Did you mean train.learning_rate",
+        ),
+        ("learning_rate: 1", "Did you mean train.learning_rate"),
+        ("train: {lora: {rank: 4, alfa: 3}}", "Did you mean train.lora.alpha"),
+        ("train: {global_batch: 0}", "train.global_batch = 0: should be greater than 0"),
+        ("train: {learning_rate: .nan}", "train.learning_rate = nan"),
+        ("train: {save_every: often}", "train.save_every = 'often': .* or should be 'epoch'"),
+        ("train: {eval_every: 5}", "needs held-out rows"),
+        ("train: {lora: {dropout: 0.1}}", "dropout must be 0"),
+        ("train: 3", "train = 3: should be a section"),
+        ("elbo_kto: {keep_desirable: 0, keep_undesirable: 0}", "cannot both be 0"),
+        ("compute: {devices: [0, 0]}", "each GPU once"),
+        ("compute: {deepspeed: {fp16: {enabled: true}}}", "would change the maths"),
+        ("name: ../x", "name = '../x'"),
+        ("seed: 1\nseed: 2", "line 6: not valid YAML: found duplicate key"),
+        ("train:\n\tepochs: 1", "line 6: not valid YAML"),
+        ("#" * 2**20, "at most 1 MiB"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_mistake_is_named(load, more, message):
+    with pytest.raises(InputError, match=rf"run\.yaml.*{message}"):
+        load(more)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("recipe=kto", "'kto' is unknown"),
+        ("model.dtype=float16", "should be 'auto', 'float32' or 'bfloat16'"),
+        ("epochs", "KEY=VALUE"),
+        ("recipe.x=1", "recipe is a value"),
+        ("data=", "data.train: missing"),
+    ],
+)
+def test_a_bad_override_is_named(load, override, message):
+    with pytest.raises(InputError, match=message):
+        load("", override)

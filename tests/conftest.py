@@ -1,0 +1,50 @@
+import os
+
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.support import models, ranks
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """No test touches the user's own store or servers."""
+    monkeypatch.setenv("VLMFLOW_HOME", str(tmp_path / "home"))
+    for name in ("PREFECT_API_URL", "PREFECT_HOME", "MLFLOW_TRACKING_URI"):
+        monkeypatch.delenv(name, raising=False)
+    return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def modernbert(tmp_path_factory):
+    return models.write_masked(tmp_path_factory.mktemp("modernbert"), "modernbert")
+
+
+@pytest.fixture(scope="session")
+def llada(tmp_path_factory):
+    return models.write_llada(tmp_path_factory.mktemp("llada"))
+
+
+@pytest.fixture(scope="session")
+def bert(tmp_path_factory):
+    return models.write_masked(tmp_path_factory.mktemp("bert"), "bert")
+
+
+@pytest.fixture(scope="session")
+def two_ranks():
+    pair = ranks.Ranks(2)
+    yield pair
+    pair.stop()

@@ -1,0 +1,146 @@
+import csv
+import gzip
+import io
+import json
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from vlmcore.config.run import Columns, Data
+from vlmcore.data import containers
+from vlmcore.data.shapes import Shapes, parse_label
+from vlmcore.data.sources import find_files
+from vlmcore.errors import InputError, RowError
+
+ROWS = [
+    {"prompt": 'Grüße, "you"; ok?', "completion": "two\nlines\u2028🙂", "label": True},
+    {"prompt": "NA", "completion": "007", "label": False},
+]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+SHAPES = Shapes(Columns(), images=False)
+
+
+def records(source):
+    files = find_files(Data(train=[str(source)]))["train"]
+    return [record for file in files for record in containers.read_records(file, SHAPES.is_header)]
+
+
+def read(source):
+    return [
+        {"prompt": row.turns[0].text, "completion": row.turns[1].text}
+        | {"label": parse_label(row.fields["label"])}
+        for row in map(SHAPES.parse, records(source))
+    ]
+
+
+def table(separator=",", header=("prompt", "completion", "label")):
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=separator, lineterminator="\n")
+    writer.writerows([header, *(row.values() for row in ROWS)])
+    return text.getvalue()
+
+
+FILES = {
+    "plain.jsonl": LINES.encode(),
+    "windows.JSONL": ("\r\n" + LINES.replace("\n", "\r\n \r\n")).encode("utf-8-sig"),
+    "powershell.jsonl": LINES.encode("utf-16"),
+    "zipped.jsonl.gz": gzip.compress(LINES.encode()),
+    "array.json": json.dumps(ROWS, indent=1).encode(),
+    "array.jsonl": json.dumps(ROWS).encode(),
+    "wrapped.json": json.dumps({"version": 2, "rows": ROWS}).encode(),
+    "lines.json": LINES.encode(),
+    "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS).encode(),
+    "plain.csv": table().encode(),
+    "plain.tsv": table("\t").encode(),
+    "excel.csv": ("sep=;\n" + table(";") + ";;\n").replace("\n", "\r\n").encode("utf-8-sig"),
+    "titled.csv": ("My rows\n\n" + table(header=("Prompt ", "COMPLETION", "Label", ""))).encode(),
+    "unicode-text.tsv": table("\t").encode("utf-16"),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_way_of_saving_gives_the_same_rows(tmp_path, name):
+    (tmp_path / name).write_bytes(FILES[name])
+    assert read(tmp_path / name) == ROWS
+
+
+def test_arrow_containers(tmp_path):
+    rows = pa.Table.from_pylist(ROWS)
+    pq.write_table(rows, tmp_path / "rows.parquet")
+    for name, opener in (("file.arrow", pa.ipc.new_file), ("stream.arrow", pa.ipc.new_stream)):
+        with opener(tmp_path / name, rows.schema) as writer:
+            writer.write_table(rows)
+    saved = datasets.Dataset.from_list(ROWS)
+    saved.save_to_disk(tmp_path / "saved", num_shards=2)
+    datasets.DatasetDict(test=saved.select([1]), train=saved).save_to_disk(tmp_path / "splits")
+    for name in ("rows.parquet", "file.arrow", "stream.arrow", "saved", "splits"):
+        assert read(tmp_path / name) == ROWS
+    held_out = find_files(Data(train=[str(tmp_path / "splits")], eval=[str(tmp_path / "splits")]))
+    assert held_out["eval"][0].path.parent.name == "test"
+
+
+def test_a_data_set_name_goes_through_datasets(tmp_path, monkeypatch):
+    """`datasets` resolves a name to a local repository before it asks the hub."""
+    data = Data(train=["owner/rows"], eval=["owner/rows:test"])
+    (tmp_path / "owner/rows").mkdir(parents=True)
+    (tmp_path / "owner/rows/train.jsonl").write_text(LINES)
+    (tmp_path / "owner/rows/test.jsonl").write_text(json.dumps(ROWS[1]))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    files = find_files(data)
+    assert read(files["train"][0].path) == ROWS
+    assert read(files["eval"][0].path) == ROWS[1:]
+
+
+def test_a_folder_or_glob_leaves_out_the_held_out_file(tmp_path):
+    for name in ("b.jsonl", "a.csv", "test.jsonl", "notes.md", "._a.csv"):
+        (tmp_path / name).write_text("")
+    for source in (tmp_path, tmp_path / "*"):
+        files = find_files(Data(train=[str(source)], eval=[str(tmp_path / "test.jsonl")]))
+        assert [file.name for file in files["train"]] == ["a.csv", "b.jsonl"]
+
+
+def test_a_broken_line_costs_that_row_alone(tmp_path):
+    deep = '{"a":' + "[" * 100_000
+    (tmp_path / "rows.jsonl").write_text(f'{{"prompt": "cut\n{deep}\n{LINES}')
+    first, second, *rest = records(tmp_path / "rows.jsonl")
+    assert "not valid JSON" in str(first) and "nested too deeply" in str(second)
+    assert rest == ROWS
+
+
+def test_bad_cells_reject_their_row(tmp_path):
+    (tmp_path / "rows.csv").write_bytes(b"prompt,completion,label\nGr\xfc\xdfe,x,1\na,b, c,1\n")
+    latin, unquoted = records(tmp_path / "rows.csv")
+    with pytest.raises(RowError, match="Save the file as UTF-8"):
+        SHAPES.parse(latin)
+    with pytest.raises(RowError, match="4 cells and the header 3"):
+        SHAPES.parse(unquoted)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.json", b'[{"prompt": 1},\n{]', "not valid JSON.*line 2"),
+        ("a.csv", b"q,a\n1,2\n", "found no header.*'q,a'.*data.columns"),
+        ("a.csv", b'prompt,completion\n"open,x\ny,z\n', "line 3 has a stray or unclosed quote"),
+        ("a.csv", b"prompt,completion,Prompt\n", "two columns are named 'prompt'"),
+        ("a.parquet", b"not parquet", "Parquet"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "ended before"),
+        ("a.xlsx", b"PK", "not a kind of file"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_unreadable_file_is_named_with_its_cause(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=f"{name}.*{message}"):
+        records(tmp_path / name)
+
+
+def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(containers, "MAX_ROW_CHARACTERS", 200)
+    (tmp_path / "a.jsonl").write_text(LINES + "x" * 500)
+    with pytest.raises(InputError, match="line 3 is past the limit"):
+        records(tmp_path / "a.jsonl")

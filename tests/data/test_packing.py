@@ -1,0 +1,32 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vlmcore.data.packing import pack, pack_for_ranks
+
+LENGTHS = st.lists(st.integers(1, 60), max_size=40)
+
+
+@given(LENGTHS, st.integers(1, 100), st.integers(1, 5), st.booleans())
+def test_each_sequence_is_in_one_pack_that_fits(lengths, budget, ranks, padded):
+    by_rank = pack_for_ranks(lengths, budget, ranks, padded)
+    packs = [indexes for mine in by_rank for indexes in mine]
+    assert len(by_rank) == ranks and len({len(mine) for mine in by_rank}) == 1 and packs
+    assert sorted(index for indexes in packs for index in indexes) == list(range(len(lengths)))
+    for sizes in ([lengths[index] for index in indexes] for indexes in packs if len(indexes) > 1):
+        assert (max(sizes) * len(sizes) if padded else sum(sizes)) <= budget
+
+
+@given(LENGTHS, st.integers(60, 200))
+def test_at_most_one_pack_is_half_empty(lengths, budget):
+    loads = [sum(lengths[index] for index in indexes) for indexes in pack(lengths, budget)]
+    assert sum(load <= budget / 2 for load in loads) <= 1
+
+
+@given(LENGTHS, st.integers(1, 5))
+def test_ranks_differ_by_at_most_one_sequence(lengths, ranks):
+    loads = [sum(lengths[i] for i in mine[0]) for mine in pack_for_ranks(lengths, 10**6, ranks)]
+    assert max(loads) - min(loads) <= max(lengths, default=0)
+
+
+def test_padded_batches_group_like_lengths():
+    assert pack([50, 5, 49, 6, 4], 100, padded=True) == [[0, 2], [3, 1, 4]]

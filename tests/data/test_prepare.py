@@ -1,0 +1,61 @@
+import pytest
+
+from tests.support.runs import kto_rows, kto_settings, prepared
+from vlmcore.data import prepare
+from vlmcore.errors import InputError
+
+
+def test_bad_rows_are_set_aside_with_file_row_and_reason(tmp_path, llada):
+    rows = kto_rows(40)
+    rows[16]["label"], rows[30]["completion"] = "maybe", ""
+    found = prepare.report(prepared(kto_settings(tmp_path, llada, rows)).prepared)
+    assert found["rows"] == {"read": 40, "kept": 38, "rejected": 2, "cut": 0, "train": 38}
+    assert found["rejected"] == [
+        {
+            "file": "train.jsonl",
+            "row": 17,
+            "reason": "its label is 'maybe', not true, false, 1 or 0",
+        },
+        {"file": "train.jsonl", "row": 31, "reason": "its completion is empty"},
+    ]
+
+
+def test_too_many_bad_rows_fail_and_all_are_listed(tmp_path, llada):
+    rows = kto_rows(10) + [{"prompt": "a", "completion": "b"}] * 150
+    settings = kto_settings(tmp_path, llada, rows)
+    with pytest.raises(InputError, match=r"150 of 160(.|\n)*row 11: it has no label \(150 rows\)"):
+        prepared(settings)
+    found = prepared(settings, "data.max_rejected=1").prepared
+    assert len(prepare.report(found)["rejected"]) == 100
+    assert len(list(found["train"].rejected())) == 150
+
+
+def test_an_empty_file_is_refused(tmp_path, llada):
+    with pytest.raises(InputError, match=r"train\.jsonl has no rows"):
+        prepared(kto_settings(tmp_path, llada, []))
+
+
+def test_rows_are_tokenised_once_and_again_after_damage(tmp_path, llada):
+    settings = kto_settings(tmp_path, llada)
+    first = prepared(settings).prepared["train"]
+    expected = list(first.examples)
+    assert not first.reused and prepared(settings, "seed=1").prepared["train"].reused
+    (first.folder / prepare.ROWS).unlink()
+    again = prepared(settings).prepared["train"]
+    assert not again.reused and list(again.examples) == expected
+
+
+def test_limit_takes_the_first_rows(tmp_path, llada):
+    rows = prepared(kto_settings(tmp_path, llada), "data.limit=3").prepared["train"].examples
+    assert rows.column("row").tolist() == [1, 2, 3]
+
+
+@pytest.mark.slow
+def test_workers_give_the_rows_of_one_process(tmp_path, llada, monkeypatch):
+    rows = kto_rows(400)
+    rows[333]["label"] = 7
+    alone = prepared(kto_settings(tmp_path / "a", llada, rows)).prepared["train"]
+    monkeypatch.setattr(prepare, "SECONDS_BEFORE_WORKERS", 0)
+    parallel = prepared(kto_settings(tmp_path / "b", llada, rows)).prepared["train"]
+    assert list(parallel.examples) == list(alone.examples)
+    assert [row["row"] for row in parallel.rejected()] == [334]

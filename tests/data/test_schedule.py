@@ -1,0 +1,41 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vlmcore.config.train import Train
+from vlmcore.data.schedule import Schedule, shuffled
+
+
+@given(st.integers(1, 50), st.integers(1, 12))
+def test_each_epoch_has_each_row_once(rows, batch):
+    schedule = Schedule(Train(global_batch=batch, epochs=2), rows, seed=1)
+    order = [row for step in range(1, schedule.steps + 1) for row in schedule.rows_of(step)]
+    assert sorted(order[:rows]) == sorted(order[rows:]) == list(range(rows))
+
+
+def test_the_order_is_pinned_and_differs_by_seed_and_epoch():
+    assert shuffled(8, 42, 0).tolist() == [4, 5, 6, 7, 2, 3, 1, 0]
+    assert len({tuple(shuffled(20, seed, epoch)) for seed in (1, 2) for epoch in (0, 1)}) == 4
+
+
+@pytest.mark.parametrize(
+    ("settings", "steps"),
+    [({}, 3), ({"epochs": 1.5}, 5), ({"max_steps": 7}, 7), ({"epochs": 2, "max_steps": 7}, 6)],
+)
+def test_step_count(settings, steps):
+    assert Schedule(Train(global_batch=4, **settings), 10, 0).steps == steps
+
+
+@pytest.mark.parametrize(
+    ("settings", "factors"),
+    [
+        ({"schedule": "constant", "warmup_ratio": 0.5}, [0.5, 1, 1, 1]),
+        ({"schedule": "linear", "warmup_steps": 0}, [1, 0.75, 0.5, 0.25]),
+        ({"schedule": "cosine", "warmup_steps": 1}, [1, 1, 0.75, 0.25]),
+        ({"warmup_steps": 4, "scale_learning_rate": "sqrt"}, [1, 2, 3, 4]),
+        ({"warmup_steps": 4, "scale_learning_rate": "linear", "reference_batch": 4}, [1, 2, 3, 4]),
+    ],
+)
+def test_learning_rates(settings, factors):
+    schedule = Schedule(Train(max_steps=4, global_batch=16, **settings), 100, 0)
+    assert [schedule.rate_factor(step) for step in (1, 2, 3, 4)] == pytest.approx(factors)

@@ -1,0 +1,39 @@
+import threading
+
+import pytest
+from mlflow import MlflowClient
+
+from tasks.tracking import Tracker
+from vlmcore.store.journal import Journal
+from vlmcore.store.runs import RunRecord, StepRecord
+
+pytestmark = pytest.mark.slow
+
+
+def test_an_outage_loses_no_point_and_a_resume_repeats_none(tmp_path, monkeypatch, caplog):
+    curves, uri = Journal(tmp_path / "metrics.jsonl"), f"sqlite:///{tmp_path}/own.db"
+    record = RunRecord(
+        run="a-0000",
+        identity="",
+        config={"recipe": "elbo_kto", "tracking": {"experiment": None, "tags": {}}},
+        source={"folder": "https://me:secret@models.example/a", "revision": None, "weights": ""},
+        steps=[StepRecord(name="train", state="running", curves=str(curves.path))],
+    )
+
+    def attempt(steps):
+        curves.keep(lambda entry: entry["step"] < steps[0])
+        curves.append(*({"step": n, "time": 1, "train": {"learning_rate": n}} for n in steps))
+        tracker = Tracker(record, threading.RLock(), lambda: None)
+        tracker.start()
+        tracker.finish()
+
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "unavailable://me:secret@nowhere")
+    attempt(range(1, 40))
+    assert "MLflow lacks part of this run" in caplog.text and "secret" not in caplog.text
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+    monkeypatch.chdir(tmp_path)
+    attempt(range(40, 60))
+    attempt(range(51, 71))
+    points = MlflowClient(uri).get_metric_history(record.steps[0].mlflow_run, "learning_rate")
+    assert sorted(point.step for point in points) == list(range(1, 71))
+    assert "secret" not in str(MlflowClient(uri).get_run(record.mlflow_run).data.tags)

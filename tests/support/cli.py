@@ -1,0 +1,59 @@
+"""The real command, in a process of its own."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+COMMAND = [str(Path(sys.executable).with_name("vlmflow"))]
+
+
+def vlmflow(*arguments, status=0, cwd=None):
+    done = subprocess.run(
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, cwd=cwd, check=False
+    )
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def report(*arguments, **options):
+    return json.loads(vlmflow(*arguments, "--json", **options).stdout)
+
+
+def write_config(folder, settings):
+    (folder / "config.yaml").write_text(json.dumps(settings))
+    return folder / "config.yaml"
+
+
+def steps(found):
+    return {step["name"]: step for step in found["steps"]}
+
+
+def wait_for(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return found
+
+
+def descendants(process, module=""):
+    found = []
+    for child in psutil.Process(process.pid).children(recursive=True):
+        try:
+            if module in " ".join(child.cmdline()):
+                found.append(child)
+        except psutil.NoSuchProcess:
+            pass
+    return found
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

@@ -1,0 +1,131 @@
+"""A recipe's steps carried out in this process, through the library alone."""
+
+import json
+import random
+from dataclasses import dataclass, field
+
+import torch
+
+from tests.support.models import WORDS
+from vlmcore.config.loading import build_config
+from vlmcore.data.prepare import prepare, require_usable
+from vlmcore.hardware import Hardware, local_device
+from vlmcore.precompute import ShardComputer
+from vlmcore.recipes.registry import open_recipe
+from vlmcore.store.root import Store
+from vlmcore.train.loop import Trainer
+
+
+def kto_rows(count, seed=0):
+    rng = random.Random(seed)
+
+    def words(most):
+        return " ".join(rng.choices(WORDS, k=rng.randint(2, most)))
+
+    return [
+        {"prompt": f"{n} {words(8)}", "completion": words(14), "label": n % 3 > 0}
+        for n in range(count)
+    ]
+
+
+def write_rows(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def kto_settings(folder, model, rows=None):
+    train = write_rows(folder / "train.jsonl", kto_rows(12) if rows is None else rows)
+    return {
+        "recipe": "elbo_kto",
+        "model": {"path": str(model), "dtype": "float32"},
+        "data": {"train": str(train)},
+        "store": {"path": str(folder / "store")},
+        "train": {"global_batch": 5, "learning_rate": 1e-3, "warmup_steps": 0},
+        "elbo_kto": {"draws": 2},
+    }
+
+
+def prepared(settings, *overrides):
+    config = build_config(settings, overrides)
+    recipe = open_recipe(config, Store(config.store.folder))
+    recipe.prepared = prepare(recipe.store, config.data, recipe.encoder)
+    require_usable(recipe.prepared, config.data)
+    return recipe
+
+
+def fill(recipe, step, pack_tokens=256):
+    """Returns how many rows were computed."""
+    computed = 0
+    for job in recipe.tables(step).values():
+        if missing := job.missing():
+            computer = ShardComputer(job, job.load(local_device()), pack_tokens)
+            for keys in job.cut(missing, recipe.config.precompute):
+                computer.compute(keys)
+            computed += len(missing)
+    return computed
+
+
+def trainer(recipe, step="train", ranks=1):
+    compute = recipe.choose_compute(step, Hardware(ranks, 2**36)).compute
+    return Trainer(recipe.training(step), compute, local_device())
+
+
+@dataclass
+class Outcome:
+    recipe: object
+    computed: dict = field(default_factory=dict)  # rows, by step
+    trained: list = field(default_factory=list)
+
+    def weights(self, step="train"):
+        return final_weights(self.recipe, step)
+
+    def curve(self, name, step="train"):
+        return curve(self.recipe, name, step)
+
+
+def carry_out(settings, *overrides, until=None):
+    outcome = Outcome(prepared(settings, *overrides))
+    recipe = outcome.recipe
+    for step, kind in recipe.steps.items():
+        if kind in ("precompute", "evaluate"):
+            outcome.computed[step] = fill(recipe, step)
+        elif kind == "train" and not recipe.training(step).is_finished():
+            trainer(recipe, step).train()
+            recipe.training(step).write_model()
+            outcome.trained.append(step)
+        if step == until:
+            break
+    return outcome
+
+
+def final_weights(recipe, step="train"):
+    job = recipe.training(step)
+    return dict(job.checkpoints.at(job.schedule.steps).tensors())
+
+
+def curve(recipe, name, step="train"):
+    entries = recipe.training(step).curves.read()
+    return [entry["train"].get(name) for entry in entries if "train" in entry]
+
+
+def assert_same_training(found, expected, start=None, tolerance=2e-3):
+    """Weights agree to within `tolerance` of how far training moved them from `start` (or 0).
+
+    Adam turns a gradient that is all rounding into a whole step, so the bound is on the norm.
+    """
+    assert found.keys() == expected.keys()
+    gap = torch.cat([(found[name] - expected[name]).flatten() for name in expected]).norm()
+    moved = torch.cat([(w - (start or {}).get(n, 0)).flatten() for n, w in expected.items()]).norm()
+    assert gap < tolerance * moved, f"{gap=}, {moved=}"
+
+
+def starting_weights(recipe, step="train"):
+    from vlmcore.models.families import family_of
+    from vlmcore.models.tuning import trainable, tune
+
+    job = recipe.training(step)
+    model = family_of(job.source).load(job.source, job.dtype)
+    job.objective.adapt(model)
+    tune(model, job.settings, job.seed)
+    return {name: weight.detach().float() for name, weight in trainable(model).items()}

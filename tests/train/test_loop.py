@@ -1,0 +1,143 @@
+import math
+
+import pytest
+import torch
+
+from tests.support.runs import (
+    assert_same_training,
+    carry_out,
+    curve,
+    fill,
+    final_weights,
+    kto_settings,
+    prepared,
+    starting_weights,
+    trainer,
+)
+from vlmcore.errors import RunError
+
+LONGER = ("train.epochs=3", "train.save_every=2")
+
+
+def ready(folder, model, *overrides):
+    recipe = prepared(kto_settings(folder, model), *overrides)
+    fill(recipe, "bref")
+    return recipe
+
+
+def spoil(running, steps, factor=math.inf):
+    """Make these steps' losses non-finite, on the last rank alone."""
+    backward = running.engine.backward
+
+    def spoiled(loss):
+        bad = running.step + 1 in steps and running.engine.rank == running.engine.ranks - 1
+        backward(loss + factor if bad else loss)
+
+    running.engine.backward = spoiled
+
+
+@pytest.mark.parametrize("more", ["train.lora=null", "train.lora.r=2", "model.dtype=bfloat16"])
+def test_a_resume_in_the_second_epoch_is_bit_identical(tmp_path, modernbert, more):
+    whole = carry_out(kto_settings(tmp_path / "whole", modernbert), *LONGER, more)
+    recipe = ready(tmp_path / "broken", modernbert, *LONGER, more)
+    trainer(recipe).train(until=5)
+    resumed = trainer(recipe)
+    assert resumed.step == 4
+    resumed.train()
+    torch.testing.assert_close(final_weights(recipe), whole.weights(), atol=0, rtol=0)
+    assert curve(recipe, "loss") == whole.curve("loss")
+
+
+def test_a_kill_while_saving_resumes_from_the_last_whole_checkpoint(tmp_path, llada):
+    recipe = ready(tmp_path, llada, *LONGER)
+    trainer(recipe).train(until=4)
+    checkpoints = recipe.training("train").checkpoints
+    (checkpoints.folder / ".tmp-half-written").mkdir()
+    assert trainer(recipe).step == 4 and not (checkpoints.folder / ".tmp-half-written").exists()
+    (checkpoints.at(4).folder / "exp_avg-0000.safetensors").write_bytes(b"")
+    assert trainer(recipe).step == 0 and curve(recipe, "loss") == []
+
+
+def test_only_the_newest_checkpoint_keeps_optimizer_state(tmp_path, llada):
+    changes = (*LONGER, "train.keep_checkpoints=3", "model.dtype=bfloat16")
+    kept = (
+        carry_out(kto_settings(tmp_path, llada), *changes)
+        .recipe.training("train")
+        .checkpoints.all()
+    )
+    states = [(found.manifest["step"], found.has_optimizer_state) for found in kept]
+    assert states == [(6, False), (8, False), (9, True)]
+    assert {t.dtype for k in ("weights", "exp_avg") for _, t in kept[-1].tensors(k)} == {
+        torch.float32
+    }
+
+
+def test_bfloat16_keeps_updates_that_it_cannot_represent(tmp_path, llada):
+    changes = ("model.dtype=bfloat16", "train.learning_rate=1e-6")
+    outcome = carry_out(kto_settings(tmp_path, llada), *changes)
+    start, end = (
+        starting_weights(outcome.recipe)["model.norm.weight"],
+        outcome.weights()["model.norm.weight"],
+    )
+    assert torch.equal(end.bfloat16(), start.bfloat16()) and not torch.equal(end, start)
+
+
+@pytest.mark.parametrize(
+    "change",
+    ["pack_tokens=40", "activation_checkpointing=true", "loader_workers=2", "offload=true"],
+)
+@pytest.mark.parametrize("model", ["modernbert", "bert"])
+def test_compute_settings_do_not_change_the_maths(tmp_path, request, model, change):
+    model = request.getfixturevalue(model)
+    plain = carry_out(kto_settings(tmp_path / "a", model))
+    changed = carry_out(kto_settings(tmp_path / "b", model), f"compute.{change}")
+    assert changed.curve("grad_norm") == pytest.approx(plain.curve("grad_norm"), rel=1e-3)
+    assert_same_training(changed.weights(), plain.weights(), starting_weights(plain.recipe), 0.02)
+
+
+def test_activation_checkpointing_really_recomputes(tmp_path, llada):
+    running = trainer(
+        ready(tmp_path, llada, "compute.activation_checkpointing=true", "train.lora.r=2")
+    )
+    calls = []
+    running.engine.model.network.model.layers[0].mlp.register_forward_pre_hook(
+        lambda *_: calls.append(1)
+    )
+    running.train(until=1)
+    assert len(calls) == 2
+
+
+def first_moment_norm(recipe):
+    moments = recipe.training("train").checkpoints.at(1).tensors("exp_avg")
+    return torch.cat([tensor.flatten() for _, tensor in moments]).norm().item()
+
+
+@pytest.mark.parametrize("limit", [0.01, 0])
+def test_the_clip_binds(tmp_path, llada, limit):
+    outcome = carry_out(
+        kto_settings(tmp_path, llada), f"train.max_grad_norm={limit}", "train.max_steps=1"
+    )
+    [norm] = outcome.curve("grad_norm")
+    assert norm > 0.1
+    assert first_moment_norm(outcome.recipe) == pytest.approx(0.1 * (limit or norm), rel=1e-3)
+
+
+def test_a_non_finite_step_is_skipped_logged_and_counted(tmp_path, llada):
+    recipe = ready(tmp_path, llada, "train.save_every=1", "train.keep_checkpoints=3")
+    running = trainer(recipe)
+    spoil(running, [2])
+    running.train()
+    job = recipe.training("train")
+    first, second, third = (dict(job.checkpoints.at(step).tensors()) for step in (1, 2, 3))
+    torch.testing.assert_close(second, first, atol=0, rtol=0)
+    assert all(w.isfinite().all() and not torch.equal(w, second[name]) for name, w in third.items())
+    assert curve(recipe, "skipped_steps") == [0, 1, 1]
+    rows = job.examples.select(job.schedule.rows_of(2)).column("row")
+    assert job.curves.read()[1]["skipped_rows"] == [f"train.jsonl row {row}" for row in rows]
+
+
+def test_several_non_finite_steps_in_a_row_stop_the_run(tmp_path, llada):
+    running = trainer(ready(tmp_path, llada, *LONGER))
+    spoil(running, [1, 3, 4, 5], math.nan)
+    with pytest.raises(RunError, match="3 steps in a row. Step 5 held train.jsonl row"):
+        running.train()

@@ -1,0 +1,43 @@
+import pytest
+
+from vlmcore.config.run import Compute
+from vlmcore.errors import InputError
+from vlmcore.hardware import Hardware
+from vlmcore.train.memory import GIB, Footprint, choose_for_training
+
+
+def choose(gpus, billions, trained=1.0, **compute):
+    weights = int(billions * 1e9)
+    footprint = Footprint(weights, int(weights * trained), 10**9, 2, 32, 4096, 110_000)
+    hardware = Hardware(gpus, 80 * GIB, ("GPU",) * gpus)
+    return choose_for_training(footprint, Compute(**compute), hardware, 4096, images=False)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "billions", "trained", "strategy", "checkpointing"),
+    [
+        (1, 8, 0.01, "single", False),
+        (8, 8, 0.01, "ddp", False),
+        (8, 8, 1, "zero2", False),
+        (8, 22, 1, "zero3", True),
+    ],
+)
+def test_auto_picks_the_simplest_that_fits(gpus, billions, trained, strategy, checkpointing):
+    choice = choose(gpus, billions, trained)
+    assert (choice.compute.strategy, choice.compute.activation_checkpointing) == (
+        strategy,
+        checkpointing,
+    )
+    assert choice.fits and choice.bytes_needed < 80 * GIB and choice.why.startswith(strategy)
+
+
+def test_what_cannot_fit_says_so_and_offload_helps():
+    assert "may not fit" in choose(1, 8).why
+    assert choose(1, 8, offload=True).fits
+
+
+def test_the_users_own_choices_stand():
+    own = {"strategy": "fsdp", "pack_tokens": 777, "activation_checkpointing": True}
+    assert choose(2, 1, **own).compute.model_dump(include=set(own)) == own
+    with pytest.raises(InputError, match="single is for one device"):
+        choose(2, 1, strategy="single")
