@@ -47,12 +47,19 @@ def prefect_server() -> Iterator[Callable[[], None]]:
         try:
             yield wait
         finally:
-            if handlers := sys.modules.get("prefect.logging.handlers"):
-                handlers.APILogHandler.flush()  # at exit it would retry a stopped server for long
+            _flush_clients()
             del os.environ["PREFECT_API_URL"]
             server.process.terminate()
             with suppress(subprocess.TimeoutExpired):
                 server.process.wait(10)
+
+
+def _flush_clients() -> None:
+    """Left for the exit, each would spend over a minute calling a server that has stopped."""
+    if logs := sys.modules.get("prefect.logging.handlers"):
+        logs.APILogWorker.drain_all(timeout=10)
+    if events := sys.modules.get("prefect.events.worker"):
+        events.EventsWorker.drain_all(timeout=10)
 
 
 def _answers(port: int) -> bool:
