@@ -1,5 +1,5 @@
 """Each recipe's module, which has its `graph` and the flow that `start`s it."""
 
-from flows import elbo_kto
+from flows import elbo_kto, sft
 
-FLOWS = {"elbo_kto": elbo_kto}
+FLOWS = {"elbo_kto": elbo_kto, "sft": sft}

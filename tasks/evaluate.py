@@ -5,6 +5,9 @@ from prefect.cache_policies import NO_CACHE
 
 from tasks.precompute import fill_tables
 from tasks.run import Run
+from vlmcore.recipes.base import Evaluation
+from vlmcore.store.files import staged
+from vlmcore.store.runs import StepRecord
 
 
 def evaluate(run: Run) -> None:
@@ -17,5 +20,13 @@ def evaluate(run: Run) -> None:
 @task(name="results", task_run_name="results", cache_policy=NO_CACHE, persist_result=False)
 def _summarise(run: Run) -> None:
     run.tasks_started += 1
-    evaluation, step = run.recipe.evaluation(), run.record.step("evaluate")
-    step.metrics, step.samples = evaluation.metrics, evaluation.samples or None
+    record_results(run, run.record.step("evaluate"), run.recipe.evaluation())
+
+
+def record_results(run: Run, step: StepRecord, results: Evaluation) -> None:
+    paths = [run.folder / step.name / name for name in results.files]
+    for path, content in zip(paths, results.files.values(), strict=True):
+        with staged(path) as draft:
+            draft.write_bytes(content)
+    step.metrics, step.samples = results.metrics, results.samples or None
+    step.files = list(map(str, paths)) or None

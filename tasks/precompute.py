@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE
@@ -96,7 +97,7 @@ def _compute(run: Run, step: StepRecord, shards: list[Shard]) -> None:
     retries = run.recipe.config.precompute.retries
     with (
         progress(step.name, "row", sum(len(shard.keys) for shard in shards)) as bar,
-        ThreadPoolTaskRunner(max_workers=run.hardware.count) as runner,  # type: ThreadPoolTaskRunner[Any]
+        ThreadPoolTaskRunner[Any](max_workers=run.hardware.count) as runner,
         Pool(run, step.name) as pool,
     ):
         work = _ShardWork(run, step, pool, bar, shards)

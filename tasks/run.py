@@ -28,6 +28,7 @@ from vlmcore.store.leases import Lease
 from vlmcore.store.root import Store
 from vlmcore.store.runs import RunRecord, Runs, StepRecord
 
+_ENDED = ["COMPLETED", "FAILED", "CRASHED"]
 MAY_CHANGE = ("compute", "precompute")
 
 log = logging.getLogger(__name__)
@@ -158,7 +159,7 @@ class Run:
         """Task states travel as events, and a server that stops too soon would lose them."""
         EventsWorker.instance().wait_until_empty()
         this_run = FlowRunFilter(id=FlowRunFilterId(any_=[flow_run.id]))
-        ended = TaskRunFilter(state={"type": {"any_": ["COMPLETED", "FAILED", "CRASHED"]}})
+        ended = TaskRunFilter.model_validate({"state": {"type": {"any_": _ENDED}}})
         deadline = time.monotonic() + 30
         with get_client(sync_client=True) as client:
             while self.tasks_started and time.monotonic() < deadline:

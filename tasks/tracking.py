@@ -84,6 +84,8 @@ class Tracker:
                 child.set_state(step.state)
             if step.samples:
                 parent.send_table(f"{step.name}/samples.json", step.samples)
+            for path in step.files or ():
+                parent.send_file(path, step.name)
         parent.set_state(record.state)
 
     def _open(self, record: RunRecord, step: StepRecord | None) -> "_MlflowRun":
@@ -124,7 +126,7 @@ class _MlflowRun:
     def __init__(self, client: Any, run: Any) -> None:
         self._client, self.id, self._status = client, run.info.run_id, run.info.status
         self._params, self._tags, self._metrics = run.data.params, run.data.tags, run.data.metrics
-        self._tables: set[str] = set()
+        self._sent: set[str] = set()
         self._curves: Journal | None = None
         self._last_step: dict[str, int] = {}
 
@@ -172,11 +174,16 @@ class _MlflowRun:
         return [Metric(prefix + name, x, when, entry["step"]) for name, x in entry[kind].items()]
 
     def send_table(self, name: str, rows: list[dict[str, Any]]) -> None:
-        if name not in self._tables and name not in self._tags.get("mlflow.loggedArtifacts", ""):
+        if name not in self._sent and name not in self._tags.get("mlflow.loggedArtifacts", ""):
             self._client.log_table(
                 self.id, {key: [row[key] for row in rows] for key in rows[0]}, name
             )
-        self._tables.add(name)
+        self._sent.add(name)
+
+    def send_file(self, path: str, folder: str) -> None:
+        if path not in self._sent:
+            self._client.log_artifact(self.id, path, folder)
+        self._sent.add(path)
 
     def set_state(self, state: str) -> None:
         status = "FINISHED" if state in DONE else "FAILED" if state == "failed" else "RUNNING"
@@ -226,5 +233,6 @@ def _final_metrics(record: RunRecord) -> dict[str, float]:
         if step.state in DONE:
             counts = step.model_dump(include={"rows_computed", "rows_reused"}, exclude_none=True)
             metrics |= {f"{step.name}/{k}": x for k, x in (counts | (step.last or {})).items()}
-            metrics |= {f"eval/{name}": x for name, x in (step.metrics or {}).items()}
+            group = "eval" if step.name == "evaluate" else step.name
+            metrics |= {f"{group}/{name}": x for name, x in (step.metrics or {}).items()}
     return metrics

@@ -1,4 +1,5 @@
 import os
+from functools import cache
 
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -7,7 +8,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.support import models, ranks
+from tests.support import models, ranks, vision
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -48,3 +49,17 @@ def two_ranks():
     pair = ranks.Ranks(2)
     yield pair
     pair.stop()
+
+
+@pytest.fixture(scope="session")
+def vlm(tmp_path_factory):
+    """The folder of a family's small model. `own:TYPE` is a Qwen with a small vocabulary too."""
+
+    @cache
+    def folder(family):
+        destination = tmp_path_factory.mktemp(family.replace(":", "_"))
+        if family.startswith("own:"):
+            return vision.write_own_qwen(destination, family.removeprefix("own:"))
+        return vision.write_family(destination, family)
+
+    return folder

@@ -9,11 +9,11 @@ from typing import Any
 
 import pyarrow as pa
 import torch
+from torch import nn
 
 from vlmcore.config.run import Precompute
 from vlmcore.data.examples import Example, Examples, origin
 from vlmcore.errors import RunError, describe
-from vlmcore.models.base import Model
 from vlmcore.models.families import family_of
 from vlmcore.models.source import Source
 from vlmcore.store.root import Store
@@ -43,6 +43,9 @@ class Kernel(ABC):
 
     def value_bytes(self, examples: Examples) -> Iterable[int]:
         return [64 + 24 * self.depth] * len(examples)
+
+    def load(self, source: Source, dtype: str, merge: bool) -> nn.Module:
+        return family_of(source).load(source, dtype, merge)
 
     @abstractmethod
     def compute(self, model: Any, examples: Sequence[Example], pack_tokens: int) -> list[Value]: ...
@@ -102,14 +105,14 @@ class TableJob:
             filled += size
         return shards
 
-    def load(self, device: torch.device) -> Model:
-        return family_of(self.source).load(self.source, self.dtype, self.merge).to(device)
+    def load(self, device: torch.device) -> nn.Module:
+        return self.kernel.load(self.source, self.dtype, self.merge).to(device)
 
 
 class ShardComputer:
     """Holds a loaded model from shard to shard, and remembers the pack size that fits."""
 
-    def __init__(self, job: TableJob, model: Model, pack_tokens: int) -> None:
+    def __init__(self, job: TableJob, model: nn.Module, pack_tokens: int) -> None:
         self.job, self.model, self.pack_tokens = job, model, pack_tokens
 
     def compute(

@@ -6,6 +6,7 @@ The names below and the `vlmflow` command are the whole public surface.
 from vlmcore.config.elbo_kto import ElboKtoConfig
 from vlmcore.config.loading import load_config
 from vlmcore.config.run import Config
+from vlmcore.config.sft import SftConfig
 from vlmcore.errors import InputError, RunError
 from vlmflow._api import plan, retry, run, status
 
@@ -14,6 +15,7 @@ __all__ = [
     "ElboKtoConfig",
     "InputError",
     "RunError",
+    "SftConfig",
     "load_config",
     "plan",
     "retry",

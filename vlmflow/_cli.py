@@ -1,27 +1,24 @@
 """The `vlmflow` command. Exit status: 0 done, 1 the run failed, 2 bad config or input."""
 
-import json
 import os
 import signal
-import sys
-from collections.abc import Callable
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 from tasks.environment import configure
-from tasks.progress import console, log_to_console
+from tasks.progress import log_to_console
 from vlmcore.config.loading import load_config
 from vlmcore.config.run import default_store
-from vlmcore.errors import InputError, VlmflowError, describe
+from vlmcore.errors import InputError
 from vlmcore.lifeline import OWNER_VARIABLE, exit_with_owner
 from vlmcore.store import upkeep
 from vlmcore.store.root import Store
 from vlmflow import _commands as commands
 from vlmflow import _display as display
-from vlmflow._reports import Report, run_report, runs_report
+from vlmflow._output import Json, Output
+from vlmflow._reports import run_report, runs_report
 
 DEMOS = Path(__file__).with_name("demos")
 
@@ -42,7 +39,6 @@ Overrides = Annotated[
 Model = Annotated[
     str, typer.Argument(help="A run, NAME@latest, a model or checkpoint folder, or a hub name.")
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 StoreFolder = Annotated[
     Path | None, typer.Option("--store", help="The store, if the config set store.path.")
 ]
@@ -56,7 +52,7 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Run a config, reusing what is stored."""
-    with _Output(as_json, display.show_run) as output:
+    with Output(as_json, display.show_run) as output:
         loaded = load_config(config, overrides or ())
         output.store = Store(loaded.store.folder)
         output.report = commands.run(loaded, until)
@@ -65,7 +61,7 @@ def run(
 @app.command()
 def plan(config: ConfigFile, overrides: Overrides = None, as_json: Json = False) -> None:
     """Check a config and its data, and show what a run would reuse, compute and need."""
-    with _Output(as_json, display.show_plan) as output:
+    with Output(as_json, display.show_plan) as output:
         output.report = commands.plan(load_config(config, overrides or ()))
 
 
@@ -76,7 +72,7 @@ def status(
     as_json: Json = False,
 ) -> None:
     """List runs, or show one run's steps and each failure's cause."""
-    with _Output(as_json, display.show_run if run else display.show_runs) as output:
+    with Output(as_json, display.show_run if run else display.show_runs) as output:
         output.report = run_report(_store(store), run) if run else runs_report(_store(store))
 
 
@@ -89,7 +85,7 @@ def retry(
     as_json: Json = False,
 ) -> None:
     """Finish a failed run, or re-run one task. Only compute and precompute may change."""
-    with _Output(as_json, display.show_run) as output:
+    with Output(as_json, display.show_run) as output:
         output.store = _store(store)
         output.report = commands.retry(output.store, run, task, overrides or ())
 
@@ -113,6 +109,9 @@ def generate(
     model: Model,
     prompt: Annotated[str, typer.Argument(help="The user's turn.")],
     overrides: Overrides = None,
+    image: Annotated[
+        list[Path] | None, typer.Option(help="An image to ask about. Repeat it for more.")
+    ] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The answer's length.")] = 64,
     block: Annotated[int, typer.Option(min=1, help="Masked models: tokens in a block.")] = 32,
     steps: Annotated[
@@ -122,10 +121,11 @@ def generate(
     as_json: Json = False,
 ) -> None:
     """Try a model on one prompt."""
-    with _Output(as_json, display.show_text) as output:
+    with Output(as_json, display.show_text) as output:
         output.report = commands.generate(
             *(_store(store), model, overrides or ()),
             prompt=prompt,
+            images=image or (),
             max_new_tokens=max_new_tokens,
             block=block,
             steps=steps,
@@ -144,14 +144,14 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a model, with its adapter merged, as a folder that needs nothing of vlmflow."""
-    with _Output(as_json, display.show_export) as output:
+    with Output(as_json, display.show_export) as output:
         output.report = commands.export(_store(store), model, folder, dtype, overrides or ())
 
 
 @store_app.command("ls")
 def list_store(store: StoreFolder = None, as_json: Json = False) -> None:
     """List the prepared data, tables and models."""
-    with _Output(as_json, display.show_entries) as output:
+    with Output(as_json, display.show_entries) as output:
         opened = _store(store)
         output.report = {"store": str(opened.root), "entries": upkeep.list_entries(opened)}
 
@@ -163,7 +163,7 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Check every stored byte against its checksum. Exits 1 if damage remains."""
-    with _Output(as_json, display.show_damage) as output:
+    with Output(as_json, display.show_damage) as output:
         output.report = upkeep.verify(_store(store), repair)
     if output.report["damaged"] and not repair:
         raise typer.Exit(1)
@@ -180,47 +180,8 @@ def gc(
     as_json: Json = False,
 ) -> None:
     """Remove what no run refers to, and what killed processes left behind."""
-    with _Output(as_json, display.show_removed) as output:
+    with Output(as_json, display.show_removed) as output:
         output.report = upkeep.collect_garbage(_store(store), older_than, dry_run)
-
-
-class _Output:
-    """Prints a command's `report`, or its failure as one message with the right exit status."""
-
-    def __init__(self, as_json: bool, show: Callable[[Report], None]) -> None:
-        self._as_json, self._show = as_json, show
-        self._quiet = redirect_stdout(sys.stderr)  # stdout is for the report alone
-        self.report: Report = {}
-        self.store: Store | None = None
-
-    def __enter__(self) -> "_Output":
-        self._quiet.__enter__()
-        return self
-
-    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
-        self._quiet.__exit__(None, None, None)
-        if error is None:
-            self._print(self.report)
-            return
-        if isinstance(error, KeyboardInterrupt):
-            cause = "interrupted. The same command continues from what is stored."
-        elif isinstance(error, VlmflowError | OSError):
-            cause = describe(error)
-        else:
-            return
-        if isinstance(error, VlmflowError) and error.run and self.store:
-            if self._as_json or not isinstance(error, InputError):
-                self._print(run_report(self.store, error.run) | {"error": cause})
-        elif self._as_json:
-            self._print({"state": "failed", "error": cause})
-        console.print(f"error: {display.printable(cause)}", style="red", soft_wrap=True)
-        raise typer.Exit(2 if isinstance(error, InputError) else 1)
-
-    def _print(self, report: Report) -> None:
-        if self._as_json:
-            print(json.dumps(report, indent=2))
-        else:
-            self._show(report)
 
 
 def _store(folder: Path | None) -> Store:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from tasks.prefect_server import prefect_server
 from tasks.progress import progress
 from vlmcore.config.loading import build_config
-from vlmcore.config.run import Config, ModelSettings
+from vlmcore.config.run import Config
 from vlmcore.data.sources import find_files
 from vlmcore.errors import InputError
 from vlmcore.store.root import Store
@@ -105,10 +105,10 @@ def _find_model(
         record = next((r for r in reversed(runs.all()) if name == r.run or folder == r.model), None)
     if record and not record.model:
         raise InputError(f"{name} has no finished model. See `vlmflow status {name}`.")
-    settings = record.config if record else _bare_settings("elbo_kto", name)
+    settings = record.config if record else _bare_settings("sft", name)
     model = build_config(settings, overrides).model
     if record:
-        model = ModelSettings(path=str(record.model), trust_remote_code=model.trust_remote_code)
+        model = model.model_copy(update={"path": record.model, "revision": None})
     return resolve_model(model, store), record
 
 

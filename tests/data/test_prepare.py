@@ -23,7 +23,9 @@ def test_bad_rows_are_set_aside_with_file_row_and_reason(tmp_path, llada):
 def test_too_many_bad_rows_fail_and_all_are_listed(tmp_path, llada):
     rows = kto_rows(10) + [{"prompt": "a", "completion": "b"}] * 150
     settings = kto_settings(tmp_path, llada, rows)
-    with pytest.raises(InputError, match=r"150 of 160(.|\n)*row 11: it has no label \(150 rows\)"):
+    with pytest.raises(
+        InputError, match=r"150 of 160(.|\n)*row 11: it has no label \(150 rows like"
+    ):
         prepared(settings)
     found = prepared(settings, "data.max_rejected=1").prepared
     assert len(prepare.report(found)["rejected"]) == 100

@@ -210,7 +210,7 @@ def test_rows_with_b_ref_need_no_precompute(tmp_path, llada, prng):
     rows = list(published_rows(plain, rows))
     outcome = carry_out(kto_settings(tmp_path, llada, rows), pad)
     assert outcome.computed["bref"] == 0 and outcome.curve("margin_abs")[0] < 1e-3
-    with pytest.raises(InputError, match="row 1: elbo_kto.draws is 3.* for 1, 2 draws"):
+    with pytest.raises(InputError, match=r"row 1: elbo_kto.draws is 3.* for 1, 2 draws"):
         prepared(kto_settings(tmp_path, llada, rows), "elbo_kto.draws=3")
     rows[0]["prompt"] += " more"
     with pytest.raises(InputError, match="row 1: its masks cannot be rebuilt"):

@@ -9,7 +9,24 @@ from tokenizers import Tokenizer, decoders, pre_tokenizers, trainers
 from tokenizers.models import BPE
 from transformers import AutoConfig, AutoModelForMaskedLM, PreTrainedTokenizerFast
 
-WORDS = "the a cat dog sees likes finds red blue green small tall bird fish tree stone".split()
+WORDS = (
+    "the",
+    "a",
+    "cat",
+    "dog",
+    "sees",
+    "likes",
+    "finds",
+    "red",
+    "blue",
+    "green",
+    "small",
+    "tall",
+    "bird",
+    "fish",
+    "tree",
+    "stone",
+)
 VOCABULARY = 331  # odd, so that two ranks cannot split a bias evenly
 TEMPLATE = (
     "{% for m in messages %}[CLS]{{ m.role }}\n{{ m.content | trim }}[SEP]{% endfor %}"

@@ -139,5 +139,5 @@ def test_a_non_finite_step_is_skipped_logged_and_counted(tmp_path, llada):
 def test_several_non_finite_steps_in_a_row_stop_the_run(tmp_path, llada):
     running = trainer(ready(tmp_path, llada, *LONGER))
     spoil(running, [1, 3, 4, 5], math.nan)
-    with pytest.raises(RunError, match="3 steps in a row. Step 5 held train.jsonl row"):
+    with pytest.raises(RunError, match=r"3 steps in a row. Step 5 held train.jsonl row"):
         running.train()

@@ -3,12 +3,13 @@ import pytest
 from vlmcore.config.run import Compute
 from vlmcore.errors import InputError
 from vlmcore.hardware import Hardware
+from vlmcore.models.base import Stack
 from vlmcore.train.memory import GIB, Footprint, choose_for_training
 
 
 def choose(gpus, billions, trained=1.0, **compute):
     weights = int(billions * 1e9)
-    footprint = Footprint(weights, int(weights * trained), 10**9, 2, 32, 4096, 110_000)
+    footprint = Footprint(weights, int(weights * trained), 10**9, 2, [Stack(32, 4096, 110_000)])
     hardware = Hardware(gpus, 80 * GIB, ("GPU",) * gpus)
     return choose_for_training(footprint, Compute(**compute), hardware, 4096, images=False)
 

@@ -13,9 +13,10 @@ from ruamel.yaml import YAML, YAMLError
 from vlmcore.config.elbo_kto import ElboKtoConfig
 from vlmcore.config.fields import TypedInShell
 from vlmcore.config.run import Config
+from vlmcore.config.sft import SftConfig
 from vlmcore.errors import InputError
 
-CONFIGS: dict[str, type[Config]] = {"elbo_kto": ElboKtoConfig}
+CONFIGS: dict[str, type[Config]] = {"elbo_kto": ElboKtoConfig, "sft": SftConfig}
 MAX_CONFIG_BYTES = 2**20
 
 

@@ -76,7 +76,12 @@ class Chat:
                 if core := text.strip():
                     text = text.replace(core, f"\ue000{len(hidden)}\ue001", 1)
                     hidden.append((turn_index, part_index, core, isinstance(part, str)))
-                content.append({"type": "text", "text": text})
+                # Some templates put a space after each part, which markup must not bring.
+                pair = turn.parts[max(0, part_index - 1) : part_index + 1]
+                if content and "text" in content[-1] and any(isinstance(p, Markup) for p in pair):
+                    content[-1]["text"] += text
+                else:
+                    content.append({"type": "text", "text": text})
             flat = "".join(item.get("text", "") for item in content)
             messages.append({"role": turn.role, "content": content if self.typed_parts else flat})
         try:

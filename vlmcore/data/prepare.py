@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import re
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -42,6 +43,7 @@ VERSION = 1
 ROWS, REJECTED, WATCHED = "rows.arrow", "rejected.jsonl", "watched.json"
 SECONDS_BEFORE_WORKERS = 5.0  # about what it costs to start them
 _CHUNK_ROWS = 64
+_UNSETTLED = ""  # stands among the watched files
 _MAX_WORKERS = 16
 
 
@@ -52,6 +54,10 @@ class Place:
     file: DataFile
     row: int
     watched: dict[str, list[int] | None] = field(default_factory=dict)
+
+    def try_again_next_time(self) -> None:
+        """For a failure that may pass, such as a download's. The result is then not reused."""
+        self.watched[_UNSETTLED] = [time.time_ns()]
 
 
 class Encoder(Protocol):
@@ -96,8 +102,14 @@ class Prepared:
         except DamagedError:
             remove(self.folder)
             return False
-        watched = json.loads((self.folder / WATCHED).read_bytes())
-        return all(stamp(Path(path)) == state for path, state in watched.items())
+        return all(stamp(Path(path)) == state for path, state in self._watched.items() if path)
+
+    def is_settled(self) -> bool:
+        return _UNSETTLED not in self._watched
+
+    @cached_property
+    def _watched(self) -> dict[str, list[int] | None]:
+        return json.loads((self.folder / WATCHED).read_bytes())
 
 
 def prepare(
@@ -116,13 +128,15 @@ def require_usable(prepared: dict[str, Prepared], data: Data) -> None:
         if not read:
             raise InputError(f"data.{split}: {', '.join(getattr(data, split))} has no rows")
         if not kept or (read - kept) / read > data.max_rejected:
-            rejected = list(found.rejected())
-            counts = Counter(row["reason"] for row in rejected)
-            first = {row["reason"]: row for row in reversed(rejected)}
+            counts: Counter[str] = Counter()
+            first: dict[str, str] = {}
+            for row in found.rejected():
+                kind = re.sub(r"'[^']*'|\d+", "", row["reason"])  # whatever the path or count
+                counts[kind] += 1
+                first.setdefault(kind, f"  {row['file']} row {row['row']}: {row['reason']}")
             lines = [
-                f"  {first[reason]['file']} row {first[reason]['row']}: {reason}"
-                + (f" ({count} rows)" if count > 1 else "")
-                for reason, count in counts.most_common(5)
+                first[kind] + (f" ({count} rows like this)" if count > 1 else "")
+                for kind, count in counts.most_common(5)
             ]
             raise InputError(
                 f"data.{split}: {read - kept} of {read} rows are bad, and data.max_rejected "
@@ -173,7 +187,7 @@ def _prepare_split(
     )
     # An entry has a version for each state of the images, which only reading the rows reveals.
     for version in entries(entry.folder):
-        if version.is_dir() and (found := Prepared(version)).is_current():
+        if version.is_dir() and (found := Prepared(version)).is_current() and found.is_settled():
             return found
     entry.create()
     draft = temporary_beside(entry.folder / "version")

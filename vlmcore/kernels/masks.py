@@ -56,7 +56,7 @@ def torch_cuda_keys(seed: int, length: int) -> np.ndarray:
     That holds while the GPU has a thread for each element, which is beyond any row's length.
     """
     zeros = np.zeros(length, dtype=np.uint64)
-    words = zeros, zeros, np.arange(length, dtype=np.uint64), zeros
+    words: tuple[np.ndarray, ...] = zeros, zeros, np.arange(length, dtype=np.uint64), zeros
     for round_ in range(10):
         first, second = words[0] * 0xD2511F53, words[2] * 0xCD9E8D57
         words = (

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -14,6 +15,22 @@ from vlmcore.config.train import Part
 from vlmcore.errors import InputError, describe
 from vlmcore.models.overlays import apply_overlay, merge_lora
 from vlmcore.models.source import PROCESSOR_FILES, Source, files_in
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Layers of one shape, and about how many numbers each keeps for one token of a pack."""
+
+    layers: int
+    input_numbers: int
+    all_numbers: int
+
+    @classmethod
+    def of(cls, config: Any, positions_a_token: int = 1) -> Self:
+        width = getattr(config, "hidden_size", None) or 1024
+        inner = getattr(config, "intermediate_size", None) or 4 * width
+        layers = getattr(config, "num_hidden_layers", None) or getattr(config, "depth", 1)
+        return cls(layers, positions_a_token * width, positions_a_token * (15 * width + 4 * inner))
 
 
 class Model(nn.Module):
@@ -29,6 +46,7 @@ class Model(nn.Module):
     def __init__(self, network: Any) -> None:
         super().__init__()
         self.network = network
+        self.in_lockstep = False  # whether other ranks expect every module to be called
         # Sharded or offloaded weights do not tell where the forward pass runs.
         self._anchor: torch.Tensor
         self.register_buffer("_anchor", torch.empty(0), persistent=False)
@@ -105,7 +123,12 @@ class Model(nn.Module):
     def write(cls, network: Any, source: Source, folder: Path) -> None:
         """Write a folder that the model's own library loads."""
         network.save_pretrained(folder, max_shard_size="5GB")
-        copy_processor_files(source, folder)
+        cls.write_processor(source, folder)
+
+    @classmethod
+    def write_processor(cls, source: Source, folder: Path) -> None:
+        for path in files_in(source.processor_folder, PROCESSOR_FILES):
+            shutil.copyfile(path, folder / path.name)
 
     def part_of(self, name: str) -> Part:
         """Which part a parameter or module of `network` belongs to."""
@@ -123,12 +146,9 @@ class Model(nn.Module):
                     ):
                         yield block
 
-    def activation_shape(self) -> tuple[int, int, int]:
-        """Layers, their width, and about how many numbers each keeps of a token for backward."""
-        config = self.network.config.get_text_config()
-        width = getattr(config, "hidden_size", None) or 1024
-        inner = getattr(config, "intermediate_size", None) or 4 * width
-        return getattr(config, "num_hidden_layers", None) or 1, width, 15 * width + 4 * inner
+    def stacks(self) -> list[Stack]:
+        """The layers that keep activations for the backward pass."""
+        return [Stack.of(self.network.config.get_text_config())]
 
     def start_training(self, dropout: bool) -> None:
         self.eval()
@@ -158,8 +178,3 @@ class Model(nn.Module):
     @property
     def device(self) -> torch.device:
         return self._anchor.device
-
-
-def copy_processor_files(source: Source, folder: Path) -> None:
-    for path in files_in(source.processor_folder, PROCESSOR_FILES):
-        shutil.copyfile(path, folder / path.name)

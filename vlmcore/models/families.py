@@ -4,15 +4,28 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 
 from vlmcore.errors import InputError
 from vlmcore.models.base import Model
+from vlmcore.models.idefics3 import Idefics3
 from vlmcore.models.llada import Llada
+from vlmcore.models.llava import Llava, LlavaNext, refuse_original_layout
 from vlmcore.models.masked import MaskedModel
 from vlmcore.models.modernbert import ModernBert
+from vlmcore.models.qwen import QwenVl
 from vlmcore.models.source import Source
 
-FAMILIES: dict[str, type[Model]] = {"llada": Llada, "modernbert": ModernBert}
+FAMILIES: dict[str, type[Model]] = {
+    "idefics3": Idefics3,
+    "llada": Llada,
+    "llava": Llava,
+    "llava_next": LlavaNext,
+    "modernbert": ModernBert,
+    "qwen2_5_vl": QwenVl,
+    "qwen3_vl": QwenVl,
+    "qwen3_vl_moe": QwenVl,
+}
 
 
 def family_of(source: Source) -> type[Model]:
+    refuse_original_layout(source)
     if source.model_type in FAMILIES:
         return FAMILIES[source.model_type]
     remote = source.raw_config.get("auto_map", {})

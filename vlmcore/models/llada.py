@@ -13,7 +13,6 @@ from huggingface_hub import save_torch_state_dict
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from vlmcore.errors import InputError
-from vlmcore.models.base import copy_processor_files
 from vlmcore.models.masked import PackedMaskedModel
 from vlmcore.models.source import Source, files_in
 
@@ -85,7 +84,7 @@ class Llada(PackedMaskedModel):
         (folder / "config.json").write_text(json.dumps(config, indent=2))
         for path in files_in(source.folder, ("generation_config.json",)):
             shutil.copyfile(path, folder / path.name)
-        copy_processor_files(source, folder)
+        cls.write_processor(source, folder)
 
 
 def _llama_names(layers: int) -> dict[str, str]:

@@ -77,7 +77,7 @@ class MaskedModel(Model):
             inputs = {"input_ids": input_ids, "attention_mask": real.long()}
             return self.network(**{k: v.to(self.device) for k, v in inputs.items()}).logits[0]
 
-    def _head_comes_last(self, head: nn.Module) -> bool:
+    def _head_comes_last(self, head: nn.Linear) -> bool:
         """Some models add a bias after their output layer, or only borrow its weight."""
         if head.weight.is_meta:
             return False
@@ -123,5 +123,5 @@ class PackedMaskedModel(MaskedModel):
         ).last_hidden_state
         return self.before_head(states[0, pack.masked.to(device, non_blocking=True)])
 
-    def _head_comes_last(self, head: nn.Module) -> bool:
+    def _head_comes_last(self, head: nn.Linear) -> bool:
         return True

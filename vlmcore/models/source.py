@@ -32,6 +32,7 @@ class Source(BaseModel):
     overlays: list[Path] = []
     revision: str | None = None
     trust_remote_code: bool = False
+    image_settings: dict[str, Any] = {}  # changes to the image processor
     processing: str = ""  # fingerprint of the config, tokenizer, template and image processor
     weights: str = ""  # fingerprint of the weights, with the overlays'
 
@@ -63,7 +64,10 @@ class Source(BaseModel):
         ]
         weights = [contents(_weight_files(folder)) for folder in (self.folder, *self.overlays)]
         weights += [contents(files_in(folder, (ADAPTER_CONFIG,))) for folder in self.overlays]
-        found = {"processing": digest(contents(processing)), "weights": digest(weights)}
+        found = {
+            "processing": digest([contents(processing), self.image_settings]),
+            "weights": digest(weights),
+        }
         return self.model_copy(update=found)
 
     def require_unchanged(self, store: Store, since: str) -> None:
@@ -77,7 +81,9 @@ def resolve_model(settings: ModelSettings, store: Store) -> Source:
     store.use(folder)
     source = _with_base(folder, store)
     revision = folder.name if folder.parent.name == "snapshots" else source.revision
-    update = {"trust_remote_code": settings.trust_remote_code, "revision": revision}
+    update: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code, "revision": revision}
+    own = settings.model_dump(exclude=set(ModelSettings.model_fields), exclude_none=True)
+    update["image_settings"] = source.image_settings | own
     return source.model_copy(update=update).fingerprinted(store)
 
 

@@ -23,6 +23,7 @@ from vlmcore.train.memory import Choice, Footprint, choose_for_training
 from vlmcore.train.objective import Objective
 
 StepKind = Literal["prepare", "precompute", "train", "evaluate"]
+SAMPLES = 200  # rows in the table of sample answers
 ConfigT = TypeVar("ConfigT", bound=Config)
 
 
@@ -30,6 +31,7 @@ ConfigT = TypeVar("ConfigT", bound=Config)
 class Evaluation:
     metrics: dict[str, float]
     samples: list[dict[str, Any]] = field(default_factory=list)
+    files: dict[str, bytes] = field(default_factory=dict)  # plots and pages for MLflow, by name
 
 
 @dataclass(frozen=True)

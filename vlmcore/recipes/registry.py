@@ -8,13 +8,16 @@ from vlmcore.data.prepare import Prepared
 from vlmcore.data.sources import find_files
 from vlmcore.errors import InputError
 from vlmcore.hardware import find_hardware
+from vlmcore.models.families import family_of
+from vlmcore.models.masked import MaskedModel
 from vlmcore.models.source import Source, resolve_model
 from vlmcore.recipes.base import Recipe
 from vlmcore.recipes.elbo_kto.recipe import ElboKtoRecipe
+from vlmcore.recipes.sft.recipe import SftRecipe
 from vlmcore.store.root import Store
 from vlmcore.store.runs import RunRecord
 
-RECIPES: dict[str, type[Recipe[Any]]] = {"elbo_kto": ElboKtoRecipe}
+RECIPES: dict[str, type[Recipe[Any]]] = {"elbo_kto": ElboKtoRecipe, "sft": SftRecipe}
 
 
 def recipe_of(record: RunRecord, store: Store) -> Recipe[Any]:
@@ -46,4 +49,4 @@ def open_recipe(config: Config, store: Store) -> Recipe[Any]:
 
 def recipe_for_model(source: Source) -> str:
     """The recipe that generates with a model that no run in the store has trained."""
-    return "elbo_kto"
+    return "elbo_kto" if issubclass(family_of(source), MaskedModel) else "sft"

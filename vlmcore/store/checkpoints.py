@@ -4,7 +4,7 @@ The format is the same under every strategy, so any can resume what another wrot
 """
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -87,7 +87,7 @@ class Checkpoints:
         return None
 
     def write(
-        self, step: int, tensors: dict[str, Iterable[tuple[str, "Tensor"]]], **fields: Any
+        self, step: int, tensors: Mapping[str, Iterable[tuple[str, "Tensor"]]], **fields: Any
     ) -> None:
         destination = self.at(step).folder
         remove(destination)

@@ -35,6 +35,7 @@ class StepRecord(BaseModel):
     last: dict[str, float] | None = None
     metrics: dict[str, float] | None = None
     samples: list[dict[str, Any]] | None = None
+    files: list[str] | None = None
     mlflow_run: str | None = None
 
 

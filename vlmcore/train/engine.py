@@ -25,6 +25,7 @@ class Engine(ABC):
         self.model, self.settings, self.compute, self.device = model, settings, compute, device
         self.rank = dist.get_rank() if dist.is_initialized() else 0
         self.ranks = dist.get_world_size() if dist.is_initialized() else 1
+        model.in_lockstep = self.gathers_weights and self.ranks > 1
         self.grad_norm = 0.0  # of the last step, before clipping. Not finite if it was skipped.
         self._packs_left = 0
         self._decays = {name: weight.ndim > 1 for name, weight in trainable(model).items()}

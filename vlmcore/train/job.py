@@ -12,8 +12,8 @@ from vlmcore.config.train import Train
 from vlmcore.data.examples import Examples
 from vlmcore.data.schedule import Schedule
 from vlmcore.errors import DamagedError, RunError
-from vlmcore.models.base import copy_processor_files
 from vlmcore.models.export import write_merged
+from vlmcore.models.families import family_of
 from vlmcore.models.overlays import write_adapter
 from vlmcore.models.source import Source, resolve_model
 from vlmcore.store.checkpoints import Checkpoints
@@ -102,7 +102,7 @@ class TrainJob:
             draft.mkdir()
             if self.settings.lora:
                 write_adapter(checkpoint, self.source, draft)
-                copy_processor_files(self.source, draft)
+                family_of(self.source).write_processor(self.source, draft)
                 fields["base"] = self.source.model_dump(mode="json")
             else:
                 overlays = [*self.source.overlays, checkpoint.folder]

@@ -6,7 +6,7 @@ from typing import Self
 from vlmcore.config.run import Compute, Strategy
 from vlmcore.errors import InputError
 from vlmcore.hardware import Hardware
-from vlmcore.models.base import Model
+from vlmcore.models.base import Model, Stack
 
 GIB = 2**30
 _USABLE = 0.88  # the rest goes to the CUDA context, communication buffers and fragmentation
@@ -21,24 +21,19 @@ class Footprint:
     trained: int
     gathered: int  # weights that a sharded rank holds whole at one time
     number_bytes: int
-    layers: int
-    width: int
-    layer_numbers: int  # what one layer keeps of one token for the backward pass
+    stacks: list[Stack]
 
     @classmethod
     def of(cls, model: Model, dtype: str) -> Self:
         """`model` may be a skeleton."""
         weights = sum(weight.numel() for weight in model.parameters())
         blocks = [sum(weight.numel() for weight in block.parameters()) for block in model.blocks()]
-        layers, width, layer_numbers = model.activation_shape()
         return cls(
             weights=weights,
             trained=sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
             gathered=weights - sum(blocks) + 2 * max(blocks, default=0),
             number_bytes=2 if dtype == "bfloat16" else 4,
-            layers=layers,
-            width=width,
-            layer_numbers=layer_numbers,
+            stacks=model.stacks(),
         )
 
     def state_bytes(self, strategy: Strategy, ranks: int, offload: bool) -> int:
@@ -53,8 +48,10 @@ class Footprint:
         return (weights + 2 * gradients + optimizer) // ranks + 2 * self.gathered * size
 
     def token_bytes(self, checkpointing: bool) -> int:
-        kept = self.width if checkpointing else self.layer_numbers
-        return self.number_bytes * (self.layers * kept + 2 * self.layer_numbers)
+        kept = sum(
+            s.layers * (s.input_numbers if checkpointing else s.all_numbers) for s in self.stacks
+        )
+        return self.number_bytes * (kept + 2 * max(stack.all_numbers for stack in self.stacks))
 
 
 @dataclass(frozen=True)
@@ -101,7 +98,7 @@ def choose_for_training(
     if workers == "auto":
         workers = min(8, hardware.threads - 1) if hardware.gpus else 0
         workers = max(1, workers) if images else min(1, workers)
-    settled = {"strategy": strategy, "activation_checkpointing": checkpointing}
+    settled: dict[str, object] = {"strategy": strategy, "activation_checkpointing": checkpointing}
     settled |= {"pack_tokens": tokens, "loader_workers": workers, "devices": hardware.count}
     return Choice(compute.model_copy(update=settled), footprint, needed, fits, why)
 

@@ -17,7 +17,8 @@ from vlmcore.models.masked import MaskedModel, MaskedPack
 from vlmcore.precompute import Kernel
 from vlmcore.store.tables import Value
 
-_FILLER = {"input_ids": [0] * 8, "tokens": 8, "start": 1, "completion_length": 1, "base": 0}
+_FILLER: Example = {"input_ids": [0] * 8, "tokens": 8, "start": 1, "completion_length": 1}
+_FILLER |= {"base": 0, "prng": "splitmix"}
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Draws:
     @classmethod
     def of(cls, wanted: Sequence[tuple[Example, int]], mask_id: int) -> "Draws":
         """`wanted` holds rows and which of their draws, counted from 0. None gives a filler."""
-        wanted = wanted or [(_FILLER | {"prng": "splitmix"}, 0)]
+        wanted = wanted or [(_FILLER, 0)]
         sequences, masks = [], []
         for example, draw in wanted:
             ids = np.asarray(example["input_ids"], dtype=np.int64)

@@ -14,7 +14,7 @@ from vlmcore.data.examples import Example, origin
 from vlmcore.errors import DamagedError
 from vlmcore.kernels.kto import auc, kto_loss
 from vlmcore.recipes.elbo_kto.estimates import Draws, estimate
-from vlmcore.store.tables import Table
+from vlmcore.store.tables import Table, Value
 from vlmcore.train.engine import Engine
 from vlmcore.train.objective import Objective, Piece, Step
 
@@ -30,7 +30,7 @@ class KtoPack:
 class KtoObjective(Objective):
     dropout = False
 
-    def __init__(self, method: ElboKto, mask_id: int, reference: Table) -> None:
+    def __init__(self, method: ElboKto, mask_id: int, reference: Table | dict[str, Value]) -> None:
         self.method, self.mask_id, self.reference = method, mask_id, reference
         self.pieces = method.draws
 

@@ -1,0 +1,29 @@
+"""`python -m benchmarks CASE [--json]`"""
+
+import argparse
+import json
+from importlib import import_module
+
+from benchmarks.harness import compare
+
+CASES = {"bref": "elbo_kto", "kto": "elbo_kto", "sft": "sft"}  # each is a function in that module
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("case", choices=CASES)
+    parser.add_argument("--json", action="store_true", help="print one JSON document")
+    arguments = parser.parse_args()
+    case = getattr(import_module(f"benchmarks.{CASES[arguments.case]}"), arguments.case)
+    result = {"case": arguments.case, **compare(case)}
+    if arguments.json:
+        print(json.dumps(result))
+    else:
+        print(
+            "{case} on {device}: plain {plain:.3g} rows/s, tuned {tuned:.3g} rows/s, "
+            "{ratio:.2f}x".format(**result)
+        )
+
+
+if __name__ == "__main__":
+    main()

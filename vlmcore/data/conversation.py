@@ -1,0 +1,144 @@
+"""A conversation's tokens, each with its role, found from the conversation's structure."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from vlmcore.data.chat import Chat, Rendered, Tokens
+from vlmcore.data.rows import Image, Markup, Turn
+from vlmcore.errors import InputError, RowError
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """Arrays of one length: for each token, what it is and where it came from."""
+
+    ids: np.ndarray
+    target: np.ndarray  # what the assistant writes, with its end-of-turn token and no image
+    turn: np.ndarray  # the turn of a target, or of a token of some part's text; else -1
+    part: np.ndarray  # which part of that turn it spells; else -1
+    image: np.ndarray  # which of the row's images it belongs to, delimiters included; else -1
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, which: slice | np.ndarray) -> "Conversation":
+        return Conversation(*(array[which] for array in vars(self).values()))
+
+    def fitted(self, max_length: int) -> tuple["Conversation", bool]:
+        """Without what follows the last target, and whether it also had to be cut."""
+        whole = self[: np.flatnonzero(self.target)[-1] + 1]
+        if len(whole) <= max_length:
+            return whole, False
+        advice = f"in {max_length} (data.max_length, or the model's limit)"
+        if (whole.image[max_length:] >= 0).any():
+            raise RowError(
+                f"it has {len(whole)} tokens, {(whole.image >= 0).sum()} of them for images, and "
+                f"its images do not fit {advice}. Raise that, or use fewer tokens an image."
+            )
+        if not whole.target[:max_length].any():
+            raise RowError(f"it has {len(whole)} tokens, and no part of an answer fits {advice}")
+        return whole[:max_length], True
+
+
+@dataclass
+class ConversationFormat:
+    """A model's chat template, and how it marks an image."""
+
+    chat: Chat
+    image_id: int  # the template writes it once for each image
+    image_markup: str  # all that it writes for one, delimiters included
+
+    def encode(
+        self,
+        turns: Sequence[Turn],
+        images: Sequence[Sequence[int]],
+        generation_prompt: bool = False,
+    ) -> Conversation:
+        """`images` holds, for each image, the ids that take the place of its one `image_id`."""
+        turns = [self._spelled_out(turn) for turn in turns]
+        rendered = self.chat.render(turns, generation_prompt)
+        tokens = self._tokenize(rendered)
+        ids = np.array(tokens.ids)
+        starts, ends = np.array(tokens.offsets).T
+        turn, part, image = (np.full(len(ids), -1) for _ in range(3))
+        for span in rendered.spans:
+            inside = (ends > span.start) & (starts < span.end)
+            turn[inside], part[inside] = span.turn, span.part
+        target = np.zeros(len(ids), dtype=bool)
+        for index in (index for index, found in enumerate(turns) if found.role == "assistant"):
+            start, end = self._answer_span(turns, index, rendered)
+            closing = np.flatnonzero((ids == self.end_id) & (ends > start) & (ends >= end))
+            if not len(closing):
+                raise RowError(f"the model's chat template does not close turn {index + 1}")
+            answer = slice(np.flatnonzero(ends > start)[0], closing[0] + 1)
+            target[answer], turn[answer] = True, index
+        places = np.flatnonzero(ids == self.image_id)
+        if len(places) != len(images):
+            raise RowError(
+                f"the model's chat template shows {len(places)} of its {len(images)} images"
+            )
+        before, after = self._delimiters
+        repeats = np.ones(len(ids), dtype=int)
+        for number, (place, own) in enumerate(zip(places, images, strict=True)):
+            image[place - before : place + after + 1], repeats[place] = number, len(own)
+        whole = Conversation(ids, target & (image < 0), turn, part, image)
+        whole = whole[np.repeat(np.arange(len(ids)), repeats)]
+        if len(images):
+            whole.ids[whole.ids == self.image_id] = np.concatenate(images)
+        return whole
+
+    @cached_property
+    def end_id(self) -> int:
+        """The token that ends an assistant's turn."""
+        found = self._templates_own_end
+        if found is None and self.chat.tokenizer.eos_token_id is None:
+            raise InputError("the chat template ends no turn, and the tokenizer has no eos_token")
+        return self.chat.tokenizer.eos_token_id if found is None else found
+
+    @cached_property
+    def _templates_own_end(self) -> int | None:
+        rendered = self.chat.render([Turn("user", ("a",)), Turn("assistant", ("b",))])
+        tokens, end = self.chat.tokenize(rendered), rendered.spans[-1].end
+        after = (
+            t for t, (start, _) in zip(tokens.ids, tokens.offsets, strict=True) if start >= end
+        )
+        return next((token for token in after if token in self.chat.control_ids), None)
+
+    @cached_property
+    def _shows_assistant_images(self) -> bool:
+        turns = [Turn("user", ("a",)), Turn("assistant", (Image(""), "b"))]
+        return self.image_id in self.chat.tokenize(self.chat.render(turns)).ids
+
+    @cached_property
+    def _delimiters(self) -> tuple[int, int]:
+        ids = self.chat.tokenize(Rendered(self.image_markup, ())).ids
+        return ids.index(self.image_id), len(ids) - ids.index(self.image_id) - 1
+
+    def _spelled_out(self, turn: Turn) -> Turn:
+        """Qwen3-VL's template drops an assistant's images, and LLaVA's never ends a turn."""
+        if turn.role != "assistant":
+            return turn
+        parts = turn.parts
+        if not self._shows_assistant_images:
+            parts = tuple(Markup(self.image_markup) if isinstance(p, Image) else p for p in parts)
+        if self._templates_own_end is None:
+            parts += (Markup(self.chat.tokenizer.convert_ids_to_tokens(self.end_id)),)
+        return replace(turn, parts=parts)
+
+    def _tokenize(self, rendered: Rendered) -> Tokens:
+        """As processors do: the tokenizer adds its start token unless the template has."""
+        start = self.chat.tokenizer.bos_token
+        return self.chat.tokenize(rendered, not (start and rendered.text.startswith(start)))
+
+    def _answer_span(self, turns: list[Turn], index: int, rendered: Rendered) -> tuple[int, int]:
+        """From where generation would begin to the end of the turn's last text."""
+        spans = [span for span in rendered.spans if span.turn == index]
+        prompt = self.chat.render(turns[:index], generation_prompt=True).text
+        if rendered.text.startswith(prompt):
+            return len(prompt), spans[-1].end if spans else len(prompt)
+        if not spans:
+            raise RowError(f"turn {index + 1} has no text")
+        return spans[0].start, spans[-1].end

@@ -1,0 +1,84 @@
+"""Qwen2.5-VL, Qwen3-VL and Qwen3-VL-MoE: any image size, and three rotary axes."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from vlmcore.errors import InputError
+from vlmcore.models.attention import use_packed_attention
+from vlmcore.models.processing import Pixels, Processing
+from vlmcore.models.vision import VisionModel
+
+
+class QwenProcessing(Processing):
+    settings = ("min_pixels", "max_pixels")
+    fixed_image_tokens = False
+    image_markup = "<|vision_start|><|image_pad|><|vision_end|>"
+
+    def apply(self, settings: Mapping[str, Any]) -> None:
+        size = self.processor.image_processor.size
+        size.longest_edge = settings.get("max_pixels", size.longest_edge)
+        size.shortest_edge = settings.get("min_pixels", min(size.shortest_edge, size.longest_edge))
+        if size.shortest_edge > size.longest_edge:
+            raise InputError(
+                f"model.min_pixels is above the processor's {size.longest_edge} at most"
+            )
+
+    @property
+    def token_side(self) -> int:
+        return self.processor.image_processor.patch_size * self._merge
+
+    @property
+    def _merge(self) -> int:
+        return self.processor.image_processor.merge_size
+
+    def image_ids(self, width: int, height: int) -> list[int]:
+        patches = self.processor.image_processor.get_number_of_image_patches(height, width)
+        return [self.image_id] * (patches // self._merge**2)
+
+    def positions(self, sequences: Sequence[np.ndarray], pixels: Pixels | None) -> np.ndarray:
+        grids = pixels["image_grid_thw"][:, 1:].numpy() // self._merge if pixels else ()
+        return rotary_positions([ids == self.image_id for ids in sequences], grids)
+
+
+def rotary_positions(is_image: Sequence[np.ndarray], grids: Iterable[Sequence[int]]) -> np.ndarray:
+    """M-RoPE for a pack: [3, tokens]. `grids` holds each image's rows and columns of tokens.
+
+    Text counts up on all three axes. An image holds time still and counts along its grid.
+    """
+    pieces, remaining = [], iter(grids)
+    for flags in is_image:
+        position = 0
+        for run in np.split(flags, np.flatnonzero(np.diff(flags)) + 1):
+            if run[0]:
+                offsets = np.indices((1, *next(remaining))).reshape(3, -1)
+            else:
+                offsets = np.tile(np.arange(len(run)), (3, 1))
+            pieces.append(position + offsets)
+            position += offsets.max() + 1
+    return np.concatenate(pieces, axis=1)
+
+
+class QwenVl(VisionModel):
+    processing_class = QwenProcessing
+    tower = "model.visual"
+    projector = ("model.visual.merger", "model.visual.deepstack_merger_list")
+
+    def __init__(self, network: Any) -> None:
+        super().__init__(network)
+        use_packed_attention(network.model.visual.config)
+
+    @property
+    def patches_a_token(self) -> int:
+        return self.network.config.vision_config.spatial_merge_size**2
+
+    def blank_pixels(self) -> Pixels:
+        tower = self.network.config.vision_config
+        side, numbers = (
+            tower.spatial_merge_size,
+            3 * tower.temporal_patch_size * tower.patch_size**2,
+        )
+        grid = torch.tensor([[1, side, side]])
+        return {"pixel_values": torch.ones(side * side, numbers), "image_grid_thw": grid}

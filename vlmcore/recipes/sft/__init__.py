@@ -1,0 +1,1 @@
+"""Supervised fine-tuning: next-token cross-entropy on every assistant turn."""

@@ -1,0 +1,63 @@
+"""What the vision-language recipes share."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+from vlmcore.config.vision import VisionConfig
+from vlmcore.data.examples import Example
+from vlmcore.data.prepare import Place
+from vlmcore.data.rows import Image, Part, Row, Turn
+from vlmcore.data.sources import DataFile
+from vlmcore.errors import InputError
+from vlmcore.hardware import local_device
+from vlmcore.models.families import family_of
+from vlmcore.models.generation import generate
+from vlmcore.models.processing import Processing, VisionPack
+from vlmcore.models.vision import VisionModel
+from vlmcore.recipes.base import Recipe, Request
+
+VisionConfigT = TypeVar("VisionConfigT", bound=VisionConfig)
+
+
+class VisionRecipe(Recipe[VisionConfigT]):
+    @cached_property
+    def family(self) -> type[VisionModel]:
+        family = family_of(self.source)
+        if not issubclass(family, VisionModel):
+            raise InputError(
+                f"{self.config.recipe} needs a vision-language model, "
+                f"not a {self.source.model_type}"
+            )
+        return family
+
+    @cached_property
+    def processing(self) -> Processing:
+        return self.family.read_processing(self.source)
+
+    @property
+    def max_length(self) -> int:
+        return min(self.config.data.max_length, self.processing.length_limit)
+
+    def preview(self, example: Example) -> list[tuple[str, bool]]:
+        return self.processing.preview(example["input_ids"], example["target"])
+
+    @torch.no_grad()
+    def generate(self, request: Request) -> str:
+        pack, processing = self.request_pack(request), self.processing
+        model = self.family.load(self.source, self.dtype, merge=False).to(local_device())
+        prompt, limit = model.embed(pack), request.max_new_tokens
+        return processing.decode(
+            generate(model, prompt, pack.lengths, processing.stop_ids, limit)[0]
+        )
+
+    def request_pack(self, request: Request) -> VisionPack:
+        if missing := [path for path in request.images if not path.is_file()]:
+            raise InputError(f"--image: {missing[0]} is not a file")
+        parts: list[Part] = [Image(str(path.absolute())) for path in request.images]
+        row, place = Row((Turn("user", (*parts, request.prompt)),)), Place(DataFile(Path(), ""), 1)
+        images = self.processing.image_reader(self.config.data).read_all(row, place)
+        prompt = self.processing.encode(row.turns, images, generation_prompt=True)
+        return self.processing.pack([prompt.ids.tolist()], images)
