@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -193,6 +194,7 @@ def _store(folder: Path | None) -> Store:
 def main() -> None:
     configure()
     log_to_console()
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if OWNER_VARIABLE in os.environ:  # the Python API started this process
         exit_with_owner()

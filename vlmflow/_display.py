@@ -20,6 +20,7 @@ from vlmflow._reports import Report
 out = Console(markup=False, highlight=False, emoji=False)
 _COLOURS = {"completed": "green", "reused": "cyan", "reuse": "cyan", "failed": "red"}
 _HEADLINES = ("loss", "margin_abs")
+_LEAN_MLFLOW = "DO_NOT_TRACK=true MLFLOW_SERVER_ENABLE_JOB_EXECUTION=false"
 _ROWS_SHOWN = 5
 _PREVIEW_CHARACTERS = 600
 
@@ -46,13 +47,12 @@ def show_run(report: Report) -> None:
         _line(f"Export it:  {_command('vlmflow', 'export', report['run'], 'my-model', *store)}")
     if uri := report["mlflow_uri"]:
         page = f"#/experiments/{report['mlflow_experiment']}/runs/{report['mlflow_run']}"
-        if not uri.startswith("http"):
-            _line(
-                f"Curves:     {_command('mlflow', 'ui', '--workers=1', '--backend-store-uri', uri)}"
-            )
-            _line(f"            then open http://127.0.0.1:5000/{page}")
-        else:
+        if uri.startswith("http"):
             _line(f"Curves:     {uri.rstrip('/')}/{page}")
+        else:
+            server = _command("mlflow", "ui", "--workers=1", "--backend-store-uri", uri)
+            _line(f"Curves:     {_LEAN_MLFLOW} {server}")
+            _line(f"            then open http://127.0.0.1:5000/{page}")
 
 
 def show_runs(report: Report) -> None:

@@ -86,6 +86,8 @@ def test_columns_name_a_plain_table():
         (chat("x" * 2_000_001), "past the limit"),
         ({"messages": [{"role": "robot", "content": "Q"}]}, "role 'robot'"),
         ({"messages": [ASSISTANT]}, "no user turn"),
+        ({"prompt": " ", "completion": "A"}, "its question is empty"),
+        ({"prompt": "Q", "completion": None}, "it has no completion"),
         ({"messages": []}, "messages is empty"),
         ({"text": "Q", "other": None}, "keys with a value are: text\\."),
         (["Q", "A"], "a list, not an object"),

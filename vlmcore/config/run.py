@@ -1,10 +1,18 @@
 """The sections that every recipe's config has."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import (
+    AliasChoices,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from vlmcore.config.fields import LocalPath, PathOrHubName, Section, Sources
 from vlmcore.config.train import Train
@@ -129,7 +137,7 @@ class Config(Section):
 
     recipe: str
     """The recipe to run."""
-    name: str | None = Field(None, pattern=r"^\w[\w.-]*$", max_length=100)
+    name: str | None = None
     """Names the run. `NAME@latest` is then its newest finished model."""
     seed: NonNegativeInt = 42
     """Chooses the row order, the subsample and the adapters' start."""
@@ -140,6 +148,13 @@ class Config(Section):
     compute: Compute = Field(default_factory=Compute)
     store: StoreSettings = Field(default_factory=StoreSettings)
     tracking: Tracking = Field(default_factory=Tracking)
+
+    @field_validator("name")
+    @classmethod
+    def _check_name(cls, name: str | None) -> str | None:
+        if name is not None and not re.fullmatch(r"\w[\w.-]{0,59}", name):
+            raise ValueError("use up to 60 letters, digits, dots, dashes and underscores")
+        return name
 
     @model_validator(mode="after")
     def _check_evaluation(self) -> Self:

@@ -100,6 +100,9 @@ class Shapes:
         chosen = [name for name in (self.columns.question, self.columns.answer) if name]
         if missing := [name for name in chosen if _normal(name) not in fields]:
             return f"it has no {missing[0]!r} (data.columns). {_has(fields)}"
+        for pair in _PAIRS:
+            if len(lacking := [name for name in pair if name not in fields]) == 1:
+                return f"it has no {lacking[0]}. {_has(fields)}"
         return (
             "it has neither messages, conversations, prompt and completion, nor question and "
             f"answer. {_has(fields)} For a plain table, set data.columns."
@@ -266,4 +269,6 @@ def _from_first_user_turn(turns: list[Turn]) -> tuple[Turn, ...]:
     first = next((index for index, turn in enumerate(turns) if turn.role == "user"), None)
     if first is None:
         raise RowError("it has no user turn")
+    if not Row((turns[first],)).images and not turns[first].text.strip():
+        raise RowError("its question is empty")
     return (*(turn for turn in turns[:first] if turn.role == "system"), *turns[first:])

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
+
+.PHONY: install demo test quick lint docs lock
+
+install: .venv/installed
+
+.venv/installed: requirements.lock pyproject.toml
+	$(PYTHON) -c 'import sys; sys.exit(0 if (3, 11) <= sys.version_info < (3, 13) else "vlmflow needs Python 3.11 or 3.12: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint requirements.lock --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/vlmflow demo
+
+test: install
+	$(PYTEST)
+
+quick: install
+	$(PYTEST) -m 'not slow'
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+docs: install
+	$(BIN)/python docs/config_reference.py > docs/config.md
+
+# Pins what is in .venv now. Upgrade a package there first.
+lock:
+	$(BIN)/pip freeze --exclude-editable > requirements.lock

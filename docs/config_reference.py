@@ -1,0 +1,61 @@
+"""Prints docs/config.md from the config classes. `make docs` runs it."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import BaseModel
+
+from vlmcore.config.loading import CONFIGS, section_of
+
+INTRODUCTION = """\
+# Config reference
+
+<!-- `make docs` writes this page from the config classes. -->
+
+A run is one YAML file. Only `recipe`, `model.path` and `data.train` are required. A relative
+path starts at the file's folder. In a `KEY=VALUE` override it starts at the working folder:
+
+```sh
+vlmflow run run.yaml train.learning_rate=2e-5 train.lora.r=8 'data.train=[a.jsonl, b.csv]'
+```
+
+`train.lora=null` removes a section. An unknown key is an error that suggests the nearest one.
+A key that only some recipes have, or whose default differs between them, names the recipes.
+"""
+
+
+def keys(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, str, str | None]]:
+    for name, field in section.model_fields.items():
+        inner = section_of(field.annotation)
+        if not inner or field.default is None:
+            default: Any = field.get_default(call_default_factory=True)
+            shown = "required" if field.is_required() else f"`{json.dumps(default)}`"
+            yield prefix + name, "required" if name == "recipe" else shown, field.description
+        if inner:
+            yield from keys(inner, f"{prefix}{name}.")
+
+
+def page() -> str:
+    defaults: dict[str, dict[str, list[str]]] = {}
+    meanings: dict[str, str] = {}
+    for recipe, config in CONFIGS.items():
+        for key, _, meaning in (*keys(config.__mro__[1]), *keys(config)):
+            if meaning:
+                meanings.setdefault(key, " ".join(meaning.split()))
+        for key, default, _ in keys(config):
+            defaults.setdefault(key, {}).setdefault(default, []).append(recipe)
+    sections: dict[str, list[str]] = {}
+    for key, found in defaults.items():
+        section = key.partition(".")[0] if "." in key else "Top level"
+        plain = list(found.values()) in ([list(CONFIGS)], [[section]])
+        shown = [value if plain else f"{value} ({', '.join(by)})" for value, by in found.items()]
+        row = f"| `{key}` | {'; '.join(shown)} | {meanings.get(key, '')} |\n"
+        sections.setdefault(section, []).append(row)
+    header = "| Key | Default | Meaning |\n|---|---|---|\n"
+    tables = (f"\n## {name}\n\n{header}{''.join(rows)}" for name, rows in sections.items())
+    return INTRODUCTION + "".join(tables)
+
+
+if __name__ == "__main__":
+    print(page(), end="")

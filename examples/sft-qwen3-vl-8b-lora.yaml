@@ -1,0 +1,14 @@
+# A published set-up: LoRA on the language model, with tower and projector frozen.
+# For full fine-tuning: train.lora=null compute.strategy=zero3
+# For the mixture of experts, whose experts are not linear layers that LoRA could adapt:
+#   model.path=Qwen/Qwen3-VL-30B-A3B-Instruct compute.strategy=zero3 train.lora.target_modules=[]
+recipe: sft
+name: qwen-8b-lora
+model: {path: Qwen/Qwen3-VL-8B-Instruct, max_pixels: 1204224}
+data: {train: train.jsonl, eval: test.jsonl}
+train:
+  lora:
+    dropout: 0.01
+    init: gaussian
+    target_modules: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]
+compute: {strategy: zero2}
