@@ -1,6 +1,7 @@
 """Holding a run's GPUs, so that runs on one host take turns."""
 
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -48,7 +49,7 @@ def device_environment(hardware: Hardware, only: int | None = None) -> dict[str,
     gpus = hardware.gpus if only is None else hardware.gpus[only : only + 1]
     environment = {
         "CUDA_VISIBLE_DEVICES": ",".join(gpus),
-        "OMP_NUM_THREADS": str(hardware.threads),
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(hardware.threads)),
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     }
     if gpus:  # packs differ in size, which would fragment fixed segments

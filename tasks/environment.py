@@ -28,6 +28,10 @@ def configure() -> None:
     }
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
+    # A cluster's proxy cannot reach this machine's own servers.
+    direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    if "127.0.0.1" not in direct and direct != "*":
+        os.environ.update(dict.fromkeys(("no_proxy", "NO_PROXY"), f"127.0.0.1,{direct}".strip(",")))
     # Users have a `tasks.py` or `flows/` of their own, which no child process may import.
     os.environ["PYTHONSAFEPATH"] = "1"
     # Importing torch and transformers makes millions of objects that all stay. Looking for

@@ -20,15 +20,29 @@ class Pool:
         self._workers: dict[int, Child] = {}
         self._idle: LifoQueue[int] = LifoQueue()
         self._lock = Lock()
-        self.closed = False
+        self.stopped: str | None = None  # why no more shards can be computed
+        self._failed_starts = 0
         for device in reversed(range(run.hardware.count)):
             self._idle.put(device)
 
     def compute(self, request: dict[str, Any], on_rows: Callable[[int], None]) -> dict[str, str]:
         """Have a free worker compute one shard. Returns the rows that failed alone."""
         device = self._idle.get()
+        loaded = False
+
+        def report(count: int) -> None:
+            nonlocal loaded
+            loaded, self._failed_starts = True, 0
+            on_rows(count)
+
         try:
-            return self._ask(self._worker(device), request, on_rows)
+            return self._ask(self._worker(device), request, report)
+        except RunError as error:
+            # A model that does not load would otherwise be tried again for every shard.
+            self._failed_starts += not loaded
+            if self._failed_starts > self._run.recipe.config.precompute.retries:
+                self.stopped = self.stopped or f"the model did not load: {error}"
+            raise
         finally:
             self._idle.put(device)
 
@@ -36,8 +50,8 @@ class Pool:
         """Started when first needed, and again if it has died."""
         run = self._run
         with self._lock:
-            if self.closed:
-                raise RunError("it was interrupted")
+            if self.stopped:
+                raise RunError(self.stopped)
             if device not in self._workers or self._workers[device].process.poll() is not None:
                 self._workers[device] = Child(
                     "tasks.worker",
@@ -72,6 +86,6 @@ class Pool:
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
-            self.closed = True
+            self.stopped = "it was interrupted"
         for worker in self._workers.values():
             worker.kill()

@@ -103,7 +103,12 @@ def _compute(run: Run, step: StepRecord, shards: list[Shard]) -> None:
         work = _ShardWork(run, step, pool, bar, shards)
         futures = [
             runner.submit(
-                _shard.with_options(name=step.name, task_run_name=shard.name, retries=retries),
+                _shard.with_options(
+                    name=step.name,
+                    task_run_name=shard.name,
+                    retries=retries,
+                    retry_condition_fn=lambda *_, **__: not pool.stopped,
+                ),
                 {"work": work, "name": shard.name},
                 wait_for=run.upstream,
             )
@@ -151,8 +156,9 @@ class _ShardWork:
             self.errors[name] = describe(error)
             self._note(shard, "failed", error=self.errors[name])
             self._bar.advance(-sum(reported))
-            if not self._pool.closed:  # else the run is ending, and must not wait for retries
-                raise
+            if not self._pool.stopped:
+                log.warning("%s failed: %s", name, self.errors[name])
+            raise
         else:
             self._note(shard, "completed")
 

@@ -9,12 +9,13 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from http.client import HTTPConnection, HTTPException
 
 from tasks.processes import Child, begin_child
 from vlmcore.config.run import home
-from vlmcore.errors import RunError
+from vlmcore.errors import RunError, describe, redact
 from vlmcore.store.leases import Lease
 
 _START_SECONDS = 300
@@ -24,7 +25,7 @@ _START_SECONDS = 300
 def prefect_server() -> Iterator[Callable[[], None]]:
     """Enter this before importing Prefect. It yields a function that waits for the server."""
     if os.environ.get("PREFECT_API_URL"):
-        yield lambda: None
+        yield _require_own_server
         return
     # Two servers must not create or migrate the database at once.
     starting = Lease(home() / "prefect-start.lock").acquire()
@@ -35,7 +36,7 @@ def prefect_server() -> Iterator[Callable[[], None]]:
         environment = {"PREFECT_UI_ENABLED": "false"}
         server = Child(__name__, [descriptor], log, environment, pass_fds=[descriptor])
 
-    def wait() -> None:
+    def start() -> None:
         with starting:
             deadline = time.monotonic() + _START_SECONDS
             while not _answers(port):
@@ -43,15 +44,25 @@ def prefect_server() -> Iterator[Callable[[], None]]:
                     raise RunError(f"the embedded Prefect server did not start. See {log}")
                 time.sleep(0.1)
 
-    with server, starting:
+    # In a thread, so that the lock is not held while this process downloads a model.
+    with ThreadPoolExecutor(1) as thread, server:
         try:
-            yield wait
+            yield thread.submit(start).result
         finally:
             _flush_clients()
             del os.environ["PREFECT_API_URL"]
             server.process.terminate()
             with suppress(subprocess.TimeoutExpired):
                 server.process.wait(10)
+
+
+def _require_own_server() -> None:
+    from prefect import get_client
+
+    with get_client(sync_client=True) as client:
+        if error := client.api_healthcheck():
+            address = redact(os.environ["PREFECT_API_URL"])
+            raise RunError(f"PREFECT_API_URL is {address}, which gave {describe(error)}")
 
 
 def _flush_clients() -> None:

@@ -7,10 +7,12 @@ from datetime import timedelta
 from pathlib import Path
 
 from tasks.processes import begin_child
+from vlmcore.lifeline import exit_with_owner
 
 
 def main(store_folder: str, run: str, step: str, error_file: str) -> None:
     begin_child()
+    exit_with_owner(os.getppid())  # torchrun, without which the task would free the devices
 
     import torch.distributed as dist
 

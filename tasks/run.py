@@ -26,7 +26,7 @@ from vlmcore.recipes.base import Recipe
 from vlmcore.recipes.registry import RECIPES, open_recipe, recipe_of
 from vlmcore.store.leases import Lease
 from vlmcore.store.root import Store
-from vlmcore.store.runs import RunRecord, Runs, StepRecord
+from vlmcore.store.runs import DONE, RunRecord, Runs, StepRecord
 
 _ENDED = ["COMPLETED", "FAILED", "CRASHED"]
 MAY_CHANGE = ("compute", "precompute")
@@ -53,6 +53,7 @@ class Run:
         self.hardware = find_hardware(self.recipe.config.compute)
         self.upstream: list[Any] = []  # the Prefect tasks that the next step follows
         self.tasks_started = 0
+        self._was_finished = all(step.state in DONE for step in record.steps)
         self._tracker = Tracker(record, self.lock, self.save)
 
     @classmethod
@@ -131,7 +132,8 @@ class Run:
                     self.record.fail(str(failure))
                 else:
                     self.record.conclude(whole=self.only_task is None)
-                self.record.finished = datetime.now(UTC)
+                if not self._was_finished:  # else `NAME@latest` would go back to this run
+                    self.record.finished = datetime.now(UTC)
             try:
                 self.save()
             finally:

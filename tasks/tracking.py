@@ -66,7 +66,7 @@ class Tracker:
         except Exception as error:  # whatever MLflow does, training goes on
             if not self._trouble:
                 log.warning(
-                    "MLflow cannot be reached, and will be tried again: %s", describe(error)
+                    "sending to MLflow failed, and will be tried again: %s", describe(error)
                 )
             self._trouble = describe(error)
             self._runs.clear()  # what it holds is read afresh once it is back
@@ -114,6 +114,8 @@ class Tracker:
         with Lease(home() / "mlflow-start.lock").acquire():
             self._client = self._client or MlflowClient(tracking_uri())
             if found := self._client.get_experiment_by_name(name):
+                if found.lifecycle_stage == "deleted":  # its name stays taken, and takes no runs
+                    self._client.restore_experiment(found.experiment_id)
                 return found.experiment_id
             embedded = tracking_uri() == embedded_tracking_uri()
             artifacts = (home() / "mlflow-artifacts").as_uri() if embedded else None

@@ -1,6 +1,7 @@
 import os
 from functools import cache
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the commands that tests start share two cores
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 

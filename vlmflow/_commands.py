@@ -106,7 +106,7 @@ def _find_model(
     if record and not record.model:
         raise InputError(f"{name} has no finished model. See `vlmflow status {name}`.")
     settings = record.config if record else _bare_settings("sft", name)
-    model = build_config(settings, overrides).model
+    model = build_config(settings, [o for o in overrides if o.startswith("model.")]).model
     if record:
         model = model.model_copy(update={"path": record.model, "revision": None})
     return resolve_model(model, store), record

@@ -76,6 +76,8 @@ def test_a_step_limit_alone_replaces_the_default_epochs(load):
         ("elbo_kto: {keep_desirable: 0, keep_undesirable: 0}", "cannot both be 0"),
         ("compute: {devices: [0, 0]}", "each GPU once"),
         ("compute: {deepspeed: {fp16: {enabled: true}}}", "would change the maths"),
+        ("compute: {deepspeed: {steps_per_print: 1}}", "need strategy: zero2 or zero3"),
+        ("tracking: {tags: {gpus(8): x}}", "not 'gpus"),
         ("name: ../x", "name = '../x'"),
         ("seed: 1\nseed: 2", "line 6: not valid YAML: found duplicate key"),
         ("train:\n\tepochs: 1", "line 6: not valid YAML"),

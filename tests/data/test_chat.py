@@ -35,6 +35,16 @@ def test_markup_is_not_text():
     assert 3 in CHAT.tokenize(CHAT.render([Turn("user", ("a", Markup("[MASK]")))])).ids
 
 
+def test_a_reasoning_template_still_sees_the_think_tags():
+    template = (
+        "{% set pieces = messages[0].content.split('</think>') %}"
+        "<think>{{ pieces[0].split('<think>')[-1].strip() if pieces[1:] }}</think>"
+        "{{ pieces[-1].lstrip() }}"
+    )
+    turns = [Turn("assistant", ("<think>\nwhy\n</think>\n\nanswer",))]
+    assert Chat(CHAT.tokenizer, template).render(turns).text == "<think>why</think>answer"
+
+
 def test_the_plain_template():
     turns = [Turn("system", ("S",)), Turn("user", ("Q",))]
     rendered = Chat(CHAT.tokenizer, PLAIN_TEMPLATE).render(turns, generation_prompt=True)

@@ -103,6 +103,15 @@ def test_a_folder_or_glob_leaves_out_the_held_out_file(tmp_path):
         assert [file.name for file in files["train"]] == ["a.csv", "b.jsonl"]
 
 
+def test_a_folder_of_splits_gives_each_its_own(tmp_path):
+    (tmp_path / "data").mkdir()
+    for name in ("train-00000", "contest", "test-00000", "validation-00000"):
+        (tmp_path / f"data/{name}.parquet").write_text("")
+    files = find_files(Data(train=[str(tmp_path)], eval=[str(tmp_path)]))
+    assert [file.path.stem for file in files["train"]] == ["contest", "train-00000"]
+    assert [file.path.stem for file in files["eval"]] == ["test-00000"]
+
+
 def test_a_broken_line_costs_that_row_alone(tmp_path):
     deep = '{"a":' + "[" * 100_000
     (tmp_path / "rows.jsonl").write_text(f'{{"prompt": "cut\n{deep}\n{LINES}')

@@ -40,7 +40,8 @@ def test_every_text_shape_gives_one_row_type(record):
     [
         chat("<image>Q", images=["a.png"]),
         chat("<image>\nQ", image="a.png"),
-        chat("Q", image=["a.png"]),
+        chat("Q", image=["a.png"], images=[]),
+        chat("Q", image_url="a.png"),
         chat("Q", images='["a.png"]'),
         chat([{"type": "image"}, {"type": "text", "text": "Q"}], images=[{"path": "a.png"}]),
         chat([{"type": "image", "image": "a.png"}, "Q"]),
@@ -60,17 +61,17 @@ def test_images_fill_their_tags_in_order():
     assert parts == [("S",), ("Q", Image("1")), ("A", Image("2"), "B")]
 
 
-def test_a_tag_is_text_where_the_format_or_the_recipe_has_no_images():
+def test_a_tag_is_text_where_the_recipe_has_no_images():
     assert TEXT.parse(chat("an <image> element")).turns[0].text == "an <image> element"
-    assert VISION.parse({"prompt": "<image>", "completion": "A"}).turns[0].text == "<image>"
 
 
 def test_columns_name_a_plain_table():
     shapes = Shapes(Columns(question="Query", answer="label", image="imgname"), images=True)
     row = shapes.parse({"query": "Q", "label": 41, "imgname": "a.png"})
     assert [turn.parts for turn in row.turns] == [(Image("a.png"), "Q"), ("41",)]
-    with pytest.raises(RowError, match=r"no 'imgname' \(data.columns.image\)"):
+    with pytest.raises(RowError, match=r"Set data\.columns\.image: img"):
         shapes.parse({"query": "Q", "label": 41, "img": "a.png"})
+    assert shapes.parse({"query": "Open a.png", "label": 41}).images == []
 
 
 @pytest.mark.parametrize(
@@ -88,6 +89,9 @@ def test_columns_name_a_plain_table():
         ({"messages": [ASSISTANT]}, "no user turn"),
         ({"prompt": " ", "completion": "A"}, "its question is empty"),
         ({"prompt": "Q", "completion": None}, "it has no completion"),
+        ({"question": "<image>Q", "answer": "A", "image": None}, "1 <image> tags and 0 images"),
+        (chat("Q", photo={"bytes": b"..."}), "its 'photo' holds an image"),
+        ({"messages": [USER, ASSISTANT | {"weight": 0}]}, "has a weight"),
         ({"messages": []}, "messages is empty"),
         ({"text": "Q", "other": None}, "keys with a value are: text\\."),
         (["Q", "A"], "a list, not an object"),

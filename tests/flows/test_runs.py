@@ -1,7 +1,9 @@
 """Whole runs through the command, with real Prefect, MLflow, workers and torchrun."""
 
 import json
+import shutil
 import signal
+import socket
 import sqlite3
 import subprocess
 from contextlib import closing
@@ -22,6 +24,7 @@ from tests.support.cli import (
     wait_for,
     write_config,
 )
+from tests.support.models import edit_weights
 from tests.support.runs import carry_out, kto_rows, kto_settings, prepared, write_rows
 from tests.test_precompute import poisoned
 from vlmcore.store.journal import Journal
@@ -145,8 +148,9 @@ def test_a_failed_shard_is_retried_alone_and_the_run_then_finishes(tmp_path, lla
 def test_kills_lose_nothing_and_leave_nothing_running(tmp_path, modernbert, home):
     settings = kto_settings(tmp_path, modernbert)
     settings["train"] |= {"max_steps": 120, "save_every": 10}
+    settings |= {"precompute": {"shard_rows": 4}, "compute": {"devices": 1, "pack_tokens": 256}}
     expected = carry_out(settings)
-    settings = in_default_store(settings, precompute={"shard_rows": 4}, compute={"devices": 1})
+    settings = in_default_store(settings)
     command = [*COMMAND, "run", write_config(tmp_path, settings), "--json"]
 
     def steps_taken():
@@ -200,7 +204,21 @@ def test_the_python_api_goes_on_without_a_failed_row_and_then_reuses(tmp_path, l
     ]
 
 
-def test_bad_rows_exit_2_before_any_worker_starts(tmp_path, llada):
+def test_a_model_that_does_not_load_is_not_tried_for_every_shard(tmp_path, llada):
+    model = shutil.copytree(llada, tmp_path / "model")
+    edit_weights(model, lambda weights: weights.pop("model.transformer.ln_f.weight"))
+    settings = kto_settings(tmp_path, model) | {"precompute": {"shard_rows": 1, "retries": 1}}
+    failed = report("run", write_config(tmp_path, settings), status=1)
+    assert "lacks 1 weights" in failed["error"]
+    assert next(tmp_path.glob("store/runs/*/logs/*")).read_text().count("the shard failed") == 2
+
+
+def test_bad_rows_exit_2_before_any_worker_starts(tmp_path, llada, monkeypatch):
+    with socket.socket() as closed:  # a proxy that refuses all, which loopback must not go through
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{closed.getsockname()[1]}")
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
     config = write_config(
         tmp_path, kto_settings(tmp_path, llada, [{"prompt": "a", "completion": "b"}])
     )

@@ -33,8 +33,8 @@ def test_auto_picks_the_simplest_that_fits(gpus, billions, trained, strategy, ch
 
 
 def test_what_cannot_fit_says_so_and_offload_helps():
-    assert "may not fit" in choose(1, 8).why
-    assert choose(1, 8, offload=True).fits
+    assert "may not fit" in choose(1, 8, offload=False).why
+    assert choose(1, 8).fits and choose(1, 8).compute.offload and not choose(1, 1).compute.offload
 
 
 def test_the_users_own_choices_stand():

@@ -35,6 +35,18 @@ class Tracking(Section):
     tags: dict[str, str] = Field(default_factory=dict)
     """Tags for the MLflow run."""
 
+    @field_validator("tags")
+    @classmethod
+    def _check_tags(cls, tags: dict[str, str]) -> dict[str, str]:
+        for name, value in tags.items():
+            if not re.fullmatch(r"\w[\w.\- ]*(/\w[\w.\- ]*)*", name) or len(name) > 250:
+                raise ValueError(
+                    f"MLflow takes letters, digits, spaces and _-./ only, not {name!r}"
+                )
+            if len(value) > 5000:
+                raise ValueError(f"the value of {name!r} is over 5,000 characters")
+        return tags
+
 
 class StoreSettings(Section):
     path: LocalPath | None = None
@@ -108,8 +120,8 @@ class Compute(Section):
     """Tokens in one forward pass. A longer row gets a pass of its own."""
     activation_checkpointing: bool | Literal["auto"] = "auto"
     """Recomputes activations in the backward pass. `auto` does so when memory needs it."""
-    offload: bool = False
-    """Keeps master weights and optimizer state in host memory."""
+    offload: bool | Literal["auto"] = "auto"
+    """Keeps master weights and optimizer state in host memory. `auto` does so as a last resort."""
     compile: bool = False
     """Compiles the model's MLPs and norms with `torch.compile`."""
     loader_workers: NonNegativeInt | Literal["auto"] = "auto"
@@ -123,12 +135,16 @@ class Compute(Section):
             raise ValueError("devices must list each GPU once, and at least one")
         if owned := sorted(set(self.deepspeed) & _DEEPSPEED_MATHS):
             raise ValueError(f"deepspeed.{owned[0]} would change the maths; use the train section")
+        if self.deepspeed and self.strategy not in ("zero2", "zero3"):
+            raise ValueError("deepspeed settings need strategy: zero2 or zero3")
+        if "stage" in self.deepspeed.get("zero_optimization", ()):
+            raise ValueError("choose the ZeRO stage with compute.strategy")
         return self
 
 
 _DEEPSPEED_MATHS = {
     *("optimizer", "scheduler", "gradient_clipping", "gradient_accumulation_steps"),
-    *("train_batch_size", "train_micro_batch_size_per_gpu", "fp16", "bf16"),
+    *("train_batch_size", "train_micro_batch_size_per_gpu", "fp16", "bf16", "data_types"),
 }
 
 

@@ -23,6 +23,7 @@ PLAIN_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ 'Assistant:\n' }}{% endif %}"
 )
+_THINK_TAG = re.compile("(</?think>)")
 _MARKER = re.compile("\ue000(\\d+)\ue001")
 
 
@@ -72,10 +73,15 @@ class Chat:
                     content.append({"type": "image"})
                     continue
                 text = part.text if isinstance(part, Markup) else part
-                # The outer white space stays in view, for templates that trim it.
-                if core := text.strip():
-                    text = text.replace(core, f"\ue000{len(hidden)}\ue001", 1)
-                    hidden.append((turn_index, part_index, core, isinstance(part, str)))
+                # A reasoning model's template takes an answer apart at these tags.
+                reasons = turn.role == "assistant" and "</think>" in self.template
+                pieces = _THINK_TAG.split(text) if reasons else [text]
+                for index in range(0, len(pieces), 2):
+                    # The outer white space stays in view, for templates that trim it.
+                    if core := pieces[index].strip():
+                        pieces[index] = pieces[index].replace(core, f"\ue000{len(hidden)}\ue001", 1)
+                        hidden.append((turn_index, part_index, core, isinstance(part, str)))
+                text = "".join(pieces)
                 # Some templates put a space after each part, which markup must not bring.
                 pair = turn.parts[max(0, part_index - 1) : part_index + 1]
                 if content and "text" in content[-1] and any(isinstance(p, Markup) for p in pair):
@@ -149,7 +155,7 @@ def _fill(skeleton: str, hidden: list[tuple[int, int, str, bool]]) -> Rendered:
             turn, part, piece, literal = hidden[int(piece)]
             spans.append(Span(turn, part, len(text), len(text) + len(piece), literal))
         text += piece
-    shown = {(span.turn, span.part) for span in spans}
-    if lost := [turn for turn, part, _, _ in hidden if (turn, part) not in shown]:
+    shown = set(map(int, _MARKER.findall(skeleton)))
+    if lost := [turn for index, (turn, *_) in enumerate(hidden) if index not in shown]:
         raise RowError(f"the model's chat template leaves out text of turn {lost[0] + 1}")
     return Rendered(text, tuple(spans))

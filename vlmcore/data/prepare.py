@@ -253,6 +253,8 @@ def _encode_all(encode: _ChunkEncoder, chunks: Iterator[_Chunk]) -> Iterator[_En
         yield encode(chunk)
         if time.monotonic() - started >= SECONDS_BEFORE_WORKERS:
             break
+    else:
+        return
     workers = min(cpu_count(), _MAX_WORKERS)
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(workers, context, _start_worker, (encode, os.getpid())) as pool:

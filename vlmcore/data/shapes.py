@@ -1,6 +1,7 @@
 """Row shapes, told apart by their keys, and how each becomes a `Row`."""
 
 import json
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,9 +24,10 @@ _UNSUPPORTED = {
     **dict.fromkeys(("audio", "audios", "audio_url", "input_audio"), "audio"),
     "tool_calls": "tool calls",
 }
+_IMAGE = re.compile(r"\Adata:image/|\A[^\n]{1,999}\.(jpe?g|png|webp|gif|bmp|tiff?)\s*\Z", re.I)
 _PAIRS = (("prompt", "completion"), ("question", "answer"))
 _NAMED_BY_DEFAULT = {
-    "image": ("images", "image"),
+    "image": ("images", "image", "image_path", "image_url"),
     "system": ("system_prompt", "system"),
     "label": ("label",),
 }
@@ -51,20 +53,21 @@ class Shapes:
             raise RowError(f"it is {_kind(record)}, not an object with keys")
         fields = _fields(record)
         _refuse_unsupported(fields)
-        named = self._named(fields, "image")
         if key := self._conversation_key(fields):
-            turns, has_tags = _turns(_decoded(fields[key]), key), True
+            turns, read = _turns(_decoded(fields[key]), key), (key, key)
         elif pair := self._pair(fields):
             turns = _side(fields, pair[0], "user") + _side(fields, pair[1], "assistant")
-            has_tags = named is not None
+            read = pair
         else:
             raise RowError(self._unknown_shape(fields))
         if (system := self._named(fields, "system")) and turns[0].role != "system":
             turns.insert(0, Turn("system", (_text(system, "the system prompt"),)))
-        turns = _place_images(turns, _image_list(named), has_tags and self.images)
+        turns = _place_images(turns, _image_list(self._named(fields, "image")), self.images)
         row = Row(_from_first_user_turn(turns), fields | {"label": self._named(fields, "label")})
         if row.images and not self.images:
             raise RowError("it has an image, and this recipe takes text only")
+        if self.images and not row.images:
+            self._refuse_stray_image(fields, read)
         if (size := sum(len(turn.text) for turn in row.turns)) > MAX_TEXT_CHARACTERS:
             raise RowError(f"it has {size:,} characters, past the limit of {MAX_TEXT_CHARACTERS:,}")
         return row
@@ -91,10 +94,22 @@ class Shapes:
 
     def _named(self, fields: Fields, column: str) -> Any:
         chosen = getattr(self.columns, column)
-        if chosen and _normal(chosen) not in fields["_keys"]:
+        if chosen and column != "image" and _normal(chosen) not in fields["_keys"]:
             raise RowError(f"it has no {chosen!r} (data.columns.{column}). {_has(fields)}")
         names = [_normal(chosen)] if chosen else _NAMED_BY_DEFAULT[column]
-        return next((fields[name] for name in names if name in fields), None)
+        return next((fields[name] for name in names if fields.get(name, "") not in ("", [])), None)
+
+    def _refuse_stray_image(self, fields: Fields, read: Sequence[str]) -> None:
+        """A row whose image lies under an unknown key must not train as text alone."""
+        known = [_normal(self.columns.image)] if self.columns.image else _NAMED_BY_DEFAULT["image"]
+        if set(known) & set(fields["_keys"]):  # it says itself that it has none
+            return
+        for key, value in fields.items():
+            value = value[0] if isinstance(value, list) and value else value
+            value = value.get("bytes") or value.get("path") if isinstance(value, dict) else value
+            is_image = isinstance(value, bytes) or (isinstance(value, str) and _IMAGE.search(value))
+            if is_image and key not in (*read, "_keys"):
+                raise RowError(f"its {key!r} holds an image. Set data.columns.image: {key}")
 
     def _unknown_shape(self, fields: Fields) -> str:
         chosen = [name for name in (self.columns.question, self.columns.answer) if name]
@@ -183,6 +198,8 @@ def _turns(messages: Any, key: str) -> list[Turn]:
             raise RowError(f"{what} is {_kind(message)}, not an object with role and content")
         fields = _fields(message)
         _refuse_unsupported(fields)
+        if fields.get("weight", 1) != 1:
+            raise RowError(f"{what} has a weight, and vlmflow trains on every assistant turn alike")
         speaker = fields.get("role", fields.get("from"))
         if (role := _ROLES.get(_normal(speaker))) is None:
             raise RowError(f"{what} has the role {speaker!r}, not system, user or assistant")

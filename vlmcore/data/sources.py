@@ -3,6 +3,7 @@
 import glob
 import json
 import os
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,8 @@ from vlmcore.config.fields import DATA_SUFFIXES
 from vlmcore.config.run import Data
 from vlmcore.errors import InputError, describe
 
-_SPLIT_NAMES = {"train": ["train"], "eval": ["test", "validation", "eval"]}
+_SPLIT_NAMES = {"train": ["train"], "eval": ["test", "validation", "valid", "val", "eval", "dev"]}
+_SPLIT_IN_NAME = re.compile(rf"(?<![a-z])(train|{'|'.join(_SPLIT_NAMES['eval'])})(?![a-z])")
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ def _expand(source: str, split: str, held_out: Collection[Path]) -> list[Path]:
         return [path / file["filename"] for file in state["_data_files"]]
     if path.is_dir():
         found = _data_files(list(path.iterdir())) or _data_files(list(path.rglob("*")))
+        found = _own_split(found, path, split)
     elif glob.has_magic(source):
         found = _data_files([Path(match) for match in glob.glob(source, recursive=True)])  # noqa: PTH207
     else:
@@ -69,6 +72,20 @@ def _expand(source: str, split: str, held_out: Collection[Path]) -> list[Path]:
     if found := [file for file in found if file not in held_out]:
         return found
     raise InputError(f"data.{split}: {path} has no data files ({', '.join(DATA_SUFFIXES)})")
+
+
+def _own_split(files: list[Path], folder: Path, split: str) -> list[Path]:
+    """A downloaded data set keeps all its splits in one folder, and names the files for them."""
+    named: dict[str, list[Path]] = {}
+    for file in files:
+        if found := _SPLIT_IN_NAME.search(str(file.relative_to(folder)).lower()):
+            named.setdefault(found[1], []).append(file)
+    if "train" not in named or len(named) == 1:
+        return files
+    if split == "eval":
+        return named[_pick_split(str(folder), split, named)]
+    held_out = {file for name, found in named.items() if name != "train" for file in found}
+    return [file for file in files if file not in held_out]
 
 
 def _data_files(paths: list[Path]) -> list[Path]:

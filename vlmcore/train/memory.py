@@ -1,6 +1,7 @@
 """Estimates what a model needs of a device, to settle the `auto` values of `compute`."""
 
 from dataclasses import dataclass
+from itertools import product
 from typing import Self
 
 from vlmcore.config.run import Compute, Strategy
@@ -66,20 +67,18 @@ class Choice:
 def choose_for_training(
     footprint: Footprint, compute: Compute, hardware: Hardware, longest: int, images: bool
 ) -> Choice:
-    """The first strategy that fits, and activation checkpointing only if none fits without."""
+    """The first strategy that fits, then activation checkpointing, then offload, as needed."""
     kind = "gpu" if hardware.gpus else "cpu"
     if compute.strategy == "single" and hardware.count > 1:
         raise InputError(f"compute.strategy: single is for one device, and this run has {hardware}")
     strategies: list[Strategy] = ["single"] if hardware.count == 1 else ["ddp", "zero2", "zero3"]
     if compute.strategy != "auto":
         strategies = [compute.strategy]
-    fixed = compute.activation_checkpointing
     smallest = _EFFICIENT_PACK[kind] if compute.pack_tokens == "auto" else compute.pack_tokens
-    candidates = [
-        (s, c) for c in ([False, True] if fixed == "auto" else [fixed]) for s in strategies
-    ]
-    for strategy, checkpointing in candidates:
-        state = footprint.state_bytes(strategy, hardware.count, compute.offload) + _HEAD_BYTES
+    offloads = _options(compute.offload if hardware.gpus else compute.offload is True)
+    checkpointings = _options(compute.activation_checkpointing)
+    for offload, checkpointing, strategy in product(offloads, checkpointings, strategies):
+        state = footprint.state_bytes(strategy, hardware.count, offload) + _HEAD_BYTES
         room = int((hardware.memory * _USABLE - state) / footprint.token_bytes(checkpointing))
         if fits := room >= max(longest, smallest):
             break
@@ -89,18 +88,25 @@ def choose_for_training(
     needed = state + max(tokens, longest) * footprint.token_bytes(checkpointing)
     why = f"{strategy} needs about {needed / GIB:.1f} of {hardware.memory / GIB:.1f} GiB a device"
     if not fits:
-        why += ", which may not fit. Try train.lora, compute.offload or more devices"
+        why += ", which may not fit. Try train.lora, or more devices"
+    elif offload and compute.offload == "auto":
+        why += ", with the optimizer offloaded since it would not fit"
     elif lacking := strategies[: strategies.index(strategy)]:
         why += f", and {' and '.join(lacking)} would not fit"
     elif compute.strategy == "auto" and hardware.count > 1:
         why += ", so nothing needs sharding"
     workers = compute.loader_workers
     if workers == "auto":
-        workers = min(8, hardware.threads - 1) if hardware.gpus else 0
+        workers = min(4, hardware.threads - 1) if hardware.gpus else 0
         workers = max(1, workers) if images else min(1, workers)
     settled: dict[str, object] = {"strategy": strategy, "activation_checkpointing": checkpointing}
     settled |= {"pack_tokens": tokens, "loader_workers": workers, "devices": hardware.count}
+    settled["offload"] = offload
     return Choice(compute.model_copy(update=settled), footprint, needed, fits, why)
+
+
+def _options(setting: bool | str) -> list[bool]:
+    return [False, True] if setting == "auto" else [bool(setting)]
 
 
 def precompute_pack_tokens(compute: Compute, on_gpu: bool) -> int:

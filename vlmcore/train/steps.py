@@ -1,5 +1,7 @@
 """Turns a step's rows into one rank's packs, ahead of the step."""
 
+import pickle
+import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -11,6 +13,8 @@ from vlmcore.data.examples import Examples
 from vlmcore.data.packing import pack_for_ranks
 from vlmcore.errors import VlmflowError
 from vlmcore.train.objective import Objective, Piece, Step
+
+_ROOMY_SHARED_MEMORY = 32 * 2**30
 
 
 @dataclass(frozen=True)
@@ -33,15 +37,19 @@ class StepBuilder:
 
     def ahead(self, examples: Examples, plan: Sequence[tuple[int, np.ndarray]]) -> Iterator[Step]:
         """The steps of `plan`, which holds each one's number and rows."""
+        # Tensors leave a worker through /dev/shm, which in a container can be smaller than one
+        # step's pixels. As bytes they take the pipe, which is slower.
+        by_pipe = self.workers > 0 and shutil.disk_usage("/dev/shm").free < _ROOMY_SHARED_MEMORY
         loader = DataLoader(
             _Steps(self, examples, plan),
             batch_size=None,
-            collate_fn=_as_it_is,
+            collate_fn=pickle.dumps if by_pipe else _as_it_is,
             num_workers=self.workers,
+            prefetch_factor=1 if self.workers else None,
             multiprocessing_context="fork" if self.workers else None,
             generator=torch.Generator(),  # it would otherwise draw from dropout's generator
         )
-        for step in loader:
+        for step in map(pickle.loads, loader) if by_pipe else loader:
             if isinstance(step, VlmflowError):
                 raise step
             yield step

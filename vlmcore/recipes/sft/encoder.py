@@ -41,7 +41,7 @@ class SftEncoder:
 
     def encode(self, row: Row, place: Place) -> Example:
         answers = [turn for turn in row.turns if turn.role == "assistant"]
-        if not any(turn.text.strip() for turn in answers):
+        if not answers or not all(turn.text.strip() for turn in answers):
             raise RowError("its answer is empty" if answers else "it has no assistant turn")
         images = self.reader.read_all(row, place)
         tokens, cut = self.processing.encode(row.turns, images).fitted(self.max_length)
