@@ -15,6 +15,7 @@ from vlmcore.config.train import Part
 from vlmcore.errors import InputError, describe
 from vlmcore.models.overlays import apply_overlay, merge_lora
 from vlmcore.models.source import PROCESSOR_FILES, Source, files_in
+from vlmcore.models.tokens import add_rows
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Model(nn.Module):
         super().__init__()
         self.network = network
         self.in_lockstep = False  # whether other ranks expect every module to be called
+        self.tuned_tokens: list[int] = []  # their rows train under LoRA too
         # Sharded or offloaded weights do not tell where the forward pass runs.
         self._anchor: torch.Tensor
         self.register_buffer("_anchor", torch.empty(0), persistent=False)
@@ -99,9 +101,15 @@ class Model(nn.Module):
     def read_with_overlays(cls, source: Source, dtype: str, merge: bool = True) -> Any:
         """Without `merge` the last adapter stays apart, exactly as it was trained."""
         network = cls.read_network(source, dtype)
-        for overlay in source.overlays:
-            merge_lora(network)
-            apply_overlay(network, overlay)
+
+        def lay(overlays: list[Path]) -> None:
+            for overlay in overlays:
+                merge_lora(network)
+                apply_overlay(network, overlay)
+
+        lay(source.overlays[: source.overlays_before_tokens])
+        add_rows(network, source.added_tokens)
+        lay(source.overlays[source.overlays_before_tokens :])
         if merge:
             merge_lora(network)
         return network

@@ -18,5 +18,8 @@ class ChunkedHead(nn.Linear):
     def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Any:
         """Logits, or for `targets` their log-probabilities and whether each is the likeliest."""
         if targets is None:
-            return super().forward(hidden)
-        return target_log_probs(hidden, self.weight, self.bias, targets)
+            return nn.functional.linear(hidden, self._table(), self.bias)
+        return target_log_probs(hidden, self._table(), self.bias, targets)
+
+    def _table(self) -> Tensor:
+        return self.weight

@@ -14,10 +14,12 @@ from torch import Tensor
 
 from vlmcore.errors import InputError
 from vlmcore.models.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
+from vlmcore.models.tokens import TOKEN_ROWS
 from vlmcore.store.checkpoints import Checkpoint
 from vlmcore.store.files import MANIFEST, check
 
 _PEFT_PREFIX = "base_model.model."
+_PEFT_TOKEN_ROWS = "token_adapter.trainable_tokens_delta"
 
 
 def own_name(name: str) -> str:
@@ -39,7 +41,10 @@ def merge_lora(network: Any) -> None:
 
 def apply_overlay(network: Any, folder: Path) -> None:
     lora, tensors = _read_overlay(folder)
+    token_ids = None
     if lora:
+        # Trained rows replace the table's own, so they need no wrapper.
+        token_ids, lora.trainable_token_indices = lora.trainable_token_indices, None
         try:
             inject_lora(network, lora)
         except ValueError as error:
@@ -47,6 +52,10 @@ def apply_overlay(network: Any, folder: Path) -> None:
     parameters = {own_name(n): p for n, p in network.named_parameters(remove_duplicate=False)}
     unfilled = {name for name in parameters if ".lora_" in name}
     for name, tensor in tensors:
+        module, _, last = name.replace(_PEFT_TOKEN_ROWS, TOKEN_ROWS).rpartition(".")
+        if token_ids and last == TOKEN_ROWS and f"{module}.weight" in parameters:
+            name = f"{module}.weight"
+            tensor = _with_rows(parameters[name], tensor, module, token_ids, folder)
         if name not in parameters or parameters[name].shape != tensor.shape:
             raise InputError(f"{folder} holds {name}, which matches no weight of the model")
         with torch.no_grad():
@@ -54,6 +63,15 @@ def apply_overlay(network: Any, folder: Path) -> None:
         unfilled.discard(name)
     if unfilled:
         raise InputError(f"{folder} lacks {len(unfilled)} adapter weights, such as {min(unfilled)}")
+
+
+def _with_rows(table: Tensor, rows: Tensor, module: str, ids: Any, folder: Path) -> Tensor:
+    """PEFT gives `ids` as one list, or as a list for each ending of a module's name."""
+    if isinstance(ids, dict):
+        ids = next((own for ending, own in ids.items() if module.endswith(ending)), [])
+    if rows.shape != (len(ids), table.shape[1]) or max(ids) >= len(table):
+        raise InputError(f"{folder} holds token rows for {module} that do not fit the model")
+    return table.detach().index_copy(0, torch.tensor(ids), rows.to(table.dtype))
 
 
 def write_adapter(checkpoint: Checkpoint, base: Source, folder: Path) -> None:
@@ -70,6 +88,8 @@ def write_adapter(checkpoint: Checkpoint, base: Source, folder: Path) -> None:
 
     def peft_name(name: str) -> str:
         module, _, last = name.rpartition(".")
+        if last == TOKEN_ROWS:
+            return f"{_PEFT_PREFIX}{module}.{_PEFT_TOKEN_ROWS}"
         return _PEFT_PREFIX + (f"{module}.base_layer.{last}" if module in adapted else name)
 
     renamed = {peft_name(name): tensor for name, tensor in tensors.items()}

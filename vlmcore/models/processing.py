@@ -17,6 +17,7 @@ from vlmcore.data.conversation import Conversation, ConversationFormat
 from vlmcore.data.images import ImageReader, StoredImage, load
 from vlmcore.data.rows import Turn
 from vlmcore.errors import InputError
+from vlmcore.models.source import AddedToken
 
 Pixels = dict[str, Tensor]
 """The arguments of the stock model's `get_image_features`."""
@@ -55,6 +56,21 @@ class Processing(ABC):
         """Call this after adding tokens to `tokenizer`."""
         chat = Chat(self.tokenizer, self.processor.chat_template, True, [self.image_id])
         self.format = ConversationFormat(chat, self.image_id, self.image_markup)
+
+    def add_tokens(self, texts: Sequence[str]) -> list[AddedToken]:
+        """Make each text one control token. Returns those that the tokenizer lacked."""
+        tokenizer, known = self.tokenizer, self.tokenizer.get_added_vocab()
+        lacking = {
+            text: tokenizer.encode(text, add_special_tokens=False)
+            for text in texts
+            if text not in known
+        }
+        tokenizer.add_tokens(list(texts), special_tokens=True)
+        self.reload_tokenizer()
+        return [
+            AddedToken(text=text, id=tokenizer.convert_tokens_to_ids(text), spelling=spelling)
+            for text, spelling in lacking.items()
+        ]
 
     def apply(self, settings: Mapping[str, Any]) -> None:  # noqa: B027
         """Put the image settings into the processor itself, so that an export keeps them."""

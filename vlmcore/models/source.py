@@ -25,6 +25,14 @@ _TORCH_WEIGHTS = ("pytorch_model*.bin",)
 _HUB_FILES = (*PROCESSOR_FILES, "*config.json", "*.index.json")
 
 
+class AddedToken(BaseModel):
+    """A token that a recipe adds. Its rows start as the mean of those that spelled it before."""
+
+    text: str
+    id: int
+    spelling: list[int]
+
+
 class Source(BaseModel):
     """A stock model's folder, and the adapters or checkpoints that lie over it, in order."""
 
@@ -33,6 +41,8 @@ class Source(BaseModel):
     revision: str | None = None
     trust_remote_code: bool = False
     image_settings: dict[str, Any] = {}  # changes to the image processor
+    added_tokens: list[AddedToken] = []
+    overlays_before_tokens: int = 0  # how many were made before those tokens were added
     processing: str = ""  # fingerprint of the config, tokenizer, template and image processor
     weights: str = ""  # fingerprint of the weights, with the overlays'
 
@@ -64,11 +74,18 @@ class Source(BaseModel):
         ]
         weights = [contents(_weight_files(folder)) for folder in (self.folder, *self.overlays)]
         weights += [contents(files_in(folder, (ADAPTER_CONFIG,))) for folder in self.overlays]
+        added = [token.model_dump() for token in self.added_tokens]
         found = {
-            "processing": digest([contents(processing), self.image_settings]),
+            "processing": digest([contents(processing), self.image_settings, *added]),
             "weights": digest(weights),
         }
         return self.model_copy(update=found)
+
+    def with_tokens(self, tokens: list[AddedToken], store: Store) -> Self:
+        if not tokens:
+            return self
+        update = {"added_tokens": tokens, "overlays_before_tokens": len(self.overlays)}
+        return self.model_copy(update=update).fingerprinted(store)
 
     def require_unchanged(self, store: Store, since: str) -> None:
         if not self.folder.exists() or self.fingerprinted(store) != self:

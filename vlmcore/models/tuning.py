@@ -11,6 +11,7 @@ from vlmcore.config.train import Lora, Train
 from vlmcore.errors import InputError
 from vlmcore.models.base import Model
 from vlmcore.models.overlays import inject_lora, own_name
+from vlmcore.models.tokens import train_rows
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ def tune(model: Model, settings: Train, seed: int) -> Tuning:
             parameter.requires_grad_(False)
         elif not (lora and part == "language_model"):  # there, PEFT has chosen
             parameter.requires_grad_(True)
+    if lora and model.tuned_tokens:
+        lora["trainable_token_indices"] = train_rows(model.network, model.tuned_tokens)
     return Tuning(lora, _whole_modules(model) if lora else [])
 
 

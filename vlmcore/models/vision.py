@@ -73,6 +73,8 @@ class VisionModel(Model):
             ) from error
         if not hasattr(processor, "image_processor"):
             raise InputError(f"{source.processor_folder} has no preprocessor_config.json")
+        if added := [token.text for token in source.added_tokens]:
+            processor.tokenizer.add_tokens(added, special_tokens=True)
         return cls.processing_class(processor, config, source.image_settings)
 
     @classmethod

@@ -1,0 +1,62 @@
+"""The rows of added tokens, in the embedding table and in the head."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vlmcore.models.head import ChunkedHead
+from vlmcore.models.source import AddedToken
+
+TOKEN_ROWS = "token_rows"
+
+
+@torch.no_grad()
+def add_rows(network: Any, tokens: Sequence[AddedToken]) -> None:
+    """The tables grow only if they lack room. Spare rows are untrained, so they are set too."""
+    if not tokens:
+        return
+    needed = 1 + max(token.id for token in tokens)
+    if needed > len(network.get_input_embeddings().weight):
+        network.resize_token_embeddings(needed, mean_resizing=False)
+    for module in (network.get_input_embeddings(), network.get_output_embeddings()):
+        for token in tokens:
+            module.weight[token.id] = module.weight[token.spelling].float().mean(0)
+
+
+def train_rows(network: Any, ids: list[int]) -> dict[str, list[int]]:
+    """Let these rows of the frozen tables train. Returns PEFT's `trainable_token_indices`."""
+    embedding = _Embedding(network.get_input_embeddings())
+    head = _Head(network.get_output_embeddings())
+    for module in (embedding, head):
+        module.register_buffer("token_ids", torch.tensor(ids), persistent=False)
+        module.token_rows = nn.Parameter(module.weight[ids].detach())
+    if head.weight is embedding.weight:
+        head.token_rows = embedding.token_rows
+    network.set_input_embeddings(embedding)
+    network.set_output_embeddings(head)
+    names = (name.rpartition(".") for name, _ in network.named_parameters())
+    return {module: ids for module, _, last in names if last == TOKEN_ROWS}
+
+
+class _Embedding(nn.Embedding):
+    token_ids: Tensor
+    token_rows: nn.Parameter
+
+    def __init__(self, stock: nn.Embedding) -> None:
+        super().__init__(*stock.weight.shape, padding_idx=stock.padding_idx, device="meta")
+        self.weight = stock.weight
+
+    def forward(self, ids: Tensor) -> Tensor:
+        matches = ids[..., None] == self.token_ids
+        own = matches.to(self.token_rows.dtype) @ self.token_rows
+        return torch.where(matches.any(-1, keepdim=True), own, super().forward(ids))
+
+
+class _Head(ChunkedHead):
+    token_ids: Tensor
+    token_rows: nn.Parameter
+
+    def _table(self) -> Tensor:
+        return self.weight.index_copy(0, self.token_ids, self.token_rows)
