@@ -1,20 +1,35 @@
-"""A key-value cache for rows of different lengths: one packed prefill, then a token a row."""
+"""A key-value cache for rows of different lengths.
+
+A pack fills it at once (`prefill`) or piece by piece (`spans`). It then grows by a token a row.
+"""
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from vlmcore.kernels.attention import Attention, Call
+from vlmcore.kernels.attention import Attention, Call, attend
+from vlmcore.kernels.visibility import Rule, attend_within, visible
+
+
+class Span(NamedTuple):
+    """Consecutive tokens of one row, counted from the row's start."""
+
+    row: int
+    start: int
+    end: int
 
 
 class Cache:
     def __init__(self, lengths: Sequence[int], new_tokens: int, device: torch.device) -> None:
-        self.lengths = torch.tensor(lengths, device=device)  # [rows], filled so far
+        self.lengths = torch.tensor(lengths, device=device)  # [rows], with the tokens added since
+        self.capacity = max(lengths) + new_tokens
         self._longest = max(lengths)
-        self._capacity = max(lengths) + new_tokens
+        self._offsets = [0, *accumulate(lengths)]
         self._rows = torch.arange(len(lengths), device=device)
         self._layers: dict[int | None, tuple[Tensor, Tensor]] = {}  # [rows, kv_heads, slots, size]
 
@@ -23,30 +38,79 @@ class Cache:
         rows, slots = (self._slots(self._longest) < self.lengths[:, None]).nonzero().T
 
         def fill(query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
-            shape = len(self._rows), key.shape[1], self._capacity, key.shape[2]
-            self._layers[call.layer] = key.new_zeros(shape), value.new_zeros(shape)
             self._write(call, rows, slots, key, value)
             return attention(query, key, value, call)
 
         return fill
 
-    def step(self) -> Attention:
-        """Attention for a pack that holds the next token of each row."""
+    def spans(self, spans: Sequence[Span], rule: Rule | None, write: bool = True) -> Attention:
+        """Attention for a pack of these spans, in the rows' order. What precedes each is cached.
+
+        Without `write` the cache stays as it is, so a backward pass may run the layers again.
+        """
+        if write and all(span.end - span.start == 1 for span in spans):
+            places = [(span.row, span.start, self._offsets[span.row]) for span in spans]
+            rows, slots, offsets = torch.tensor(places).to(self._rows.device, non_blocking=True).T
+            queries = (offsets + slots)[:, None]
+            keys = offsets[:, None] + self._slots(max(span.end for span in spans))
+            allowed = visible(rule, queries, torch.minimum(keys, queries)) & (keys <= queries)
+            return partial(self._attend, rows, slots, allowed)
+        masks = []
+        for row, start, end in spans:
+            indexes = self._offsets[row] + self._slots(end)
+            masks.append(visible(rule, indexes[start:, None], indexes[None]))
+
+        def attention(query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
+            keys, values = self._layer(call, key)
+            pieces = (
+                x.split([end - start for _, start, end in spans]) for x in (query, key, value)
+            )
+            outputs = []
+            for (row, start, end), mask, q, k, v in zip(spans, masks, *pieces, strict=True):
+                own_keys, own_values = keys[row].transpose(0, 1), values[row].transpose(0, 1)
+                if write:
+                    own_keys[start:end], own_values[start:end] = k, v
+                if start == 0 and rule is None and call.reach is None:
+                    outputs.append(attend(q, k, v, call, causal=True))
+                else:
+                    k, v = torch.cat([own_keys[:start], k]), torch.cat([own_values[:start], v])
+                    outputs.append(attend_within(q, k, v, call, mask))
+            return torch.cat(outputs)
+
+        return attention
+
+    def step(self, hidden: Tensor | None = None) -> Attention:
+        """Attention for a pack that holds the next token of each row.
+
+        `hidden` [rows, capacity] marks the earlier tokens that it may not see.
+        """
         slots = self.lengths
         self.lengths, self._longest = slots + 1, self._longest + 1
-        return partial(self._attend, slots, slots[:, None] - self._slots(self._longest))
+        allowed = self._slots(self._longest) <= slots[:, None]
+        if hidden is not None:
+            allowed &= ~hidden[:, : self._longest]
+        return partial(self._attend, self._rows, slots, allowed)
 
     def _attend(
-        self, slots: Tensor, age: Tensor, query: Tensor, key: Tensor, value: Tensor, call: Call
+        self,
+        rows: Tensor,
+        slots: Tensor,
+        allowed: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        call: Call,
     ) -> Tensor:
-        keys, values = self._write(call, self._rows, slots, key, value)
-        visible = age >= 0 if call.reach is None else (age >= 0) & (age <= call.reach)
+        keys, values = self._write(call, rows, slots, key, value)
+        which, width = slice(None) if len(rows) == len(keys) else rows, allowed.shape[1]
+        if call.reach is not None:
+            allowed = allowed & (slots[:, None] - self._slots(width) <= call.reach)
         # The query heads that share a key head stand in for query positions, so nothing is copied.
         output = scaled_dot_product_attention(
             query.unflatten(1, (key.shape[1], -1)),
-            keys[:, :, : age.shape[1]],
-            values[:, :, : age.shape[1]],
-            attn_mask=visible[:, None, None],
+            keys[which, :, :width],
+            values[which, :, :width],
+            attn_mask=allowed[:, None, None],
             scale=call.scale,
         )
         return output.flatten(1, 2)
@@ -54,9 +118,15 @@ class Cache:
     def _write(
         self, call: Call, rows: Tensor, slots: Tensor, key: Tensor, value: Tensor
     ) -> tuple[Tensor, Tensor]:
-        keys, values = self._layers[call.layer]
+        keys, values = self._layer(call, key)
         keys[rows, :, slots], values[rows, :, slots] = key, value
         return keys, values
+
+    def _layer(self, call: Call, key: Tensor) -> tuple[Tensor, Tensor]:
+        if call.layer not in self._layers:
+            shape = len(self._rows), key.shape[1], self.capacity, key.shape[2]
+            self._layers[call.layer] = key.new_zeros(shape), key.new_zeros(shape)
+        return self._layers[call.layer]
 
     def _slots(self, count: int) -> Tensor:
         return torch.arange(count, device=self._rows.device)

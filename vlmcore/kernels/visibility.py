@@ -11,21 +11,31 @@ Rule = Callable[[Tensor, Tensor], Tensor]
 """Pack indexes of queries [q, 1] and keys [1, k] -> whether each query may see each key [q, k]."""
 
 
+def visible(rule: Rule | None, queries: Tensor, keys: Tensor) -> Tensor:
+    """Causal attention under `rule`, in which a token always sees itself."""
+    if rule is None:
+        return keys <= queries
+    return (rule(queries, keys) & (keys < queries)) | (keys == queries)
+
+
+def attend_within(query: Tensor, key: Tensor, value: Tensor, call: Call, mask: Tensor) -> Tensor:
+    """Attention for one row's last tokens. `mask` is [queries, keys]."""
+    if call.reach is not None:
+        mask = mask.triu(len(key) - len(query) - call.reach)
+    if query.is_cuda:  # the memory-efficient kernel takes a mask, but no shared heads
+        groups = query.shape[1] // key.shape[1]
+        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+    return attend(query, key, value, call, mask)
+
+
 class Restricted:
-    """A token always sees itself. Flash attention takes no mask, so each row gets its own."""
+    """Flash attention takes no mask, so each row gets its own."""
 
     def __init__(self, lengths: Sequence[int], rule: Rule, device: torch.device) -> None:
         self._lengths = list(lengths)
-        self._masks = []
-        for indexes in torch.arange(sum(lengths), device=device).split(self._lengths):
-            queries, keys = indexes[:, None], indexes[None]
-            self._masks.append((rule(queries, keys) & (keys < queries)) | (keys == queries))
+        rows = torch.arange(sum(lengths), device=device).split(self._lengths)
+        self._masks = [visible(rule, indexes[:, None], indexes[None]) for indexes in rows]
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
         rows = zip(*(x.split(self._lengths) for x in (query, key, value)), self._masks, strict=True)
-        return torch.cat(
-            [
-                attend(q, k, v, call, mask if call.reach is None else mask.triu(-call.reach))
-                for q, k, v, mask in rows
-            ]
-        )
+        return torch.cat([attend_within(q, k, v, call, mask) for q, k, v, mask in rows])
