@@ -8,6 +8,7 @@ from prefect import task
 from prefect.cache_policies import NO_CACHE
 
 from tasks.devices import device_environment, holding, holding_devices
+from tasks.evaluate import record_results
 from tasks.processes import Child
 from tasks.progress import Bar, progress
 from tasks.run import Run
@@ -35,7 +36,7 @@ def _train(run: Run, name: str) -> bool:
     step.keys = {"model": job.entry.key, "rows": job.entry.description["rows"]}
     lease = run.store.lease(f"training/{job.entry.key}")
     with holding(lease, run, step, "another run that is training the same model"):
-        step.curves = str(job.curves.path)
+        step.curves = None if job.given else str(job.curves.path)
         if reused := job.is_finished():
             log.info("%s: this model is stored", name)
         else:
@@ -43,6 +44,8 @@ def _train(run: Run, name: str) -> bool:
                 _launch(run, step, job)
     if points := [entry["train"] for entry in job.curves.read() if "train" in entry]:
         step.first, step.last = points[0], points[-1]
+    if results := run.recipe.stage_results(name):
+        record_results(run, step, results)
     step.output = run.record.model = str(job.model_folder)
     return reused
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
 
 from vlmcore.config.run import Config
 from vlmcore.config.train import Train
@@ -88,6 +88,14 @@ class Recipe(ABC, Generic[ConfigT]):
 
     def doubt(self, first_step: dict[str, float]) -> str | None:
         """A warning, if the first step's metrics show that the run is not what was meant."""
+        return None
+
+    def stage_results(self, step: str) -> Evaluation | None:
+        """What a finished `train` step shows besides its curves."""
+        return None
+
+    def foreseen(self) -> Self | None:
+        """This recipe with stand-ins for the models still to be trained, to size later steps."""
         return None
 
     def check_model(self) -> None:

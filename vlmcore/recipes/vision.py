@@ -8,6 +8,7 @@ import torch
 
 from vlmcore.config.vision import VisionConfig
 from vlmcore.data.examples import Example
+from vlmcore.data.images import StoredImage
 from vlmcore.data.prepare import Place
 from vlmcore.data.rows import Image, Part, Row, Turn
 from vlmcore.data.sources import DataFile
@@ -58,6 +59,10 @@ class VisionRecipe(Recipe[VisionConfigT]):
             raise InputError(f"--image: {missing[0]} is not a file")
         parts: list[Part] = [Image(str(path.absolute())) for path in request.images]
         row, place = Row((Turn("user", (*parts, request.prompt)),)), Place(DataFile(Path(), ""), 1)
-        images = self.processing.image_reader(self.config.data).read_all(row, place)
+        images = self.resized(self.processing.image_reader(self.config.data).read_all(row, place))
         prompt = self.processing.encode(row.turns, images, generation_prompt=True)
         return self.processing.pack([prompt.ids.tolist()], images)
+
+    def resized(self, images: list[StoredImage]) -> list[StoredImage]:
+        """A request's images, at the sizes that the recipe trains on."""
+        return images

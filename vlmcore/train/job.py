@@ -42,6 +42,7 @@ class TrainJob:
     objective: Objective
     examples: Examples  # in canonical order
     held_out: Examples | None
+    given: Source | None = None  # a finished model that stands for this stage
 
     @cached_property
     def entry(self) -> Entry:
@@ -55,6 +56,9 @@ class TrainJob:
             **flatten(self.settings.maths(), "train."),
             **self.objective.settings,
         }
+        if self.given:
+            description = {key: description[key] for key in ("name", "version", "rows")}
+            description["given"] = self.given.fingerprints
         return self.store.entry("models", description)
 
     @property
@@ -67,6 +71,8 @@ class TrainJob:
 
     @property
     def model_folder(self) -> Path:
+        if self.given:
+            return [self.given.folder, *self.given.overlays][-1]
         return self.entry.folder / "model"
 
     @property
@@ -74,6 +80,8 @@ class TrainJob:
         return Journal(self.entry.folder / "metrics.jsonl")
 
     def is_finished(self) -> bool:
+        if self.given:
+            return True
         if not self.model_folder.exists():
             return False
         try:
@@ -88,6 +96,8 @@ class TrainJob:
         return True
 
     def trained(self) -> Source:
+        if self.given:
+            return self.given
         if not self.is_finished():
             raise NotYetError(f"{self.name} has not finished")
         trust = self.source.trust_remote_code

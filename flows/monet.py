@@ -1,0 +1,27 @@
+"""Monet: three stages, with the states of each one's frozen model as the next one's teacher."""
+
+from prefect import flow
+
+from tasks.evaluate import evaluate
+from tasks.precompute import precompute
+from tasks.prepare import prepare
+from tasks.run import Run
+from tasks.train import train
+from vlmcore.config.monet import MonetConfig
+
+
+def graph(run: Run) -> None:
+    prepare(run)
+    train(run, "stage1")
+    precompute(run, "teacher_reps")
+    train(run, "stage2")
+    precompute(run, "teacher_latents")
+    train(run, "stage3")
+    evaluate(run)
+
+
+@flow(name="monet", persist_result=False)
+def start(config: MonetConfig, until: str | None = None) -> str:
+    with Run.start(config, until) as run:
+        graph(run)
+    return run.record.run

@@ -1,0 +1,187 @@
+"""Settings of the `monet` recipe."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    create_model,
+    model_validator,
+)
+
+from vlmcore.config.fields import PathOrHubName, Section
+from vlmcore.config.sft import Match
+from vlmcore.config.train import Lora, Train
+from vlmcore.config.vision import VisionConfig
+
+EPOCHS = {"stage1": 4, "stage2": 2, "stage3": 2}
+_EMPHASIS = {"stage1": 2.0, "stage2": 4.0, "stage3": 4.0}
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Budget = tuple[PositiveInt, PositiveInt]
+
+
+class MonetTrain(Train):
+    global_batch: PositiveInt = 128
+    schedule: Literal["constant", "linear", "cosine"] = "linear"
+    epochs: PositiveFloat | None = None
+    """Passes over the rows in each stage. By default 4, 2 and 2, or as `max_steps` needs."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        """Only a stage's settings are complete, so `MonetConfig` checks those."""
+        return self
+
+
+def _optional_train_keys() -> Any:
+    fields: dict[str, Any] = {}
+    for name, field in Train.model_fields.items():
+        kind: Any = (
+            Annotated[field.annotation, *field.metadata] if field.metadata else field.annotation
+        )  # type: ignore[name-defined]
+        fields[name] = (kind | None, Field(None, description=f"Replaces `train.{name}`."))
+    return create_model("TrainOverrides", __base__=Section, **fields)
+
+
+_TrainOverrides: Any = _optional_train_keys()
+
+
+class Stage(_TrainOverrides):
+    lora: Lora | Literal[False] | None = None
+    """Replaces all of `train.lora`. `false` trains this stage in full."""
+    emphasis: PositiveFloat | None = None
+    """The weight of an observation's tokens. By default 2 in stage 1, and 4 in the others."""
+    model: PathOrHubName | None = None
+    """A finished model that stands for this stage, which is then not trained."""
+
+
+class ImageMask(Section):
+    schedule: Literal["uniform", "linear", "cosine"] = "uniform"
+    """`uniform` draws each row's share. The others move it from `start` to `end`."""
+    max: Share = 0.7
+    """The largest share that `uniform` draws."""
+    start: Share = 0.7
+    """The curriculum's share at the first step."""
+    end: Share = 0.0
+    """The curriculum's share at the last step."""
+
+
+class LastStage(Stage):
+    image_mask: ImageMask | None = None
+    """Hides a share of the question images' tokens from the answer's text."""
+
+
+class ImageTokens(Section):
+    stage1: Budget = (2000, 1280)
+    """The budget of a row and of one image, in stage 1."""
+    teacher_reps: Budget = (2000, 1280)
+    """The same for stage 2's teacher."""
+    stage2: Budget = (1500, 1280)
+    """The same for stage 2."""
+    teacher_latents: Budget = (1000, 500)
+    """The same for stage 3's teacher."""
+    stage3: Budget = (2000, 2000)
+    """The same for stage 3, evaluation and generation."""
+
+
+class Monet(Section):
+    latent_size: PositiveInt = 8
+    """The vectors in one latent block."""
+    teacher: Literal["stored", "online"] = "stored"
+    """`online` stores no teacher states: each rank holds the frozen teacher instead."""
+    alignment_weight: NonNegativeFloat = 2.0
+    """The weight of alignment beside cross-entropy, in stages 2 and 3."""
+    latent_weight: NonNegativeFloat = 2.0
+    """Multiplies stage 2's alignment. With 0, stage 2 takes stage 3's gradient instead."""
+    layers: Literal["all", "last"] | Annotated[list[NonNegativeInt], Field(min_length=1)] = "all"
+    """The hidden states that are aligned. In a list, 0 is the embedding output."""
+    align_at: Literal["observations", "latent_end", "latents"] | None = None
+    """The positions that stage 2 aligns. By default `observations`, where rows must have one."""
+    cosine_axis: Literal["hidden", "positions"] = "hidden"
+    """The axis of the cosine. The published code takes it over `positions`."""
+    only_predict_observations: bool = False
+    """Only an observation's tokens are targets."""
+    allow_no_observation: bool = False
+    """Keeps rows without an observation. It implies `align_at: latents` and no emphasis."""
+    helper_images_visible: bool = False
+    """Stage 2: all later tokens see a helper image, and not only its own latents."""
+    hide_latents: bool = False
+    """Stages 2 and 3, and generation: nothing after a block sees its latents."""
+    hide_question_images: bool = False
+    """Stage 2: only they themselves and the latents see the question images."""
+    latents_see: Literal["all", "own_image"] = "all"
+    """Stage 2: with `own_image`, latents see only their helper image and their block's latents."""
+    observations_see: Literal["all", "no_question_images", "question_text_and_latents"] = "all"
+    """Stage 2: what an observation sees, besides itself."""
+    image_tokens: ImageTokens = Field(default_factory=ImageTokens)
+    image_budget: Literal["shared", "clear_question"] = "shared"
+    """`clear_question`: before stage 3, the question gets 1,280 tokens and the helpers 800."""
+    token_side: PositiveInt | None = None
+    """The pixels a side that budgets count as one token. By default, the model's own."""
+    match: Match = "boxed"
+    """How an answer is judged: by its text, its `\\boxed{}` content, or as a number within 5%."""
+    max_new_tokens: PositiveInt = 512
+    """The longest generated answer, its latents included."""
+    stage1: Stage = Field(default_factory=Stage)
+    stage2: Stage = Field(default_factory=Stage)
+    stage3: LastStage = Field(default_factory=LastStage)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.allow_no_observation:
+            clashes = {
+                f"align_at: {self.align_at}": self.align_at not in (None, "latents"),
+                "only_predict_observations": self.only_predict_observations,
+                **{f"{s}.emphasis": self.stage(s).emphasis not in (None, 1) for s in EPOCHS},
+            }
+            for setting in (name for name, clash in clashes.items() if clash):
+                raise ValueError(f"allow_no_observation rules out {setting}")
+        return self
+
+    @property
+    def aligned(self) -> str:
+        return self.align_at or ("latents" if self.allow_no_observation else "observations")
+
+    def stage(self, name: str) -> Stage:
+        return getattr(self, name)
+
+    def emphasis(self, stage: str) -> float:
+        return self.stage(stage).emphasis or (
+            1.0 if self.allow_no_observation else _EMPHASIS[stage]
+        )
+
+
+class MonetConfig(VisionConfig):
+    """Monet's three supervised stages, which teach a model to reason in latent visual space."""
+
+    recipe: Literal["monet"] = "monet"
+    train: MonetTrain = Field(default_factory=MonetTrain)
+    monet: Monet = Field(default_factory=Monet)
+
+    @model_validator(mode="after")
+    def _check_stages(self) -> Self:
+        for stage in EPOCHS:
+            try:
+                settings = self.stage_settings(stage)
+            except ValidationError as error:
+                problem = error.errors()[0]["msg"].removeprefix("Value error, ")
+                raise ValueError(f"train, with monet.{stage}: {problem}") from None
+            if settings.eval_every and not self.data.eval:
+                raise ValueError(f"monet.{stage}.eval_every needs held-out rows in data.eval")
+        return self
+
+    def stage_settings(self, stage: str) -> Train:
+        """`train`, with the keys that the stage replaces."""
+        own = self.monet.stage(stage).model_dump(include=set(Train.model_fields), exclude_none=True)
+        settings = self.train.model_dump() | (
+            {"warmup_steps": None} if "warmup_ratio" in own else {}
+        )
+        settings |= own
+        settings["lora"] = settings["lora"] or None
+        if settings["epochs"] is None and settings["max_steps"] is None:
+            settings["epochs"] = EPOCHS[stage]
+        return Train.model_validate(settings)

@@ -1,0 +1,1 @@
+"""Monet: reasoning in latent visual space (arXiv 2511.21395)."""
