@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from vlmcore.kernels.attention import Attention, Call, attend
-from vlmcore.kernels.visibility import Rule, attend_within, visible
+from vlmcore.kernels.visibility import ANY_SHAPE, Rule, attend_within, visible
 
 
 class Span(NamedTuple):
@@ -71,7 +72,8 @@ class Cache:
                 if write:
                     own_keys[start:end], own_values[start:end] = k, v
                 if start == 0 and rule is None and call.reach is None:
-                    outputs.append(attend(q, k, v, call, causal=True))
+                    with sdpa_kernel(ANY_SHAPE):
+                        outputs.append(attend(q, k, v, call, causal=True))
                 else:
                     k, v = torch.cat([own_keys[:start], k]), torch.cat([own_values[:start], v])
                     outputs.append(attend_within(q, k, v, call, mask))
@@ -106,13 +108,14 @@ class Cache:
         if call.reach is not None:
             allowed = allowed & (slots[:, None] - self._slots(width) <= call.reach)
         # The query heads that share a key head stand in for query positions, so nothing is copied.
-        output = scaled_dot_product_attention(
-            query.unflatten(1, (key.shape[1], -1)),
-            keys[which, :, :width],
-            values[which, :, :width],
-            attn_mask=allowed[:, None, None],
-            scale=call.scale,
-        )
+        with sdpa_kernel(ANY_SHAPE):
+            output = scaled_dot_product_attention(
+                query.unflatten(1, (key.shape[1], -1)),
+                keys[which, :, :width],
+                values[which, :, :width],
+                attn_mask=allowed[:, None, None],
+                scale=call.scale,
+            )
         return output.flatten(1, 2)
 
     def _write(

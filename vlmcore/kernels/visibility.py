@@ -4,11 +4,15 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vlmcore.kernels.attention import Call, attend
 
 Rule = Callable[[Tensor, Tensor], Tensor]
 """Pack indexes of queries [q, 1] and keys [1, k] -> whether each query may see each key [q, k]."""
+
+# cuDNN builds a plan for every new shape, and here nearly every call has one.
+ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def visible(rule: Rule | None, queries: Tensor, keys: Tensor) -> Tensor:
@@ -25,7 +29,8 @@ def attend_within(query: Tensor, key: Tensor, value: Tensor, call: Call, mask: T
     if query.is_cuda:  # the memory-efficient kernel takes a mask, but no shared heads
         groups = query.shape[1] // key.shape[1]
         key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
-    return attend(query, key, value, call, mask)
+    with sdpa_kernel(ANY_SHAPE):
+        return attend(query, key, value, call, mask)
 
 
 class Restricted:
