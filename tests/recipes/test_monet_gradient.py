@@ -1,5 +1,6 @@
 """The batched gradient against a plain twin, and what may and may not reach the weights."""
 
+import inspect
 from dataclasses import replace
 from functools import cache
 
@@ -7,12 +8,14 @@ import pytest
 import torch
 
 from benchmarks.harness import GradientsOnly
+from benchmarks.monet import monet as benchmark
 from tests.support.monet import LATENT_SIZE, PlainRow, monet_rows, monet_settings
 from tests.support.runs import fill, prepared
 from tests.support.vision import picture
 from vlmcore.kernels.latent_visibility import Role
 from vlmcore.recipes.monet.gradient import _whole_pass
 from vlmcore.recipes.monet.rollout import Rollout
+from vlmcore.train.objective import Piece
 from vlmcore.train.steps import StepBuilder
 
 FAMILIES = ["own:qwen2_5_vl", "own:qwen3_vl", "idefics3"]
@@ -137,11 +140,11 @@ def test_stage_2s_alignment_reaches_the_weights_only_through_the_latents(qwen):
     with_it, without = (qwen.batched("stage2", f"monet.alignment_weight={w}")[0] for w in (2, 0))
     name = "model.language_model.layers.0.mlp.up_proj.weight"
     assert (with_it[name] - without[name]).norm() > 0.01 * without[name].norm()
-    # Every observation follows the last source state here, so only a direct path reaches its tag.
+    # With that path cut, nothing of alignment is left. A direct path would reach the tag's row.
     tag = qwen.recipe.processing.tokenizer.convert_tokens_to_ids("<observation>")
     table, recipe = "model.language_model.embed_tokens.weight", qwen.recipe
     objective = recipe.training("stage2").objective
-    batch = objective.collate([type("Piece", (), {"example": qwen.examples[0]})], 1).batch
+    batch = objective.collate([Piece(qwen.examples[0], 0, 0)], 1).batch
 
     def with_the_latents_path_cut(aligning):
         qwen.model.zero_grad()
@@ -220,3 +223,12 @@ def test_each_image_is_encoded_once_a_step(qwen):
     ):
         qwen.batched("stage2", pack_tokens=200)
     assert len(grids) == sum(len(example["images"]) for example in qwen.examples) == 8
+
+
+def test_the_benchmarks_two_sides_take_the_same_gradient():
+    found = []
+    for work in benchmark(CPU):
+        work.run()
+        held = inspect.getclosurevars(work.run).nonlocals
+        found.append(gradients(held.get("network") or held["engine"].model.network))
+    assert_same_gradient(*found)

@@ -164,6 +164,14 @@ def test_a_table_with_room_does_not_grow(tmp_path, vlm):
     assert len(table) == size and len(table[151665:151670].unique(dim=0)) == 5
 
 
+def test_a_grown_idefics3_loads_with_transformers_alone(tmp_path, vlm):
+    settings = monet_settings(tmp_path, vlm("idefics3"))
+    recipe = carry_out(settings, "train.max_steps=1", until="stage1").recipe
+    folder = recipe.training("stage1").model_folder
+    network = AutoModelForImageTextToText.from_pretrained(folder)
+    assert len(network.lm_head.weight) == len(AutoTokenizer.from_pretrained(folder)) == 49285
+
+
 def test_a_stage_resumes_bit_for_bit(tmp_path, vlm):
     changes = (*LORA, "train.lora.dropout=0.1", "train.save_every=1", "monet.teacher=online")
     changes += ("monet.stage3.image_mask.max=0.9",)

@@ -1,0 +1,140 @@
+"""Generation with latents against a loop without a cache, and the swapped-latents check."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.support.monet import LATENT_SIZE, MARK, monet_settings, row
+from tests.support.runs import carry_out, fill, prepared, write_rows
+from tests.support.vision import turn
+from vlmcore.kernels.latent_visibility import Role, Sight
+from vlmcore.models.vision import Inputs
+from vlmcore.recipes.base import Request
+from vlmcore.recipes.monet.generation import as_text, generate
+from vlmcore.recipes.monet.marks import TOKENS
+from vlmcore.recipes.monet.structure import Structure
+
+# Without observations: their tags are no targets, so a model cannot learn such a row by heart.
+ROWS = [
+    row((0, "What?"), MARK, 1, "cat \\boxed{cat}"),
+    row((1, "What is it?"), f"the {MARK}", 1, f"dog{MARK}", 2, "\\boxed{dog}"),
+    row((2, "Which?"), f"a tall tree {MARK}", 0, "\\boxed{fish}"),
+]
+
+
+@pytest.fixture(scope="module")
+def taught(tmp_path_factory, vlm):
+    """A model that knows its three rows by heart."""
+    model = vlm("own:qwen3_vl")
+    settings = monet_settings(tmp_path_factory.mktemp("taught"), model, ROWS)
+    settings["data"]["eval"] = settings["data"]["train"]
+    settings["train"] |= {"global_batch": 3, "learning_rate": 1e-2, "epochs": 60}
+    settings["monet"] |= {"stage1": {"model": str(model)}, "stage2": {"model": str(model)}}
+    settings["monet"] |= {
+        "max_new_tokens": 40,
+        "alignment_weight": 0.1,
+        "allow_no_observation": True,
+    }
+    return settings, carry_out(settings).recipe
+
+
+def plain_generation(model, view, inputs, structure, count, swapped=None):
+    """The whole row again for each token. A latent in the prompt is filled in on the way."""
+    ids = view.processing.tokenizer.convert_tokens_to_ids(list(TOKENS))
+    (pad, start, end), role_of = ids[:3], dict(zip(ids[:3], TOKENS.values(), strict=False))
+    inputs, roles, tokens = replace(inputs, embeds=inputs.embeds.clone()), structure.roles, []
+
+    def states():
+        whole = Structure([len(roles)], roles, (roles == Role.LATENT_START).cumsum(0), view.sight)
+        return model.decode(inputs, whole.attention(model)).last
+
+    for place in structure.where(Role.LATENT):
+        inputs.embeds[place] = states()[place - 1]
+    while len(tokens) < count:
+        last = states()[-1]
+        token = (
+            end if tokens[-LATENT_SIZE:] == [pad] * LATENT_SIZE else int(model.head(last).argmax())
+        )
+        token = pad if start in tokens[-LATENT_SIZE:] else token
+        if token in view.processing.stop_ids:
+            break
+        embed = model.network.get_input_embeddings().weight[token]
+        if token == pad:
+            embed = last if swapped is None else swapped[tokens.count(pad) % len(swapped)]
+        tokens.append(token)
+        roles = torch.cat([roles, torch.tensor([role_of.get(token, Role.ANSWER)])])
+        inputs = Inputs(
+            torch.cat([inputs.embeds, embed[None]]),
+            torch.cat([inputs.positions, inputs.positions[:, -1:] + 1], 1),
+            torch.cat([inputs.is_image, torch.tensor([False])]),
+            inputs.deepstack,
+        )
+    return tokens
+
+
+@pytest.mark.parametrize("swap", [False, True])
+@pytest.mark.parametrize("hide_latents", [False, True])
+@torch.no_grad()
+def test_batched_generation_equals_a_plain_loop(taught, tmp_path, swap, hide_latents):
+    settings, trained = taught
+    second_turn = {
+        "metadata": {},
+        "data": [*ROWS[1]["data"], turn("user", "What?"), turn("assistant", "a")],
+    }
+    path = write_rows(tmp_path / "rows.jsonl", [*ROWS, second_turn])
+    recipe = prepared(
+        settings, f"data.train={path}", f"data.image_root={trained.store.root.parent}"
+    )
+    model = recipe.family.load(trained.training("stage3").trained(), "float32")
+    view = replace(recipe.views["stage3"], sight=Sight(hide_latents=hide_latents))
+    examples = list(recipe.prepared["train"].examples)
+    pack, structure = view.pack(examples)
+    inputs = model.embed(pack)
+    lengths = {n: view.layout(example).prompt_length for n, example in enumerate(examples)}
+    torch.manual_seed(0)
+    others = [3 * torch.randn(LATENT_SIZE * (1 + n % 2), 32) for n in lengths] if swap else ()
+    indexes, prompts = structure.prefixes(lengths)
+    found = generate(model, view, inputs.select(indexes), prompts, 24, others)
+    for n, length in lengths.items():
+        indexes, prompt = structure.prefixes({n: length})
+        own = others[n] if swap else None
+        assert found[n] == plain_generation(model, view, inputs.select(indexes), prompt, 24, own)
+    assert all(MARK in as_text(view.processing, answer) for answer in found[:3])
+
+
+def test_evaluation_and_generate_give_what_was_taught(taught):
+    _, recipe = taught
+    results = recipe.evaluation()
+    assert results.metrics.items() >= {"accuracy": 1, "latent_share": 1}.items()
+    assert results.samples[1]["answer"] == f"the {MARK}dog{MARK}\\boxed{{dog}}"
+    trained = type(recipe)(recipe.config, recipe.store, recipe.training("stage3").trained())
+    request = Request("What is it?", [recipe.store.root.parent / "1.png"])
+    assert trained.generate(request) == results.samples[1]["answer"]
+
+
+@torch.no_grad()
+def test_swapped_answers_use_the_donors_latents_however_the_rows_are_sharded(taught, tmp_path):
+    settings, trained = taught
+    given = f"monet.stage3.model={trained.training('stage3').model_folder}"
+    recipe = prepared(settings, given, f"store.path={tmp_path}", "precompute.shard_rows=1")
+    fill(recipe, "evaluate")
+    assert recipe.evaluation() == trained.evaluation()
+
+    job = recipe.tables("evaluate")["answers"]
+    model, fed = job.load(torch.device("cpu")), []
+    first, donor = job.examples[0], job.examples[1]
+    assert first["donor"] == donor["identity"] and job.examples[2]["donor"] == first["identity"]
+
+    def fed_alone(example):
+        """All that the model is fed one token at a time while it answers this row."""
+        fed.clear()
+        job.kernel.compute(model, [example], 1)
+        return torch.cat([embeds[0] for embeds in fed if embeds.shape[1] == 1])
+
+    model.language_model.register_forward_pre_hook(
+        lambda _module, _args, options: fed.append(options["inputs_embeds"]), with_kwargs=True
+    )
+    donors_own = fed_alone(donor | {"donor": None})[0]  # its first latent
+    times_fed = (torch.cdist(fed_alone(first), donors_own[None]) < 1e-2).sum()
+    assert times_fed >= 2  # to roll the donor out, and in the swap
