@@ -6,7 +6,8 @@ from importlib import import_module
 
 from benchmarks.harness import compare
 
-CASES = {"bref": "elbo_kto", "kto": "elbo_kto", "sft": "sft"}  # each is a function in that module
+# Each case is a function in the module beside it.
+CASES = {"bref": "elbo_kto", "kto": "elbo_kto", "sft": "sft", "monet": "monet"}
 
 
 def main() -> None:

@@ -5,6 +5,7 @@ The names below and the `vlmflow` command are the whole public surface.
 
 from vlmcore.config.elbo_kto import ElboKtoConfig
 from vlmcore.config.loading import load_config
+from vlmcore.config.monet import MonetConfig
 from vlmcore.config.run import Config
 from vlmcore.config.sft import SftConfig
 from vlmcore.errors import InputError, RunError
@@ -14,6 +15,7 @@ __all__ = [
     "Config",
     "ElboKtoConfig",
     "InputError",
+    "MonetConfig",
     "RunError",
     "SftConfig",
     "load_config",

@@ -16,18 +16,12 @@ from vlmcore.train.memory import GIB
 def plan_steps(recipe: Recipe[Any], hardware: Hardware) -> list[dict[str, Any]]:
     """One entry for each step, with its `action` (`reuse`, `compute` or `resume`) and `why`."""
     planned = []
-    for name, kind in recipe.steps.items():
+    for name in recipe.steps:
         try:
-            if kind == "prepare":
-                reused = all(found.reused for found in recipe.prepared.values())
-                why = "stored already" if reused else "checked and stored just now"
-                plan = {"action": "reuse", "why": why}
-            elif kind == "train":
-                plan = _plan_training(recipe, name, hardware)
-            else:
-                plan = _plan_tables(recipe, list(recipe.tables(name).values()))
+            plan = _plan_step(recipe, name, hardware)
         except NotYetError as error:
-            plan = {"action": "compute", "why": str(error)}
+            plan = _plan_step(foreseen, name, hardware) if (foreseen := recipe.foreseen()) else {}
+            plan |= {"action": "compute", "why": str(error)}
         planned.append({"name": name, "disk_bytes": 0} | plan)
     return planned
 
@@ -47,9 +41,23 @@ def require_disk(steps: list[dict[str, Any]], store: Store) -> None:
         )
 
 
+def _plan_step(recipe: Recipe[Any], name: str, hardware: Hardware) -> dict[str, Any]:
+    kind = recipe.steps[name]
+    if kind == "prepare":
+        reused = all(found.reused for found in recipe.prepared.values())
+        why = "stored already" if reused else "checked and stored just now"
+        return {"action": "reuse", "why": why}
+    if kind == "train":
+        return _plan_training(recipe, name, hardware)
+    if jobs := list(recipe.tables(name).values()):
+        return _plan_tables(recipe, jobs)
+    why = "there is no data.eval" if kind == "evaluate" else "this run needs no table here"
+    return _plan_tables(recipe, jobs) | {"why": why}
+
+
 def _plan_tables(recipe: Recipe[Any], jobs: list[TableJob]) -> dict[str, Any]:
     computed = reused = shards = size = 0
-    why = "every row is stored" if jobs else "there is no data.eval"
+    why = "every row is stored"
     for job in jobs:
         missing = job.missing()
         computed += len(missing)

@@ -13,11 +13,17 @@ from vlmcore.models.masked import MaskedModel
 from vlmcore.models.source import Source, resolve_model
 from vlmcore.recipes.base import Recipe
 from vlmcore.recipes.elbo_kto.recipe import ElboKtoRecipe
+from vlmcore.recipes.monet.marks import LATENT_START
+from vlmcore.recipes.monet.recipe import MonetRecipe
 from vlmcore.recipes.sft.recipe import SftRecipe
 from vlmcore.store.root import Store
 from vlmcore.store.runs import RunRecord
 
-RECIPES: dict[str, type[Recipe[Any]]] = {"elbo_kto": ElboKtoRecipe, "sft": SftRecipe}
+RECIPES: dict[str, type[Recipe[Any]]] = {
+    "elbo_kto": ElboKtoRecipe,
+    "sft": SftRecipe,
+    "monet": MonetRecipe,
+}
 
 
 def recipe_of(record: RunRecord, store: Store) -> Recipe[Any]:
@@ -49,4 +55,7 @@ def open_recipe(config: Config, store: Store) -> Recipe[Any]:
 
 def recipe_for_model(source: Source) -> str:
     """The recipe that generates with a model that no run in the store has trained."""
-    return "elbo_kto" if issubclass(family_of(source), MaskedModel) else "sft"
+    family = family_of(source)
+    if issubclass(family, MaskedModel):
+        return "elbo_kto"
+    return "monet" if LATENT_START in family.read_tokenizer(source).get_added_vocab() else "sft"
