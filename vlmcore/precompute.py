@@ -5,6 +5,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -82,6 +83,13 @@ class TableJob:
         }
         table = Table(store.entry("tables", description), kernel.depth)
         return cls(kernel, source, dtype, examples, table, merge)
+
+    @classmethod
+    def without_model(cls, store: Store, kernel: Kernel, examples: Examples) -> "TableJob":
+        """For a kernel that reads the rows alone, so that its table serves every model."""
+        description = {"name": kernel.name, "version": kernel.version, **kernel.settings}
+        table = Table(store.entry("tables", description), kernel.depth)
+        return cls(kernel, Source(folder=Path()), "float32", examples, table, merge=True)
 
     def missing(self) -> list[str]:
         return [key for key in self.examples.index_by_key if key not in self.table]

@@ -1,0 +1,1 @@
+"""CHAIR-DPO: preference training on which of a model's own answers hallucinates least."""

@@ -1,0 +1,155 @@
+"""A conversation as a prompt, with its true reply and any answers that come with it."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import pyarrow as pa
+
+from vlmcore.config.chair_dpo import MAX_ANSWERS
+from vlmcore.data.examples import Example
+from vlmcore.data.images import IMAGES_TYPE, ImageReader, StoredImage, identities
+from vlmcore.data.prepare import Place
+from vlmcore.data.rows import Row, Turn
+from vlmcore.data.shapes import MAX_TEXT_CHARACTERS
+from vlmcore.errors import RowError
+from vlmcore.hashing import digest, seed_from
+from vlmcore.models.processing import Processing
+from vlmcore.recipes.chair_dpo.objects import ObjectsFile
+
+IDS, TEXTS = pa.list_(pa.int32()), pa.list_(pa.string())
+_NUMBERED_ANSWER = re.compile(r"answer_(\d{1,3})")
+
+
+def answer_ids(processing: Processing, text: str) -> list[int]:
+    """The tokens that follow a prompt when the assistant says `text`, with the end token."""
+    tokens = processing.encode([Turn("user", ("?",)), Turn("assistant", (text,))], [])
+    return tokens.ids[tokens.target].tolist()
+
+
+@dataclass(frozen=True)
+class ChairEncoder:
+    takes_images: ClassVar[bool] = True
+    needs_answer: ClassVar[bool] = False
+    schema: ClassVar[pa.Schema] = pa.schema(
+        [
+            ("prompt_key", pa.string()),  # `key` starts as this, and each step sets its own
+            ("prompt_ids", IDS),
+            ("prompt_length", pa.int32()),
+            ("images", IMAGES_TYPE),
+            ("image_keys", TEXTS),
+            ("objects", TEXTS),  # empty until `detect`, unless a file gives them
+            ("question", pa.string()),
+            ("target", pa.string()),
+            ("target_ids", IDS),
+            ("answers", TEXTS),  # empty until `sample`, unless the row has its own
+            ("answer_ids", pa.list_(IDS)),
+        ]
+    )
+
+    processing: Processing
+    fingerprint: str
+    reader: ImageReader
+    max_length: int
+    seed: int
+    objects: ObjectsFile | None
+    needs_target: bool
+
+    @property
+    def description(self) -> dict[str, Any]:
+        return {
+            "recipe": "chair_dpo",
+            "version": 1,
+            "processing": self.fingerprint,
+            "max_length": self.max_length,
+            "seed": self.seed,
+            "objects": self.objects and self.objects.digest,
+            "needs_target": self.needs_target,
+            **vars(self.reader),
+        }
+
+    def encode(self, row: Row, place: Place) -> Example:
+        answers, images = _answers(row.fields), self.reader.read_all(row, place)
+        last = self._last_turn(row, images, has_answers=bool(answers))
+        asked = Row(row.turns[: last + 1])
+        if not (images := images[: len(asked.images)]):
+            raise RowError("it has no image, so there is nothing to judge its answers by")
+        objects = self.objects.of(row.fields.get("id"), asked.images) if self.objects else []
+        target = _reply(row, last) or _text(row.fields.get("target", ""), "its target")
+        if self.needs_target and not target:
+            raise RowError("it has no true reply or target, which chair_dpo.xe_weight needs")
+        prompt = self.processing.encode(asked.turns, images, generation_prompt=True).ids.tolist()
+        if (room := self.max_length - len(prompt)) < 1:
+            raise RowError(
+                f"its prompt has {len(prompt)} tokens, so no part of an answer fits in "
+                f"{self.max_length} (data.max_length, or the model's limit)"
+            )
+        whole = [answer_ids(self.processing, target) if target else []]
+        whole += [answer_ids(self.processing, answer) for answer in answers]
+        fitted, key = [ids[:room] for ids in whole], digest([prompt, identities(images)])
+        return {
+            "key": key,
+            "identity": digest([key, fitted]),
+            "tokens": len(prompt) + sum(map(len, fitted)),
+            "cut": fitted != whole,
+            "prompt_key": key,
+            "prompt_ids": prompt,
+            "prompt_length": len(prompt),
+            "images": images,
+            "image_keys": list(map(digest, identities(images))),
+            "objects": objects,
+            "question": asked.turns[-1].text,
+            "target": target,
+            "target_ids": fitted[0],
+            "answers": answers,
+            "answer_ids": fitted[1:],
+        }
+
+    def _last_turn(self, row: Row, images: list[StoredImage], has_answers: bool) -> int:
+        """The user turn that the prompt ends on. A choice depends on the row's content alone."""
+        asks = [index for index, turn in enumerate(row.turns) if turn.role == "user"]
+        if has_answers or row.turns[-1].role == "user":
+            return asks[-1]
+        choices = [i for i in asks if _reply(row, i) and Row(row.turns[: i + 1]).images] or asks[
+            -1:
+        ]
+        content = [row.turns[index].text for index in asks], [image["digest"] for image in images]
+        return choices[seed_from(self.seed, *content) % len(choices)]
+
+
+def _reply(row: Row, question: int) -> str:
+    following = row.turns[question + 1 : question + 2]
+    return "".join(turn.text for turn in following if turn.role == "assistant").strip()
+
+
+def _answers(fields: Mapping[str, Any]) -> list[str]:
+    """From an `answers` list, or from `answer_1`, `answer_2` and so on."""
+    numbered = {int(m[1]): fields[key] for key in fields if (m := _NUMBERED_ANSWER.fullmatch(key))}
+    given = [numbered[number] for number in sorted(numbered)]
+    while given[-1:] == [""] and (len(given) > 2 or not any(given)):  # a table's empty cells
+        given.pop()
+    if listed := fields.get("answers"):
+        if given:
+            raise RowError("it has both answers and answer_1. Keep one.")
+        try:
+            given = json.loads(listed) if isinstance(listed, str) else listed
+        except (ValueError, RecursionError):
+            given = listed
+    if not isinstance(given, list):
+        raise RowError("its answers are not a list of texts")
+    if len(given) == 1 or len(given) > MAX_ANSWERS:
+        raise RowError(f"a preference needs 2 to {MAX_ANSWERS} answers, and it has {len(given)}")
+    return [_text(answer, f"its answer {number}") for number, answer in enumerate(given, 1)]
+
+
+def _text(value: Any, what: str) -> str:
+    if not isinstance(value, str) and type(value) is not int:
+        raise RowError(f"{what} is not text")
+    text = str(value).strip()
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise RowError(f"{what} is past the limit of {MAX_TEXT_CHARACTERS:,} characters")
+    if re.search("[\ud800-\udfff]", text):
+        raise RowError(f"{what} is not UTF-8. Save the file as UTF-8.")
+    return text

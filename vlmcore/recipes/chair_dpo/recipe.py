@@ -1,0 +1,268 @@
+"""CHAIR-DPO's steps: objects, answers, their scores, the reference, training and evaluation."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from vlmcore.config.chair_dpo import ChairDpo, ChairDpoConfig, is_address
+from vlmcore.data.examples import Example, Examples, origin
+from vlmcore.data.schedule import Schedule
+from vlmcore.errors import InputError, redact
+from vlmcore.hardware import Hardware
+from vlmcore.hashing import digest
+from vlmcore.models.source import Source
+from vlmcore.precompute import TableJob
+from vlmcore.recipes.base import SAMPLES, Evaluation, StepKind
+from vlmcore.recipes.chair_dpo import preferences
+from vlmcore.recipes.chair_dpo.captions import require_some_known
+from vlmcore.recipes.chair_dpo.detection import Detections, find_detector
+from vlmcore.recipes.chair_dpo.encoder import ChairEncoder
+from vlmcore.recipes.chair_dpo.objective import DpoObjective, measure_means, summarise
+from vlmcore.recipes.chair_dpo.objects import read_objects
+from vlmcore.recipes.chair_dpo.page import samples_page
+from vlmcore.recipes.chair_dpo.replies import Sampler
+from vlmcore.recipes.chair_dpo.tables import Mentions, Reference, Samples, Trials
+from vlmcore.recipes.chair_dpo.vocabulary import Vocabulary, fetch
+from vlmcore.recipes.vision import VisionRecipe
+from vlmcore.store.files import staged
+from vlmcore.store.tables import Table
+from vlmcore.train.job import NotYetError, TrainJob
+from vlmcore.train.memory import Choice, choose_for_training
+
+Splits = dict[str, Examples]
+
+
+class ChairDpoRecipe(VisionRecipe[ChairDpoConfig]):
+    steps: ClassVar[dict[str, StepKind]] = {
+        "prepare": "prepare",
+        "detect": "precompute",
+        "sample": "precompute",
+        "score": "precompute",
+        "reference": "precompute",
+        "train": "train",
+        "evaluate": "evaluate",
+    }
+
+    @property
+    def method(self) -> ChairDpo:
+        return self.config.chair_dpo
+
+    @cached_property
+    def encoder(self) -> ChairEncoder:
+        path = self.method.objects
+        return ChairEncoder(
+            processing=self.processing,
+            fingerprint=self.source.processing,
+            reader=self.processing.image_reader(self.config.data),
+            max_length=self.max_length,
+            seed=self.config.seed,
+            objects=read_objects(Path(path), self.store) if path else None,
+            needs_target=self.method.xe_weight > 0,
+        )
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        source = self.method.vocabulary
+        if source and self._vocabulary_copy.exists():
+            return Vocabulary.parse(self._vocabulary_copy.read_bytes(), redact(source))
+        return Vocabulary.read(source)
+
+    def check_model(self) -> None:
+        """A new run downloads its vocabulary here. Its workers, ranks and retries read the copy."""
+        super().check_model()
+        if (source := self.method.vocabulary) and is_address(source):
+            with staged(self._vocabulary_copy) as draft:
+                draft.write_bytes(fetch(source))
+        if objects := self.encoder.objects:
+            require_some_known(objects.names, self.vocabulary, f"chair_dpo.objects: {objects.path}")
+        else:
+            labels = set(self._detector.raw_config.get("id2label", {0: "LABEL_0"}).values())
+            require_some_known(labels, self.vocabulary, "chair_dpo.detector")
+
+    def tables(self, step: str) -> dict[str, TableJob]:
+        if step == "evaluate":
+            return self._trials()
+        if step == "detect" and self.method.objects:
+            return {}
+        build = {
+            "detect": self._detections,
+            "sample": self._samples,
+            "score": self._mentions,
+            "reference": self._reference,
+        }
+        job = build[step]()
+        return {step: job} if len(job.examples) else {}
+
+    def training(self, step: str) -> TrainJob:
+        try:
+            rows = self._preferences["train"]
+        except NotYetError as error:
+            most = Schedule(self.config.train, len(self.prepared["train"].examples), 0).steps
+            raise NotYetError(f"{error}; at most {most:,} steps, fewer if rows tie") from None
+        if len(self._scored["train"]) and not len(rows):
+            raise InputError(
+                f"the answers tie in all {len(self._scored['train'])} rows, so there is nothing to "
+                "prefer. Ask for detailed descriptions, or raise chair_dpo.answers, "
+                "max_new_tokens or recall_weight."
+            )
+        return self.train_job(step, self.source, self._objective(), rows)
+
+    def held_out(self, step: str) -> Examples | None:
+        if "eval" not in self.prepared:
+            return None
+        return self.usable(self._preferences["eval"], "reference") or None
+
+    def choose_compute(self, step: str, hardware: Hardware) -> Choice:
+        longest = int(self._preferences["train"].column("tokens").max())  # with sampled answers
+        footprint = self._footprint(step)
+        return choose_for_training(footprint, self.config.compute, hardware, longest, images=True)
+
+    def scoring(self) -> Evaluation:
+        """What `score` found among the training rows."""
+        rows, kept = self._scored["train"], self._preferences["train"]
+        metrics = {"rows_kept": float(len(kept)), "rows_cut": float(kept.column("cut").sum())}
+        if len(rows):
+            metrics["tie_share"] = float(preferences.ties(rows).mean())
+        if len(kept):
+            columns = {name: list(kept.column(name)) for name in preferences.MEASURES}
+            metrics |= measure_means(columns, self.method.tau)
+        return Evaluation(metrics)
+
+    def unknown_objects(self) -> list[str]:
+        """The names in `chair_dpo.objects` that are left out, as the vocabulary lacks them."""
+        lists = (own for rows in self._rows.values() for own in rows.column("objects"))
+        return self.vocabulary.unknown(name for own in lists for name in own)
+
+    def evaluation(self) -> Evaluation:
+        objective, jobs = self._objective(), self._trials()
+        shown = list(jobs["after"].examples.select(slice(SAMPLES)))
+        samples: list[dict[str, Any]] = [
+            {"row": origin(row), "question": row["question"], "target": row["target"]}
+            | {"objects": ", ".join(row["objects"])}
+            for row in shown
+        ]
+        metrics: dict[str, float] = {}
+        for when, job in jobs.items():
+            trials = [job.table[key] for key in job.examples.column("key")]
+            found = summarise(objective.held_out_totals(list(self._trial_rows[when]), trials))
+            suffix = "_before" if when == "before" else ""
+            metrics |= {name + suffix: value for name, value in found.items()}
+            for row, sample, trial in zip(shown, samples, trials, strict=False):
+                named = {mention.name for mention in self.vocabulary.mentions(trial["answer"])}
+                sample[when] = trial["answer"]
+                sample[f"{when}_hallucinated"] = ", ".join(sorted(named - set(row["objects"])))
+        page = samples_page(shown, samples, metrics, self.vocabulary)
+        return Evaluation(metrics, samples, {"answers.html": page})
+
+    def preview(self, example: Example) -> list[tuple[str, bool]]:
+        """The prompt, with the row's own first answer or else its true reply."""
+        prompt, reply = example["prompt_ids"], (*example["answer_ids"], example["target_ids"])[0]
+        return self.processing.preview(prompt + reply, [False] * len(prompt) + [True] * len(reply))
+
+    @property
+    def _vocabulary_copy(self) -> Path:
+        return self.store.root / "downloads" / digest(self.method.vocabulary)
+
+    @cached_property
+    def _detector(self) -> Source:
+        return find_detector(self.method, self.store)
+
+    @property
+    def _sampler(self) -> Sampler:
+        method = self.method
+        return Sampler(self.processing, method.temperature, method.max_new_tokens, self.config.seed)
+
+    def _objective(self) -> DpoObjective:
+        return DpoObjective(self.method, self._sampler, self.vocabulary, self._reference().table)
+
+    def _detections(self) -> TableJob:
+        images = preferences.by_image(Examples.joined(list(self._rows.values())))
+        # Always float32: rounding would move scores across the threshold.
+        return TableJob.of(self.store, Detections(), self._detector, "float32", images)
+
+    def _samples(self) -> TableJob:
+        rows = preferences.with_answers(self.usable(self._rows["train"], "sample"), wanted=False)
+        return self.table_job(Samples(self._sampler, self.method.answers), self.source, rows)
+
+    def _mentions(self) -> TableJob:
+        rows = Examples.joined([preferences.with_answers(r) for r in self._answered.values()])
+        return TableJob.without_model(self.store, Mentions(self.vocabulary), rows)
+
+    def _reference(self) -> TableJob:
+        rows = Examples.joined([preferences.with_answers(r) for r in self._preferences.values()])
+        return self.table_job(
+            Reference(self.processing), self.source, self.usable(rows, "reference")
+        )
+
+    def _trials(self) -> dict[str, TableJob]:
+        if not self.held_out("evaluate"):
+            return {}
+        kernel, trained = Trials(self._sampler), self.training("train").trained()
+        before, after = map(preferences.by_replies, self._trial_rows.values())
+        return {
+            "before": self.table_job(kernel, self.source, before),
+            "after": self.table_job(kernel, trained, after, merge=False),
+        }
+
+    def _filled(self, job: TableJob, step: str) -> Table:
+        if job.missing():
+            raise NotYetError(f"it depends on what {step} finds")
+        return job.table
+
+    @cached_property
+    def _rows(self) -> Splits:
+        """The prepared rows that this run uses."""
+        rows = {split: found.examples for split, found in self.prepared.items()}
+        if "eval" in rows:
+            by_content = np.argsort(rows["eval"].column("identity"), kind="stable")
+            rows["eval"] = rows["eval"].select(np.sort(by_content[: self.method.eval_rows]))
+        failed = self.failed_rows.get("detect", ())
+        return {split: preferences.without_images(own, failed) for split, own in rows.items()}
+
+    @cached_property
+    def _answered(self) -> Splits:
+        """Held-out rows are not sampled, so they have their own answers or none."""
+        samples = self._filled(self._samples(), "sample")
+        train = self.usable(self._rows["train"], "sample")
+        rows = self._rows | {"train": preferences.sampled(train, samples, self.max_length)}
+        return {split: preferences.by_text(own) for split, own in rows.items()}
+
+    @cached_property
+    def _scored(self) -> Splits:
+        method, scored = self.method, {}
+        detections = None if method.objects else self._filled(self._detections(), "detect")
+        mentions = self._filled(self._mentions(), "score")
+        for split, rows in self._answered.items():
+            objects = list(rows.column("objects"))
+            if detections is not None:
+                objects = preferences.detected(rows, detections, method.detector_threshold)
+            classes = list(map(self.vocabulary.classes_of, objects))
+            scored[split] = preferences.scored(
+                preferences.with_columns(rows, objects=classes), mentions, method
+            )
+        return scored
+
+    @cached_property
+    def _preferences(self) -> Splits:
+        """A training row that ties is left out. A held-out one is still answered."""
+        method, found = self.method, {}
+        for split, rows in self._scored.items():
+            tied = preferences.ties(rows) & (not method.keep_ties)
+            rows = preferences.answers_dropped(rows, tied)
+            if split == "train":
+                found[split] = preferences.by_answers(rows.select(~tied), method.xe_weight > 0)
+            else:
+                found[split] = preferences.by_answers(rows, True, method.max_new_tokens)
+        return found
+
+    @cached_property
+    def _trial_rows(self) -> Splits:
+        """The starting model's margins are all 0, so `before` leaves the answers out."""
+        rows = self.held_out("evaluate")
+        assert rows is not None
+        both = {"before": preferences.answers_dropped(rows, [True] * len(rows)), "after": rows}
+        keys = [preferences.by_replies(own).column("key") for own in both.values()]
+        failed = np.isin(np.stack(keys), list(self.failed_rows.get("evaluate", ()))).any(0)
+        return {when: own.select(~failed) for when, own in both.items()}
