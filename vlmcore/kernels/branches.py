@@ -34,8 +34,7 @@ class Branched:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
         if not torch.is_grad_enabled():
             return self._attend(query, key, value, call)
-        options = {"use_reentrant": False, "preserve_rng_state": call.dropout > 0}
-        return checkpoint(self._attend, query, key, value, call, **options)  # type: ignore[arg-type]
+        return checkpoint(self._attend, query, key, value, call, use_reentrant=False)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
         output = self._attention(self._copied(query), self._copied(key), self._copied(value), call)

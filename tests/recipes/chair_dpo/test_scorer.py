@@ -50,6 +50,12 @@ def test_a_mention_knows_its_place():
     assert [text[start:end] for start, end, _ in BUILT_IN.mentions(text)] == ["Hot Dogs"]
 
 
+def test_an_accent_matches_however_it_is_composed():
+    composed, apart = "canap\u00e9", "canape\u0301"
+    for name, text in ((composed, apart), (apart, composed)):
+        assert Vocabulary.parse(f"couch, {name}".encode(), "v").mentions(text)[0].name == "couch"
+
+
 def test_the_score_weighs_both_shares_and_equal_fractions_tie():
     assert Verdict.of(["cat", "dog", "dog", "cat"], ["cat", "bed"]).score(2, 0.5) == 0.75
     assert Verdict(10, 3, 10, 1).score(1, 1) == Verdict(10, 4, 10, 2).score(1, 1)

@@ -1,5 +1,6 @@
 """`detect`: how sure a detector is of each class in each image."""
 
+import os
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
@@ -11,26 +12,32 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_OBJECT_DETECTION_MA
 
 from vlmcore.config.chair_dpo import ChairDpo
 from vlmcore.config.run import ModelSettings
-from vlmcore.data.examples import Example
+from vlmcore.data.examples import Example, Examples
 from vlmcore.data.images import StoredImage, load
 from vlmcore.errors import InputError
 from vlmcore.models.base import Model
 from vlmcore.models.source import Source, resolve_model
 from vlmcore.precompute import Kernel
+from vlmcore.recipes.chair_dpo.pinned import pinned
 from vlmcore.store.root import Store
 from vlmcore.store.tables import Value
 
 IMAGE_TOKENS = 1024  # about DETR's feature map, so that pack_tokens sets the batch
 
 
-def find_detector(method: ChairDpo, store: Store) -> Source:
+def find_detector(method: ChairDpo, store: Store, afresh: bool = False) -> Source:
     settings = ModelSettings(path=method.detector, revision=method.detector_revision)
+
+    def locate() -> bytes:
+        found = resolve_model(settings, store)
+        return os.fsencode([found.folder, *found.overlays][-1])
+
     try:
-        source = resolve_model(settings, store)
+        folder = os.fsdecode(pinned(store, settings.model_dump(), locate, afresh))
+        source = resolve_model(ModelSettings(path=folder), store)
     except (InputError, OSError) as error:
-        raise InputError(
-            f"chair_dpo.detector: {str(error).removeprefix('model.path: ')}"
-        ) from error
+        cause = str(error).removeprefix("model.path: ")
+        raise InputError(f"chair_dpo.detector: {cause}") from error
     if source.model_type not in MODEL_FOR_OBJECT_DETECTION_MAPPING_NAMES:
         raise InputError(
             f"chair_dpo.detector: {method.detector} is a {source.model_type}, "
@@ -64,7 +71,7 @@ class Detections(Kernel):
     version = 1
     schema = pa.schema([("labels", pa.list_(pa.string())), ("scores", pa.list_(pa.float32()))])
 
-    def value_bytes(self, examples: Any) -> list[int]:
+    def value_bytes(self, examples: Examples) -> list[int]:
         return [400] * len(examples)
 
     def load(self, source: Source, dtype: str, merge: bool) -> nn.Module:
@@ -76,7 +83,8 @@ class Detections(Kernel):
         """A batch holds images of one size, since padding would change what is detected."""
         images = [example["images"][example["image_index"]] for example in examples]
         sizes = [(image["width"], image["height"]) for image in images]
-        at_once, found = max(1, pack_tokens // IMAGE_TOKENS), {}
+        at_once = max(1, pack_tokens // IMAGE_TOKENS)
+        found: dict[int, dict[str, float]] = {}
         for _, alike in groupby(
             sorted(range(len(images)), key=sizes.__getitem__), sizes.__getitem__
         ):

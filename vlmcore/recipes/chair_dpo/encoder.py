@@ -19,7 +19,7 @@ from vlmcore.hashing import digest, seed_from
 from vlmcore.models.processing import Processing
 from vlmcore.recipes.chair_dpo.objects import ObjectsFile
 
-IDS, TEXTS = pa.list_(pa.int32()), pa.list_(pa.string())
+IDS, TEXTS = pa.list_(pa.int32()), pa.list_(pa.large_string())
 _NUMBERED_ANSWER = re.compile(r"answer_(\d{1,3})")
 
 

@@ -72,12 +72,12 @@ def _read(path: Path, digest: str) -> ObjectsFile:
 
 def _coco(content: dict[str, Any]) -> dict[str, list[str]]:
     try:
-        classes = {category["id"]: str(category["name"]) for category in content["categories"]}
-        files = {image["id"]: _file_name(image["file_name"]) for image in content["images"]}
+        classes = {category["id"]: category["name"].strip() for category in content["categories"]}
+        files = {image["id"]: _file_name(image["file_name"].strip()) for image in content["images"]}
         pairs = [(item["image_id"], item["category_id"]) for item in content["annotations"]]
     except KeyError as error:
         raise ValueError(f"it lacks {error}, so it is not COCO's instances file") from None
-    except TypeError:
+    except (AttributeError, TypeError):
         raise ValueError("its images, annotations or categories are not COCO's") from None
     if not files:
         raise ValueError("it lists no images")

@@ -1,6 +1,6 @@
 """CHAIR-DPO's steps: objects, answers, their scores, the reference, training and evaluation."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,7 +11,6 @@ from vlmcore.data.examples import Example, Examples, origin
 from vlmcore.data.schedule import Schedule
 from vlmcore.errors import InputError, redact
 from vlmcore.hardware import Hardware
-from vlmcore.hashing import digest
 from vlmcore.models.source import Source
 from vlmcore.precompute import TableJob
 from vlmcore.recipes.base import SAMPLES, Evaluation, StepKind
@@ -22,11 +21,11 @@ from vlmcore.recipes.chair_dpo.encoder import ChairEncoder
 from vlmcore.recipes.chair_dpo.objective import DpoObjective, measure_means, summarise
 from vlmcore.recipes.chair_dpo.objects import read_objects
 from vlmcore.recipes.chair_dpo.page import samples_page
+from vlmcore.recipes.chair_dpo.pinned import pinned
 from vlmcore.recipes.chair_dpo.replies import Sampler
 from vlmcore.recipes.chair_dpo.tables import Mentions, Reference, Samples, Trials
 from vlmcore.recipes.chair_dpo.vocabulary import Vocabulary, fetch
 from vlmcore.recipes.vision import VisionRecipe
-from vlmcore.store.files import staged
 from vlmcore.store.tables import Table
 from vlmcore.train.job import NotYetError, TrainJob
 from vlmcore.train.memory import Choice, choose_for_training
@@ -64,22 +63,17 @@ class ChairDpoRecipe(VisionRecipe[ChairDpoConfig]):
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        source = self.method.vocabulary
-        if source and self._vocabulary_copy.exists():
-            return Vocabulary.parse(self._vocabulary_copy.read_bytes(), redact(source))
-        return Vocabulary.read(source)
+        return self._read_vocabulary(afresh=False)
 
     def check_model(self) -> None:
-        """A new run downloads its vocabulary here. Its workers, ranks and retries read the copy."""
         super().check_model()
-        if (source := self.method.vocabulary) and is_address(source):
-            with staged(self._vocabulary_copy) as draft:
-                draft.write_bytes(fetch(source))
+        vocabulary = self._read_vocabulary(afresh=True)
         if objects := self.encoder.objects:
-            require_some_known(objects.names, self.vocabulary, f"chair_dpo.objects: {objects.path}")
+            require_some_known(objects.names, vocabulary, f"chair_dpo.objects: {objects.path}")
         else:
-            labels = set(self._detector.raw_config.get("id2label", {0: "LABEL_0"}).values())
-            require_some_known(labels, self.vocabulary, "chair_dpo.detector")
+            detector = find_detector(self.method, self.store, afresh=True)
+            labels = set(detector.raw_config.get("id2label", {0: "LABEL_0"}).values())
+            require_some_known(labels, vocabulary, "chair_dpo.detector")
 
     def tables(self, step: str) -> dict[str, TableJob]:
         if step == "evaluate":
@@ -161,9 +155,12 @@ class ChairDpoRecipe(VisionRecipe[ChairDpoConfig]):
         prompt, reply = example["prompt_ids"], (*example["answer_ids"], example["target_ids"])[0]
         return self.processing.preview(prompt + reply, [False] * len(prompt) + [True] * len(reply))
 
-    @property
-    def _vocabulary_copy(self) -> Path:
-        return self.store.root / "downloads" / digest(self.method.vocabulary)
+    def _read_vocabulary(self, afresh: bool) -> Vocabulary:
+        source = self.method.vocabulary
+        if not source or not is_address(source):
+            return Vocabulary.read(source)
+        content = pinned(self.store, source, partial(fetch, source), afresh)
+        return Vocabulary.parse(content, redact(source))
 
     @cached_property
     def _detector(self) -> Source:
@@ -264,5 +261,6 @@ class ChairDpoRecipe(VisionRecipe[ChairDpoConfig]):
         assert rows is not None
         both = {"before": preferences.answers_dropped(rows, [True] * len(rows)), "after": rows}
         keys = [preferences.by_replies(own).column("key") for own in both.values()]
-        failed = np.isin(np.stack(keys), list(self.failed_rows.get("evaluate", ()))).any(0)
-        return {when: own.select(~failed) for when, own in both.items()}
+        failed = set(self.failed_rows.get("evaluate", ()))
+        sound = list(map(failed.isdisjoint, zip(*keys, strict=True)))
+        return {when: preferences.where(own, sound) for when, own in both.items()}

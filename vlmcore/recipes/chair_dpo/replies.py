@@ -28,7 +28,9 @@ class ReplyPack:
     @classmethod
     def of(cls, processing: Processing, examples: Sequence[Example], targets: bool) -> Self:
         """No examples give a filler, which is one row without replies."""
-        replies = [[e["target_ids"] if targets else [], *e["answer_ids"]] for e in examples]
+        replies: list[list[list[int]]] = [
+            [e["target_ids"] if targets else [], *e["answer_ids"]] for e in examples
+        ]
         return cls.behind(prompt_pack(processing, examples), replies or [[]])
 
     @classmethod

@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -21,7 +22,7 @@ BUILT_IN = Path(__file__).with_name("vocabulary.txt")
 MAX_BYTES = 2**20
 _DOWNLOAD_SECONDS = 60
 
-_WORD = re.compile(r"[^\W_]+")
+_WORD = re.compile(r"(?:[^\W_]|[\u0300-\u036f])+")  # an accent may be a character of its own
 _NAME = re.compile(r"[^\W\d_][\w '\u2019./&()-]*")
 _JOINS_WORDS = re.compile(r"[^\S\n]+|[-_\u2010\u2011]")
 _PLURAL_ENDINGS = ("s", "men", "children", "geese", "mice", "oxen", "feet", "teeth")
@@ -46,7 +47,7 @@ class Mention(NamedTuple):
 @lru_cache(maxsize=2**16)
 def _lemma(word: str) -> str:
     """Only plurals are lemmatised: "seated" is no seat, and "skiing" no ski."""
-    word = word.casefold()
+    word = unicodedata.normalize("NFKC", word).casefold()
     if not word.endswith(_PLURAL_ENDINGS):
         return word
     lemma = simplemma.lemmatize(word, lang="en").casefold()
@@ -77,7 +78,7 @@ class Vocabulary:
         except UnicodeDecodeError:
             raise InputError(f"the vocabulary {name} is not UTF-8 text") from None
         classes: dict[Words, str] = {}
-        for number, line in enumerate(text.splitlines(), 1):
+        for number, line in enumerate(unicodedata.normalize("NFKC", text).splitlines(), 1):
             names = _names(line, where := f"{name} line {number}")
             for synonym in names:
                 if (owner := classes.setdefault(_words(synonym), names[0])) != names[0]:
