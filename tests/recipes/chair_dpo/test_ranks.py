@@ -26,7 +26,7 @@ CASES = {
 
 
 def settings(folder, vlm):
-    held_out = [*preference_rows(2), question(20)]
+    held_out = [*preference_rows(2), question(20, target="a stone")]
     return chair_settings(folder, vlm("own:qwen3_vl"), held_out=held_out)
 
 
