@@ -7,7 +7,7 @@ from importlib import import_module
 from benchmarks.harness import compare
 
 # Each case is a function in the module beside it.
-CASES = {"bref": "elbo_kto", "kto": "elbo_kto", "sft": "sft", "monet": "monet"}
+CASES = {"bref": "elbo_kto", "kto": "elbo_kto", "sft": "sft", "monet": "monet", "dpo": "chair_dpo"}
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 The names below and the `vlmflow` command are the whole public surface.
 """
 
+from vlmcore.config.chair_dpo import ChairDpoConfig
 from vlmcore.config.elbo_kto import ElboKtoConfig
 from vlmcore.config.loading import load_config
 from vlmcore.config.monet import MonetConfig
@@ -12,6 +13,7 @@ from vlmcore.errors import InputError, RunError
 from vlmflow._api import plan, retry, run, status
 
 __all__ = [
+    "ChairDpoConfig",
     "Config",
     "ElboKtoConfig",
     "InputError",

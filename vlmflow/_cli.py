@@ -18,6 +18,7 @@ from vlmcore.store import upkeep
 from vlmcore.store.root import Store
 from vlmflow import _commands as commands
 from vlmflow import _display as display
+from vlmflow._chair import chair
 from vlmflow._output import Json, Output
 from vlmflow._reports import run_report, runs_report
 
@@ -147,6 +148,9 @@ def export(
     """Write a model, with its adapter merged, as a folder that needs nothing of vlmflow."""
     with Output(as_json, display.show_export) as output:
         output.report = commands.export(_store(store), model, folder, dtype, overrides or ())
+
+
+app.command()(chair)
 
 
 @store_app.command("ls")

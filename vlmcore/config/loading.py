@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML, YAMLError
 
+from vlmcore.config.chair_dpo import ChairDpoConfig
 from vlmcore.config.elbo_kto import ElboKtoConfig
 from vlmcore.config.fields import TypedInShell
 from vlmcore.config.monet import MonetConfig
@@ -21,6 +22,7 @@ CONFIGS: dict[str, type[Config]] = {
     "elbo_kto": ElboKtoConfig,
     "sft": SftConfig,
     "monet": MonetConfig,
+    "chair_dpo": ChairDpoConfig,
 }
 MAX_CONFIG_BYTES = 2**20
 

@@ -19,15 +19,20 @@ from vlmcore.errors import InputError, RowError
 MAX_ROW_CHARACTERS = 2**26
 MAX_DOCUMENT_CHARACTERS = 2**31
 _HEADER_WITHIN_LINES = 30
+_COLUMNS = (
+    "a question and an answer column. Name the columns in data.columns, as in "
+    "{question: query, answer: reply}"
+)
 _SPACE = re.compile(r"\s*")
 
 IsHeader = Callable[[Sequence[str]], bool]
 
 
-def read_records(file: DataFile, is_header: IsHeader) -> Iterator[Any]:
+def read_records(file: DataFile, is_header: IsHeader, columns: str = _COLUMNS) -> Iterator[Any]:
     """Each record in turn. One that cannot be parsed comes as a `RowError`, in its place.
 
     `is_header` says whether names make up a row, which finds a table's header and separator.
+    `columns` describes them, for a table that has no such header.
     """
     try:
         with (gzip.open if file.path.suffix.lower() == ".gz" else open)(file.path, "rb") as raw:
@@ -35,7 +40,7 @@ def read_records(file: DataFile, is_header: IsHeader) -> Iterator[Any]:
                 for batch in _batches(raw, file.suffix):
                     yield from batch.to_pylist()
             elif file.suffix in (".csv", ".tsv"):
-                yield from _table(_text(raw), is_header)
+                yield from _table(_text(raw), is_header, columns)
             else:
                 yield from _json(_text(raw), file.suffix, is_header)
     except (OSError, EOFError, zlib.error, pa.ArrowException, ValueError, RecursionError) as error:
@@ -100,13 +105,13 @@ def _documents(content: str, is_header: IsHeader) -> Iterator[Any]:
         yield from value if isinstance(value, list) else [value]
 
 
-def _table(text: IO[str], is_header: IsHeader) -> Iterator[Any]:
+def _table(text: IO[str], is_header: IsHeader, columns: str) -> Iterator[Any]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     lines = _lines(text)
     head = list(islice(lines, _HEADER_WITHIN_LINES))
     if not "".join(head).strip():
         return
-    above, separator, header = _find_header(head, is_header)
+    above, separator, header = _find_header(head, is_header, columns)
     # "a, b" is typed by hand. Where the header has no such spaces, a cell's own are kept.
     spaced = f"{separator} " in head[above]
     body = chain(head[above + 1 :], lines)
@@ -127,7 +132,7 @@ def _table(text: IO[str], is_header: IsHeader) -> Iterator[Any]:
         raise ValueError(f"line {line} has a stray or unclosed quote ({error})") from None
 
 
-def _find_header(head: list[str], is_header: IsHeader) -> tuple[int, str, list[str]]:
+def _find_header(head: list[str], is_header: IsHeader, columns: str) -> tuple[int, str, list[str]]:
     for above, line in enumerate(head):
         for separator in ",\t;|":
             header = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
@@ -139,8 +144,4 @@ def _find_header(head: list[str], is_header: IsHeader) -> tuple[int, str, list[s
                     raise ValueError(f"two columns are named {repeated[0]!r}")
                 return above, separator, header
     first = next(line.strip() for line in head if line.strip())
-    raise ValueError(
-        f"found no header with a question and an answer column. The first line is "
-        f"{first[:200]!r}. Name the columns in data.columns, as in "
-        "{question: query, answer: reply}."
-    )
+    raise ValueError(f"found no header with {columns}. The first line is {first[:200]!r}.")

@@ -67,6 +67,10 @@ class Encoder(Protocol):
     def takes_images(self) -> bool: ...
 
     @property
+    def needs_answer(self) -> bool:
+        """If not, a row of a plain table may be a question alone."""
+
+    @property
     def schema(self) -> pa.Schema:
         """The columns that it adds to the common ones."""
 
@@ -193,7 +197,8 @@ def _prepare_split(
     draft = temporary_beside(entry.folder / "version")
     try:
         draft.mkdir()
-        encode = _ChunkEncoder(Shapes(data.columns, encoder.takes_images), encoder)
+        shapes = Shapes(data.columns, encoder.takes_images, encoder.needs_answer)
+        encode = _ChunkEncoder(shapes, encoder)
         watched = _write(
             draft, _encode_all(encode, _chunks(files, encode, data.limit)), encode, on_rows
         )

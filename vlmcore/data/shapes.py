@@ -41,6 +41,7 @@ class Shapes:
 
     columns: Columns
     images: bool
+    needs_answer: bool = True  # else a plain row may be a question alone
 
     def is_header(self, names: Sequence[str]) -> bool:
         fields = dict.fromkeys(map(_normal, names), "")
@@ -56,8 +57,8 @@ class Shapes:
         if key := self._conversation_key(fields):
             turns, read = _turns(_decoded(fields[key]), key), (key, key)
         elif pair := self._pair(fields):
-            turns = _side(fields, pair[0], "user") + _side(fields, pair[1], "assistant")
-            read = pair
+            turns, read = _side(fields, pair[0], "user"), pair
+            turns += _side(fields, pair[1], "assistant") if pair[1] in fields else []
         else:
             raise RowError(self._unknown_shape(fields))
         if (system := self._named(fields, "system")) and turns[0].role != "system":
@@ -88,7 +89,7 @@ class Shapes:
                 _normal(self.columns.question or question),
                 _normal(self.columns.answer or answer),
             )
-            if set(pair) <= set(fields):
+            if set(pair if self.needs_answer or self.columns.answer else pair[:1]) <= set(fields):
                 return pair
         return None
 

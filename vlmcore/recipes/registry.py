@@ -12,6 +12,7 @@ from vlmcore.models.families import family_of
 from vlmcore.models.masked import MaskedModel
 from vlmcore.models.source import Source, resolve_model
 from vlmcore.recipes.base import Recipe
+from vlmcore.recipes.chair_dpo.recipe import ChairDpoRecipe
 from vlmcore.recipes.elbo_kto.recipe import ElboKtoRecipe
 from vlmcore.recipes.monet.marks import LATENT_START
 from vlmcore.recipes.monet.recipe import MonetRecipe
@@ -23,6 +24,7 @@ RECIPES: dict[str, type[Recipe[Any]]] = {
     "elbo_kto": ElboKtoRecipe,
     "sft": SftRecipe,
     "monet": MonetRecipe,
+    "chair_dpo": ChairDpoRecipe,
 }
 
 

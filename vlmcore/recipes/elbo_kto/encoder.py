@@ -23,6 +23,7 @@ from vlmcore.recipes.elbo_kto import published
 @dataclass(frozen=True)
 class KtoEncoder:
     takes_images: ClassVar[bool] = False
+    needs_answer: ClassVar[bool] = True
     schema: ClassVar[pa.Schema] = pa.schema(
         [
             (

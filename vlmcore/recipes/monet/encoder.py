@@ -22,6 +22,7 @@ from vlmcore.recipes.monet.views import STEPS, View
 @dataclass(frozen=True)
 class MonetEncoder:
     takes_images: ClassVar[bool] = True
+    needs_answer: ClassVar[bool] = True
     schema: ClassVar[pa.Schema] = pa.schema(
         [
             ("input_ids", pa.list_(pa.int32())),

@@ -18,6 +18,7 @@ from vlmcore.models.processing import Processing
 @dataclass(frozen=True)
 class SftEncoder:
     takes_images: ClassVar[bool] = True
+    needs_answer: ClassVar[bool] = True
     schema: ClassVar[pa.Schema] = pa.schema(
         [
             ("input_ids", pa.list_(pa.int32())),
