@@ -22,11 +22,14 @@ vlmflow run run.yaml train.learning_rate=2e-5 train.lora.r=8 'data.train=[a.json
 
 `train.lora=null` removes a section. An unknown key is an error that suggests the nearest one.
 A key that only some recipes have, or whose default differs between them, names the recipes.
+Each of `monet.stage1` to `monet.stage3` also takes every key of `train`, for that stage alone.
 """
 
 
 def keys(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, str, str | None]]:
     for name, field in section.model_fields.items():
+        if field.description == f"Replaces `train.{name}`.":
+            continue
         inner = section_of(field.annotation)
         if not inner or field.default is None:
             default: Any = field.get_default(call_default_factory=True)
