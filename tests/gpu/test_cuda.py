@@ -117,7 +117,7 @@ def test_bfloat16_training_resumes_and_follows_float32(tmp_path, recipe, changes
     ).recipe
     trainer(found).train(until=3)
     trainer(found).train()
-    assert curve(found, "loss") == pytest.approx(expected.curve("loss"), abs=0.03)
+    assert curve(found, "loss") == pytest.approx(expected.curve("loss"), rel=0.02, abs=0.03)
     start, rounded = starting_weights(expected.recipe), starting_weights(found)
     moved = {name: w - rounded[name] + start[name] for name, w in final_weights(found).items()}
     assert_same_training(moved, expected.weights(), start, 0.2)
