@@ -40,7 +40,7 @@ def require_some_known(objects: set[str], vocabulary: Vocabulary, owner: str) ->
 
 
 def _read(path: Path) -> Iterator[tuple[str, list[str]]]:
-    records = read_records(DataFile(path, path.name), _is_header, "caption and objects columns")
+    records = read_records(DataFile(path, path.name), _is_header, "It needs caption and objects.")
     for number, record in enumerate(records, 1):
         try:
             yield _row(record)
