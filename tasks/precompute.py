@@ -57,7 +57,8 @@ def fill_tables(run: Run, step: StepRecord) -> None:
         step.state, step.error = "failed", f"{len(left)} more to compute, from {left[0].name}"
     elif not shards:
         step.state = "reused"
-        log.info("%s: all %d rows are stored", step.name, step.rows_reused)
+        found = f"all {step.rows_reused} rows are stored" if jobs else "this run does not need it"
+        log.info("%s: %s", step.name, found)
 
 
 def _unfinished_shards(run: Run, step: StepRecord, jobs: Mapping[str, TableJob]) -> list[Shard]:

@@ -26,7 +26,6 @@ from vlmcore.store.runs import DONE, RunRecord, StepRecord
 
 _SECONDS_BETWEEN_PASSES = 3
 _STEPS_A_CALL = 25  # MLflow takes 1,000 metrics in one call
-_MARKERS = {"train": "learning_rate", "eval": "eval/loss"}  # one metric that each entry has
 
 log = logging.getLogger(__name__)
 
@@ -158,8 +157,10 @@ class _MlflowRun:
     def send_curves(self, path: Path) -> None:
         if self._curves is None:
             self._curves = Journal(path)
-            for kind, marker in _MARKERS.items():
-                history = self._client.get_metric_history(self.id, marker)
+            # Every entry of a kind has the same metrics, so one of them tells its last step.
+            held_out_metric = min((n for n in self._metrics if n.startswith("eval/")), default=None)
+            for kind, name in (("train", "learning_rate"), ("eval", held_out_metric)):
+                history = self._client.get_metric_history(self.id, name) if name else ()
                 self._last_step[kind] = max((point.step for point in history), default=0)
         entries = self._curves.read_new()
         for start in range(0, len(entries), _STEPS_A_CALL):

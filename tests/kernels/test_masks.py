@@ -38,3 +38,9 @@ def test_a_mask_is_a_non_empty_set_of_positions(base, length, prng):
     positions = masks.mask_positions(base, 1, length, prng).tolist()
     assert len(set(positions)) == len(positions) >= 1
     assert set(positions) <= set(range(length))
+
+
+def test_a_gpus_draws_are_rebuilt_on_the_host():
+    """The figures are `torch.rand` on an H200."""
+    drawn = [0.7256225943565369, 0.4615428149700165, 0.0980536937713623, 0.17609435319900513]
+    assert masks.torch_cuda_keys(2**63 + 42, 4).tolist() == drawn

@@ -20,8 +20,8 @@ MAX_ROW_CHARACTERS = 2**26
 MAX_DOCUMENT_CHARACTERS = 2**31
 _HEADER_WITHIN_LINES = 30
 _COLUMNS = (
-    "a question and an answer column. Name the columns in data.columns, as in "
-    "{question: query, answer: reply}"
+    "It needs a question and an answer column. Name the columns in data.columns, as in "
+    "{question: query, answer: reply}."
 )
 _SPACE = re.compile(r"\s*")
 
@@ -144,4 +144,4 @@ def _find_header(head: list[str], is_header: IsHeader, columns: str) -> tuple[in
                     raise ValueError(f"two columns are named {repeated[0]!r}")
                 return above, separator, header
     first = next(line.strip() for line in head if line.strip())
-    raise ValueError(f"found no header with {columns}. The first line is {first[:200]!r}.")
+    raise ValueError(f"found no header. The first line is {first[:200]!r}. {columns}")
