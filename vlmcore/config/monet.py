@@ -40,9 +40,7 @@ class MonetTrain(Train):
 def _optional_train_keys() -> Any:
     fields: dict[str, Any] = {}
     for name, field in Train.model_fields.items():
-        kind: Any = (
-            Annotated[field.annotation, *field.metadata] if field.metadata else field.annotation
-        )  # type: ignore[name-defined]
+        kind: Any = field.rebuild_annotation()  # with its constraints
         fields[name] = (kind | None, Field(None, description=f"Replaces `train.{name}`."))
     return create_model("TrainOverrides", __base__=Section, **fields)
 

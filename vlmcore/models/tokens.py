@@ -45,7 +45,7 @@ class _Embedding(nn.Embedding):
     token_rows: nn.Parameter
 
     def __init__(self, stock: nn.Embedding) -> None:
-        super().__init__(*stock.weight.shape, padding_idx=stock.padding_idx, device="meta")
+        super().__init__(len(stock.weight), stock.embedding_dim, stock.padding_idx, device="meta")
         self.weight = stock.weight
 
     def forward(self, ids: Tensor) -> Tensor:
