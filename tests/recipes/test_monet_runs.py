@@ -239,3 +239,15 @@ def test_two_ranks_equal_one_process(tmp_path, vlm, two_ranks, alone, strategy):
         assert held_out[0] == pytest.approx(held_out[1], abs=2e-3)
         start = starting_weights(recipe, stage)
         assert_same_training(final_weights(recipe, stage), expected.weights(stage), start, 0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("ranks")
+@pytest.mark.parametrize("strategy", ["zero3", "fsdp"])
+def test_sharded_token_rows_train_in_bfloat16(settings, two_ranks, strategy):
+    changes = (*LORA, "model.dtype=bfloat16", f"monet.stage1.model={settings['model']['path']}")
+    recipe = carry_out(settings, *changes, until="teacher_reps").recipe
+    two_ranks.run(ranks.train, settings, *changes, f"compute.strategy={strategy}", step="stage2")
+    assert curve(recipe, "skipped_steps", "stage2") == [0, 0]
+    start, end = starting_weights(recipe, "stage2"), final_weights(recipe, "stage2")
+    assert [not end[name].equal(start[name]) for name in end if "token_rows" in name] == [True] * 2
