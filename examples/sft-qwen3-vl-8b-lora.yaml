@@ -1,7 +1,7 @@
 # A published set-up: LoRA on the language model, with tower and projector frozen.
 # For full fine-tuning: train.lora=null compute.strategy=zero3
-# For the mixture of experts, whose experts are not linear layers that LoRA could adapt:
-#   model.path=Qwen/Qwen3-VL-30B-A3B-Instruct compute.strategy=zero3 train.lora.target_modules=[]
+# For the mixture of experts, of which LoRA adapts the attention only:
+#   model.path=Qwen/Qwen3-VL-30B-A3B-Instruct compute.strategy=zero3
 recipe: sft
 name: qwen-8b-lora
 model: {path: Qwen/Qwen3-VL-8B-Instruct, max_pixels: 1204224}

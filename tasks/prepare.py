@@ -49,4 +49,7 @@ def _prepare(run: Run) -> bool:
     steps = plan_steps(run.recipe, run.hardware)
     wanted = [step["name"] for step in steps].index(run.until) + 1 if run.until else None
     require_disk(steps[:wanted], run.store)
+    for step in steps[:wanted]:
+        if step["action"] != "reuse" and step.get("memory_fits") is False:
+            log.warning("%s: %s", step["name"], step["compute_why"])
     return all(found.reused for found in prepared.values())

@@ -79,7 +79,7 @@ class Tracker:
             if step.curves:
                 child = self._open(record, step)
                 child.update(_settings(record), _step_tags(step, ""), {})
-                child.send_curves(Path(step.curves))
+                child.send_curves(Path(step.curves), step.keys.get("held_out"))
                 child.set_state(step.state)
             if step.samples:
                 parent.send_table(f"{step.name}/samples.json", step.samples)
@@ -154,7 +154,7 @@ class _MlflowRun:
         self._tags |= tags
         self._metrics |= metrics
 
-    def send_curves(self, path: Path) -> None:
+    def send_curves(self, path: Path, held_out: str | None) -> None:
         if self._curves is None:
             self._curves = Journal(path)
             # Every entry of a kind has the same metrics, so one of them tells its last step.
@@ -162,7 +162,7 @@ class _MlflowRun:
             for kind, name in (("train", "learning_rate"), ("eval", held_out_metric)):
                 history = self._client.get_metric_history(self.id, name) if name else ()
                 self._last_step[kind] = max((point.step for point in history), default=0)
-        entries = self._curves.read_new()
+        entries = [e for e in self._curves.read_new() if e.get("held_out", held_out) == held_out]
         for start in range(0, len(entries), _STEPS_A_CALL):
             batch = entries[start : start + _STEPS_A_CALL]
             if points := [point for entry in batch for point in self._new_points(entry)]:

@@ -34,6 +34,7 @@ def _train(run: Run, name: str) -> bool:
     run.tasks_started += 1
     job, step = run.recipe.training(name), run.record.step(name)
     step.keys = {"model": job.entry.key, "rows": job.entry.description["rows"]}
+    step.keys |= {"held_out": job.held_out_key} if job.held_out else {}
     lease = run.store.lease(f"training/{job.entry.key}")
     with holding(lease, run, step, "another run that is training the same model"):
         step.curves = None if job.given else str(job.curves.path)
@@ -54,9 +55,7 @@ def _launch(run: Run, step: StepRecord, job: TrainJob) -> None:
     choice = run.recipe.choose_compute(step.name, run.hardware)
     step.compute = choice.compute.model_dump(mode="json")
     run.save()
-    level = logging.INFO if choice.fits else logging.WARNING
-    log.log(
-        level,
+    log.info(
         "%s: %d steps on %d rows. %s",
         step.name,
         job.schedule.steps,

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.models.test_masked import load
+from tests.support.models import write_masked
 from tests.support.runs import (
     carry_out,
     fill,
@@ -122,9 +123,12 @@ def test_training_equals_a_plain_loop(tmp_path, llada, pack_tokens):
     )
 
 
-@pytest.mark.parametrize("model", ["modernbert", "bert"])
-def test_dropout_is_off_so_the_first_margin_is_zero(tmp_path, request, model):
-    settings = kto_settings(tmp_path, request.getfixturevalue(model))
+BART = {"decoder_layers": 1, "decoder_attention_heads": 2, "init_std": 0.2}
+
+
+@pytest.mark.parametrize(("kind", "more"), [("modernbert", {}), ("bert", {}), ("bart", BART)])
+def test_dropout_is_off_so_the_first_margin_is_zero(tmp_path, kind, more):
+    settings = kto_settings(tmp_path, write_masked(tmp_path / "model", kind, **more))
     margins = carry_out(settings, "compute.activation_checkpointing=true").curve("margin_abs")
     assert margins[0] < 1e-3 < margins[1]
 

@@ -101,6 +101,18 @@ def test_a_model_changed_in_place_is_computed_again(model, again):
     assert again() == (0, False)
 
 
+def test_the_weights_that_count_are_those_that_load(tmp_path, model, again):
+    shutil.copy(model / "model.safetensors", model / "model-1.safetensors")
+    index = {"metadata": {}, "weight_map": {"any": "model-1.safetensors"}}
+    (model / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert again() == (0, False)
+    edit_weights(model, lambda weights: weights["model.transformer.ln_f.weight"].mul_(1.01))
+    assert again() == (12, True)
+    (model / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(InputError, match=r"model\.safetensors is not a whole weights file"):
+        again()
+
+
 def test_a_damaged_shard_or_model_costs_only_itself(tmp_path, model):
     settings = kto_settings(tmp_path, model) | {"precompute": {"shard_rows": 4}}
     job = carry_out(settings).recipe.training("train")

@@ -303,7 +303,7 @@ ON_TWO_RANKS = [
         ("own:qwen3_vl_moe", strategy, "sft.router_loss_weight=0.1")
         for strategy in ("zero3", "fsdp")
     ),
-    ("own:qwen3_vl_moe", "zero3", "train.lora.r=2"),
+    ("own:qwen3_vl_moe", "zero3", "train.lora.target_modules=[q_proj, up_proj]"),
     ("idefics3", "fsdp", "train.parts=projector"),
     ("own:qwen2_5_vl", "zero2", "train.parts=projector"),
 ]

@@ -165,6 +165,9 @@ class Model(nn.Module):
             module.training = self.part_of(name) in trained
         for block in self.blocks():
             block.training = True  # the block alone: it checkpoints only in this mode
+            for name, value in vars(block).items():  # BART's blocks apply dropout themselves
+                if not dropout and name.endswith("dropout") and isinstance(value, float):
+                    setattr(block, name, 0.0)
 
     def trained_parts(self) -> set[Part]:
         named = self.network.named_parameters()

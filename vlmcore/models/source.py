@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from huggingface_hub import snapshot_download
 from pydantic import BaseModel
+from safetensors import SafetensorError, safe_open
 
 from vlmcore.config.run import ModelSettings
 from vlmcore.errors import DamagedError, InputError, describe
@@ -87,6 +88,16 @@ class Source(BaseModel):
         update = {"added_tokens": tokens, "overlays_before_tokens": len(self.overlays)}
         return self.model_copy(update=update).fingerprinted(store)
 
+    def require_readable(self) -> None:
+        """Finds a cut-off download or a Git LFS pointer from the files' headers alone."""
+        for folder in (self.folder, *self.overlays):
+            for path in (path for path in _weight_files(folder) if path.suffix == ".safetensors"):
+                try:
+                    with safe_open(path, "pt"):
+                        pass
+                except SafetensorError as error:
+                    raise InputError(f"{path} is not a whole weights file: {error}") from error
+
     def require_unchanged(self, store: Store, since: str) -> None:
         if not self.folder.exists() or self.fingerprinted(store) != self:
             raise InputError(f"the model in {self.folder} has changed or is gone since {since}")
@@ -164,6 +175,8 @@ def _with_base(folder: Path, store: Store) -> Source:
 
 
 def _weight_files(folder: Path) -> list[Path]:
+    if (folder / "model.safetensors").exists():  # transformers prefers it to an index
+        return [folder / "model.safetensors"]
     for index in folder.glob("model.safetensors.index.json"):
         files = sorted({folder / name for name in _read_json(index)["weight_map"].values()})
         if missing := [path.name for path in files if not path.exists()]:

@@ -1,6 +1,8 @@
 """Which of a model's weights train, and the LoRA adapters that are added to it."""
 
+import logging
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,6 +14,8 @@ from vlmcore.errors import InputError
 from vlmcore.models.base import Model
 from vlmcore.models.overlays import inject_lora, own_name
 from vlmcore.models.tokens import train_rows
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -55,13 +59,12 @@ def _peft_settings(model: Model, lora: Lora) -> dict[str, Any]:
         if isinstance(module, nn.Linear) and model.part_of(name) == "language_model"
         if (module in in_blocks if in_blocks else module is not head)
     ]
-    targets = [] if lora.target_modules not in ([], ["all-linear"]) else linear
-    for wanted in lora.target_modules if not targets else ():
-        matches = [name for name in linear if f".{name}".endswith(f".{wanted}")]
-        if not matches:
-            names = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
-            raise InputError(f"train.lora.target_modules: no {wanted!r}. The model has {names}.")
-        targets += matches
+    targets = linear
+    if lora.target_modules not in ([], ["all-linear"]):
+        has_experts = any(name.endswith(".experts") for name, _ in model.network.named_modules())
+        targets = [n for wanted in lora.target_modules for n in _named(wanted, linear, has_experts)]
+    if not targets:
+        raise InputError("train.lora: no linear layer of this model is left to adapt")
     return {
         "r": lora.r,
         "lora_alpha": lora.alpha,
@@ -70,6 +73,21 @@ def _peft_settings(model: Model, lora: Lora) -> dict[str, Any]:
         "init_lora_weights": "gaussian" if lora.init == "gaussian" else True,
         "target_modules": sorted(set(targets)),
     }
+
+
+def _named(wanted: str, linear: list[str], has_experts: bool) -> list[str]:
+    if matches := [name for name in linear if f".{name}".endswith(f".{wanted}")]:
+        return matches
+    if has_experts and wanted in ("gate_proj", "up_proj", "down_proj"):
+        _warn_of_experts()
+        return []
+    names = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
+    raise InputError(f"train.lora.target_modules: no {wanted!r}. The model has {names}.")
+
+
+@cache
+def _warn_of_experts() -> None:
+    log.warning("LoRA leaves this model's experts as they are, since they are not linear layers")
 
 
 def _whole_modules(model: Model) -> list[str]:

@@ -101,6 +101,7 @@ class Recipe(ABC, Generic[ConfigT]):
     def check_model(self) -> None:
         """Check the model, and every stage's settings against its shapes."""
         _ = self.encoder
+        self.source.require_readable()
         for step, kind in self.steps.items():
             if kind == "train":
                 self._footprint(step)

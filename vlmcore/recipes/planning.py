@@ -86,6 +86,7 @@ def _plan_training(recipe: Recipe[Any], name: str, hardware: Hardware) -> dict[s
         "memory_bytes": choice.bytes_needed,
         "compute": choice.compute.model_dump(mode="json"),
         "compute_why": choice.why,
+        "memory_fits": choice.fits,
     }
     if job.is_finished():
         return plan | {"action": "reuse", "why": "this very model is stored"}

@@ -11,7 +11,7 @@ from vlmcore.config.run import ModelSettings
 from vlmcore.config.train import Train
 from vlmcore.data.examples import Examples
 from vlmcore.data.schedule import Schedule
-from vlmcore.errors import DamagedError, RunError
+from vlmcore.errors import DamagedError, InputError, RunError
 from vlmcore.models.export import write_merged
 from vlmcore.models.families import family_of
 from vlmcore.models.overlays import write_adapter
@@ -79,6 +79,11 @@ class TrainJob:
     def curves(self) -> Journal:
         return Journal(self.entry.folder / "metrics.jsonl")
 
+    @cached_property
+    def held_out_key(self) -> str:
+        """Marks the held-out points of `curves`, since runs with other such rows share them."""
+        return self.held_out.in_canonical_order().digest() if self.held_out else ""
+
     def is_finished(self) -> bool:
         if self.given:
             return True
@@ -90,9 +95,12 @@ class TrainJob:
             log.warning("%s. The model will be written again.", error)
             remove(self.model_folder)
             return False
-        base = self.source.model_dump(mode="json")
-        if manifest.get("base", base) != base:  # the same weights, moved to another folder
-            write_manifest(self.model_folder / MANIFEST, manifest | {"base": base})
+        if recorded := manifest.get("base"):
+            try:
+                Source.model_validate(recorded).require_unchanged(self.store, since="training")
+            except InputError:  # this run has the same weights in another folder
+                base = self.source.model_dump(mode="json")
+                write_manifest(self.model_folder / MANIFEST, manifest | {"base": base})
         return True
 
     def trained(self) -> Source:

@@ -70,7 +70,7 @@ class Trainer:
         for step in self.builder.ahead(self.job.examples, plan):
             self._take(step, started)
             if schedule.is_due(self.step, settings.eval_every):
-                self._record({"eval": _finite(self._evaluate())})
+                self._record({"eval": _finite(self._evaluate()), "held_out": self.job.held_out_key})
             if schedule.is_due(self.step, settings.save_every) or self.step == schedule.steps:
                 self._save()
             started = time.perf_counter()
