@@ -13,4 +13,5 @@ train:
 monet:
   latent_size: 4
   max_new_tokens: 32
+  stage2: {learning_rate: 1e-4}
   stage3: {epochs: 2}
