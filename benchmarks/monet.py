@@ -16,7 +16,7 @@ from torch.nn.functional import cosine_similarity, cross_entropy
 from transformers import AutoModelForImageTextToText, DynamicCache
 
 from benchmarks.harness import GradientsOnly, Work, random_network
-from benchmarks.sft import IMAGE_ID, _config
+from benchmarks.sft import IMAGE_ID, qwen_config
 from vlmcore.data.packing import pack_for_ranks
 from vlmcore.kernels.latent_visibility import Role, Sight
 from vlmcore.kernels.visibility import visible
@@ -42,7 +42,7 @@ class Row:
 
 def monet(device: torch.device) -> Iterator[Work]:
     on_gpu = device.type == "cuda"
-    network = random_network(AutoModelForImageTextToText, _config(on_gpu), device)
+    network = random_network(AutoModelForImageTextToText, qwen_config(on_gpu), device)
     network.model.visual.requires_grad_(False)
     rows = _rows(8 if on_gpu else 4, network)
     singles = [_batch([row]) for row in rows]

@@ -33,7 +33,7 @@ class Row:
 
 def sft(device: torch.device) -> Iterator[Work]:
     on_gpu = device.type == "cuda"
-    network = random_network(AutoModelForImageTextToText, _config(on_gpu), device)
+    network = random_network(AutoModelForImageTextToText, qwen_config(on_gpu), device)
     rows = _rows(16 if on_gpu else 4)
     targets = sum(row.answer_tokens for row in rows)
     batches = [_padded(rows[i : i + PLAIN_BATCH]) for i in range(0, len(rows), PLAIN_BATCH)]
@@ -61,7 +61,7 @@ def sft(device: torch.device) -> Iterator[Work]:
     yield Work(len(rows), tuned)
 
 
-def _config(real: bool) -> Any:
+def qwen_config(real: bool) -> Any:
     """On a CPU it is narrower and shallower, and the head keeps its share of the weights."""
     width, layers, vocabulary = (2048, 36, 151936) if real else (256, 2, 1056)
     tower_width, depth = (1280, 32) if real else (160, 2)

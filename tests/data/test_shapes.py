@@ -23,7 +23,7 @@ def chat(content, **more):
         {"messages": json.dumps([USER, ASSISTANT])},
         {"Messages ": [{"Role": "User", "content": "Q"}, ASSISTANT], "images": None},
         {"messages": [{"role": "assistant", "content": "Hello!"}, USER, ASSISTANT]},
-        chat([{"type": "text", "text": "Q", "image": None}], images=[]),
+        chat([{"type": "Text", "text": "Q", "image": None}], images=[]),
         {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]},
         {"prompt": "Q", "completion": "A", "messages": None},
         {"prompt": [USER], "completion": [ASSISTANT]},

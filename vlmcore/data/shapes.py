@@ -214,12 +214,13 @@ def _parts(content: Any, what: str) -> tuple[Part, ...]:
     parts: list[Part] = []
     for item in content:
         fields = _fields(item) if isinstance(item, dict) else {"text": item}
+        fields["type"] = _normal(fields.get("type", "text"))
         _refuse_unsupported(fields)
         source = fields.get("image") or fields.get("image_url") or fields.get("url")
-        if source or fields.get("type") in ("image", "image_url"):
+        if source or fields["type"] in ("image", "image_url"):
             source = source or fields.get("path")
             parts.append(_image(source) if source else _UNNAMED)
-        elif fields.get("type", "text") == "text":
+        elif fields["type"] == "text":
             parts.append(_text(fields.get("text"), what))
         else:
             raise RowError(f"{what} has a part of type {fields['type']!r}, not text or image")
