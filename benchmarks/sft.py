@@ -90,7 +90,7 @@ def _rows(count: int) -> list[Row]:
     for image_tokens in generator.permutation(np.linspace(150, 1200, count)):
         height = round((image_tokens * 3 / 4) ** 0.5)
         grid, answer = (height, round(image_tokens / height)), int(generator.integers(20, 301))
-        text = generator.integers(3, 2000, 50 + answer)
+        text = generator.integers(3, 1000, 50 + answer)
         ids = np.concatenate([text[:15], [IMAGE_ID] * (grid[0] * grid[1]), text[15:]])
         rows.append(Row(torch.from_numpy(ids), grid, answer))
     return rows
