@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlmcore.config.run import Compute
+from vlmcore.config.compute import Compute
 from vlmcore.config.train import Train
 from vlmcore.hardware import find_hardware, local_device
 from vlmcore.models.base import Model

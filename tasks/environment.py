@@ -3,7 +3,7 @@
 import gc
 import os
 
-from vlmcore.config.run import home
+from vlmcore.config.store import home
 
 
 def configure() -> None:

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from http.client import HTTPConnection, HTTPException
 
 from tasks.processes import Child, begin_child
-from vlmcore.config.run import home
+from vlmcore.config.store import home
 from vlmcore.errors import RunError, describe, redact
 from vlmcore.store.leases import Lease
 

@@ -16,7 +16,7 @@ def main(store_folder: str, run: str, step: str, error_file: str) -> None:
 
     import torch.distributed as dist
 
-    from vlmcore.config.run import Compute
+    from vlmcore.config.compute import Compute
     from vlmcore.errors import describe
     from vlmcore.hardware import local_device
     from vlmcore.precompute import is_out_of_memory

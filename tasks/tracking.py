@@ -18,7 +18,7 @@ from mlflow.entities import Metric, Param, RunTag
 
 from tasks.environment import embedded_tracking_uri, tracking_uri
 from vlmcore.config.loading import flatten
-from vlmcore.config.run import home
+from vlmcore.config.store import home
 from vlmcore.errors import describe, redact
 from vlmcore.store.journal import Entry, Journal
 from vlmcore.store.leases import Lease

@@ -5,7 +5,7 @@ import torch
 
 from tests.support.models import edit_weights, tokenizer
 from tests.support.runs import kto_rows, kto_settings, prepared
-from vlmcore.config.run import Precompute
+from vlmcore.config.compute import Precompute
 from vlmcore.errors import RunError
 from vlmcore.hardware import local_device
 from vlmcore.precompute import ShardComputer

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from vlmcore.config.run import Compute
+from vlmcore.config.compute import Compute
 from vlmcore.errors import InputError
 
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 import torch
 from torch import nn
 
-from vlmcore.config.run import Precompute
+from vlmcore.config.compute import Precompute
 from vlmcore.data.examples import Example, Examples, origin
 from vlmcore.errors import RunError, describe
 from vlmcore.models.families import family_of

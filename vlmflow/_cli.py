@@ -11,7 +11,7 @@ import typer
 from tasks.environment import configure
 from tasks.progress import log_to_console
 from vlmcore.config.loading import load_config
-from vlmcore.config.run import default_store
+from vlmcore.config.store import default_store
 from vlmcore.errors import InputError
 from vlmcore.lifeline import OWNER_VARIABLE, exit_with_owner
 from vlmcore.store import upkeep

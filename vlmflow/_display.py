@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from vlmcore.config.run import default_store
+from vlmcore.config.store import default_store
 from vlmflow._reports import Report
 
 out = Console(markup=False, highlight=False, emoji=False)

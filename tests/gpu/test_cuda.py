@@ -21,7 +21,7 @@ from tests.support.runs import (
     trainer,
     write_rows,
 )
-from vlmcore.config.run import Compute
+from vlmcore.config.compute import Compute
 from vlmcore.hardware import find_hardware
 from vlmcore.kernels.attention import Call, Packed
 from vlmcore.kernels.masks import derive, mask_count, mask_positions, torch_cuda_keys

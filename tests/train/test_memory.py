@@ -1,6 +1,6 @@
 import pytest
 
-from vlmcore.config.run import Compute
+from vlmcore.config.compute import Compute
 from vlmcore.errors import InputError
 from vlmcore.hardware import Hardware
 from vlmcore.models.base import Stack

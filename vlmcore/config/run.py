@@ -1,9 +1,7 @@
 """The sections that every recipe's config has."""
 
-import os
 import re
-from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import (
     AliasChoices,
@@ -14,19 +12,10 @@ from pydantic import (
     model_validator,
 )
 
+from vlmcore.config.compute import Compute, Precompute
 from vlmcore.config.fields import LocalPath, PathOrHubName, Section, Sources
+from vlmcore.config.store import StoreSettings
 from vlmcore.config.train import Train
-
-Strategy = Literal["single", "ddp", "zero2", "zero3", "fsdp"]
-
-
-def home() -> Path:
-    """Where the store and the embedded databases live when nothing else is configured."""
-    return Path(os.environ.get("VLMFLOW_HOME") or "~/.vlmflow").expanduser().absolute()
-
-
-def default_store() -> Path:
-    return home() / "store"
 
 
 class Tracking(Section):
@@ -46,15 +35,6 @@ class Tracking(Section):
             if len(value) > 5000:
                 raise ValueError(f"the value of {name!r} is over 5,000 characters")
         return tags
-
-
-class StoreSettings(Section):
-    path: LocalPath | None = None
-    """The store's folder. By default, `store` under `VLMFLOW_HOME`."""
-
-    @property
-    def folder(self) -> Path:
-        return Path(self.path) if self.path else default_store()
 
 
 class ModelSettings(Section):
@@ -98,54 +78,6 @@ class Data(Section):
     """Reads only the first N rows of train, and of eval."""
     max_rejected: float = Field(0.05, ge=0, le=1)
     """The share of bad rows, in train or in eval, above which the run fails."""
-
-
-class Precompute(Section):
-    shard_rows: PositiveInt = 256
-    """Rows in one shard, which is one Prefect task."""
-    shard_bytes: PositiveInt = 2**31
-    """A shard also ends when its values reach this size."""
-    retries: NonNegativeInt = 2
-    """Further tries for a shard that fails."""
-    max_failed_rows: NonNegativeInt = 0
-    """The run goes on without up to this many rows that fail alone."""
-
-
-class Compute(Section):
-    devices: PositiveInt | list[NonNegativeInt] | None = None
-    """A count or a list of GPUs. By default every GPU. Without one, a count of CPU processes."""
-    strategy: Literal["auto"] | Strategy = "auto"
-    """How training is spread over the devices. `auto` picks what fits in memory."""
-    pack_tokens: PositiveInt | Literal["auto"] = "auto"
-    """Tokens in one forward pass. A longer row gets a pass of its own."""
-    activation_checkpointing: bool | Literal["auto"] = "auto"
-    """Recomputes activations in the backward pass. `auto` does so when memory needs it."""
-    offload: bool | Literal["auto"] = "auto"
-    """Keeps master weights and optimizer state in host memory. `auto` does so as a last resort."""
-    compile: bool = False
-    """Compiles the model's MLPs and norms with `torch.compile`."""
-    loader_workers: NonNegativeInt | Literal["auto"] = "auto"
-    """Processes for each rank that build packs ahead of the step."""
-    deepspeed: dict[str, Any] = Field(default_factory=dict)
-    """Extra DeepSpeed settings, merged over vlmflow's own."""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if isinstance(self.devices, list) and not 0 < len(set(self.devices)) == len(self.devices):
-            raise ValueError("devices must list each GPU once, and at least one")
-        if owned := sorted(set(self.deepspeed) & _DEEPSPEED_MATHS):
-            raise ValueError(f"deepspeed.{owned[0]} would change the maths; use the train section")
-        if self.deepspeed and self.strategy not in ("zero2", "zero3"):
-            raise ValueError("deepspeed settings need strategy: zero2 or zero3")
-        if "stage" in self.deepspeed.get("zero_optimization", ()):
-            raise ValueError("choose the ZeRO stage with compute.strategy")
-        return self
-
-
-_DEEPSPEED_MATHS = {
-    *("optimizer", "scheduler", "gradient_clipping", "gradient_accumulation_steps"),
-    *("train_batch_size", "train_micro_batch_size_per_gpu", "fp16", "bf16", "data_types"),
-}
 
 
 class Config(Section):

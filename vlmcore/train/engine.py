@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from vlmcore.config.run import Compute
+from vlmcore.config.compute import Compute
 from vlmcore.config.train import Train
 from vlmcore.models.base import Model
 from vlmcore.models.tuning import trainable

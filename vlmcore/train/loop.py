@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from vlmcore.config.run import Compute
+from vlmcore.config.compute import Compute
 from vlmcore.data.examples import origin
 from vlmcore.errors import RunError
 from vlmcore.hashing import seed_from

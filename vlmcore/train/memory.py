@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Self
 
-from vlmcore.config.run import Compute, Strategy
+from vlmcore.config.compute import Compute, Strategy
 from vlmcore.errors import InputError
 from vlmcore.hardware import Hardware
 from vlmcore.models.base import Model, Stack

@@ -1,0 +1,24 @@
+"""Where a run keeps what it makes."""
+
+import os
+from pathlib import Path
+
+from vlmcore.config.fields import LocalPath, Section
+
+
+def home() -> Path:
+    """Where the store and the embedded databases live when nothing else is configured."""
+    return Path(os.environ.get("VLMFLOW_HOME") or "~/.vlmflow").expanduser().absolute()
+
+
+def default_store() -> Path:
+    return home() / "store"
+
+
+class StoreSettings(Section):
+    path: LocalPath | None = None
+    """The store's folder. By default, `store` under `VLMFLOW_HOME`."""
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.path) if self.path else default_store()
