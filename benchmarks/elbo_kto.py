@@ -14,8 +14,8 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from benchmarks.harness import GradientsOnly, Work, random_network
-from vlmcore.config.elbo_kto import ElboKto
 from vlmcore.config.compute import Compute
+from vlmcore.config.elbo_kto import ElboKto
 from vlmcore.data.examples import Example, Examples
 from vlmcore.kernels.kto import kto_loss
 from vlmcore.kernels.masks import mask_positions

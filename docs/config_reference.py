@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from vlmcore.config.loading import CONFIGS, section_of
+from vlmcore.config.loading import CONFIGS, descriptions, section_of
 
 INTRODUCTION = """\
 # Config reference
@@ -26,7 +26,7 @@ Each of `monet.stage1` to `monet.stage3` also takes every key of `train`, for th
 """
 
 
-def keys(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, str, str | None]]:
+def keys(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, str]]:
     for name, field in section.model_fields.items():
         if field.description == f"Replaces `train.{name}`.":
             continue
@@ -34,7 +34,7 @@ def keys(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, str,
         if not inner or field.default is None:
             default: Any = field.get_default(call_default_factory=True)
             shown = "required" if field.is_required() else f"`{json.dumps(default)}`"
-            yield prefix + name, "required" if name == "recipe" else shown, field.description
+            yield prefix + name, "required" if name == "recipe" else shown
         if inner:
             yield from keys(inner, f"{prefix}{name}.")
 
@@ -43,10 +43,8 @@ def page() -> str:
     defaults: dict[str, dict[str, list[str]]] = {}
     meanings: dict[str, str] = {}
     for recipe, config in CONFIGS.items():
-        for key, _, meaning in (*keys(config.__mro__[1]), *keys(config)):
-            if meaning:
-                meanings.setdefault(key, " ".join(meaning.split()))
-        for key, default, _ in keys(config):
+        meanings = descriptions(config) | meanings
+        for key, default in keys(config):
             defaults.setdefault(key, {}).setdefault(default, []).append(recipe)
     sections: dict[str, list[str]] = {}
     for key, found in defaults.items():

@@ -1,13 +1,11 @@
 """ELBO-KTO: the reference model's bounds, then training on the margin over them."""
 
-from prefect import flow
-
+from flows.launch import recipe_flow
 from tasks.evaluate import evaluate
 from tasks.precompute import precompute
 from tasks.prepare import prepare
 from tasks.run import Run
 from tasks.train import train
-from vlmcore.config.elbo_kto import ElboKtoConfig
 
 
 def graph(run: Run) -> None:
@@ -17,8 +15,4 @@ def graph(run: Run) -> None:
     evaluate(run)
 
 
-@flow(name="elbo_kto", persist_result=False)
-def start(config: ElboKtoConfig, until: str | None = None) -> str:
-    with Run.start(config, until) as run:
-        graph(run)
-    return run.record.run
+start = recipe_flow("elbo_kto", graph)

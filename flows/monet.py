@@ -1,13 +1,11 @@
 """Monet: three stages, with the states of each one's frozen model as the next one's teacher."""
 
-from prefect import flow
-
+from flows.launch import recipe_flow
 from tasks.evaluate import evaluate
 from tasks.precompute import precompute
 from tasks.prepare import prepare
 from tasks.run import Run
 from tasks.train import train
-from vlmcore.config.monet import MonetConfig
 
 
 def graph(run: Run) -> None:
@@ -20,8 +18,4 @@ def graph(run: Run) -> None:
     evaluate(run)
 
 
-@flow(name="monet", persist_result=False)
-def start(config: MonetConfig, until: str | None = None) -> str:
-    with Run.start(config, until) as run:
-        graph(run)
-    return run.record.run
+start = recipe_flow("monet", graph)

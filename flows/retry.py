@@ -5,13 +5,25 @@ from pathlib import Path
 from prefect import flow
 
 from flows.registry import FLOWS
+from tasks.notify import notifying
+from tasks.page import RETRY_FLOW
 from tasks.precompute import retry_task
 from tasks.run import Run
+from vlmcore.config.store import default_store
+from vlmcore.store.root import Store
+from vlmcore.store.runs import Runs
 
 
-@flow(name="retry", persist_result=False)
-def retry(store: str, run: str, task: str | None = None, overrides: list[str] | None = None) -> str:
-    with Run.replay(Path(store), run, task, overrides or []) as replayed:
+@flow(name=RETRY_FLOW, persist_result=False, validate_parameters=False)
+def retry(
+    run: str, task: str | None = None, overrides: list[str] | None = None, store: str | None = None
+) -> str:
+    opened = Store(Path(store).expanduser().absolute() if store else default_store())
+    run, task = run.strip(), (task or "").strip() or None
+    with (
+        notifying(Runs(opened).load(run).config.get("notify")),
+        Run.replay(opened.root, run, task, overrides or []) as replayed,
+    ):
         if task:
             retry_task(replayed)
         else:

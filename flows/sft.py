@@ -1,12 +1,10 @@
 """Supervised fine-tuning, with the held-out rows scored before and after."""
 
-from prefect import flow
-
+from flows.launch import recipe_flow
 from tasks.evaluate import evaluate
 from tasks.prepare import prepare
 from tasks.run import Run
 from tasks.train import train
-from vlmcore.config.sft import SftConfig
 
 
 def graph(run: Run) -> None:
@@ -15,8 +13,4 @@ def graph(run: Run) -> None:
     evaluate(run)
 
 
-@flow(name="sft", persist_result=False)
-def start(config: SftConfig, until: str | None = None) -> str:
-    with Run.start(config, until) as run:
-        graph(run)
-    return run.record.run
+start = recipe_flow("sft", graph)

@@ -14,6 +14,7 @@ def configure() -> None:
         "PREFECT_HOME": str(home() / "prefect"),
         "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
         "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+        "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
         # Prefect's log, tracebacks and all, goes to its UI. The terminal gets one clear message.
         "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",
         "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -28,10 +29,7 @@ def configure() -> None:
     }
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
-    # A cluster's proxy cannot reach this machine's own servers.
-    direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
-    if "127.0.0.1" not in direct and direct != "*":
-        os.environ.update(dict.fromkeys(("no_proxy", "NO_PROXY"), f"127.0.0.1,{direct}".strip(",")))
+    bypass_proxy("127.0.0.1")
     # Users have a `tasks.py` or `flows/` of their own, which no child process may import.
     os.environ["PYTHONSAFEPATH"] = "1"
     # Importing torch and transformers makes millions of objects that all stay. Looking for
@@ -39,9 +37,8 @@ def configure() -> None:
     gc.set_threshold(100_000)
 
 
-def tracking_uri() -> str:
-    return os.environ.get("MLFLOW_TRACKING_URI") or embedded_tracking_uri()
-
-
-def embedded_tracking_uri() -> str:
-    return f"sqlite:///{home() / 'mlflow.db'}"
+def bypass_proxy(host: str) -> None:
+    """A cluster's proxy cannot reach this machine's own servers."""
+    direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    if host not in direct.split(",") and direct != "*":
+        os.environ.update(dict.fromkeys(("no_proxy", "NO_PROXY"), f"{host},{direct}".strip(",")))

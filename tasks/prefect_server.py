@@ -1,6 +1,7 @@
 """The embedded Prefect server: a real one, on loopback, for as long as a command runs.
 
-Prefect's own temporary server would outlive a killed run, and starts only once a flow needs it.
+While `vlmflow serve` runs, its server is used instead, which keeps the same database. Prefect's
+own temporary server would outlive a killed run, and starts only once a flow needs it.
 """
 
 import os
@@ -12,7 +13,10 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from http.client import HTTPConnection, HTTPException
+from urllib.parse import urlsplit
 
+from tasks.addresses import PASSWORD_VARIABLE, USER, Served, serving_lease
+from tasks.environment import bypass_proxy
 from tasks.processes import Child, begin_child
 from vlmcore.config.store import home
 from vlmcore.errors import RunError, describe, redact
@@ -24,11 +28,11 @@ _START_SECONDS = 300
 @contextmanager
 def prefect_server() -> Iterator[Callable[[], None]]:
     """Enter this before importing Prefect. It yields a function that waits for the server."""
-    if os.environ.get("PREFECT_API_URL"):
-        yield _require_own_server
+    if find_server():
+        yield require_server
         return
-    # Two servers must not create or migrate the database at once.
-    starting = Lease(home() / "prefect-start.lock").acquire()
+    os.environ["PREFECT_UI_URL"] = Served.read().prefect_ui  # where this run will show later
+    starting = starting_lease().acquire()
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port, descriptor = listener.getsockname()[1], listener.fileno()
         os.environ["PREFECT_API_URL"] = f"http://127.0.0.1:{port}/api"
@@ -38,11 +42,7 @@ def prefect_server() -> Iterator[Callable[[], None]]:
 
     def start() -> None:
         with starting:
-            deadline = time.monotonic() + _START_SECONDS
-            while not _answers(port):
-                if server.process.poll() is not None or time.monotonic() > deadline:
-                    raise RunError(f"the embedded Prefect server did not start. See {log}")
-                time.sleep(0.1)
+            wait_until_up(server, f"http://127.0.0.1:{port}/api/health")
 
     # In a thread, so that the lock is not held while this process downloads a model.
     with ThreadPoolExecutor(1) as thread, server:
@@ -56,13 +56,49 @@ def prefect_server() -> Iterator[Callable[[], None]]:
                 server.process.wait(10)
 
 
-def _require_own_server() -> None:
+def find_server() -> bool:
+    """Whether a server is running that this process now points at."""
+    if not os.environ.get("PREFECT_API_URL"):
+        served = Served.read()
+        may_enter = not served.has_password or os.environ.get(PASSWORD_VARIABLE)
+        if served.prefect_api and may_enter and serving_lease().is_taken():
+            use_server(served)
+    return bool(os.environ.get("PREFECT_API_URL"))
+
+
+def starting_lease() -> Lease:
+    """Two servers must not create or migrate the database at once."""
+    return Lease(home() / "prefect-start.lock")
+
+
+def use_server(served: Served) -> None:
+    """Point this process, and those that it starts, at the server of `vlmflow serve`."""
+    assert served.prefect_api
+    os.environ.update(PREFECT_API_URL=served.prefect_api, PREFECT_UI_URL=served.prefect_ui)
+    bypass_proxy(urlsplit(served.prefect_api).hostname or "")
+    if served.has_password:
+        os.environ["PREFECT_API_AUTH_STRING"] = f"{USER}:{os.environ[PASSWORD_VARIABLE]}"
+
+
+def require_server() -> None:
+    from httpx import HTTPError
     from prefect import get_client
 
     with get_client(sync_client=True) as client:
-        if error := client.api_healthcheck():
+        try:
+            client.hello()  # unlike the health check, it needs the password
+        except HTTPError as error:
             address = redact(os.environ["PREFECT_API_URL"])
-            raise RunError(f"PREFECT_API_URL is {address}, which gave {describe(error)}")
+            cause = describe(error).partition("\n")[0]
+            raise RunError(f"the Prefect server at {address} gave {cause}") from None
+
+
+def wait_until_up(server: Child, health_url: str) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    while not _answers(health_url):
+        if server.process.poll() is not None or time.monotonic() > deadline:
+            raise RunError(f"a server did not start. See {server.log}")
+        time.sleep(0.1)
 
 
 def _flush_clients() -> None:
@@ -73,10 +109,11 @@ def _flush_clients() -> None:
         events.EventsWorker.drain_all(timeout=10)
 
 
-def _answers(port: int) -> bool:
-    connection = HTTPConnection("127.0.0.1", port, timeout=5)
+def _answers(url: str) -> bool:
+    address = urlsplit(url)
+    connection = HTTPConnection(address.netloc, timeout=5)
     try:
-        connection.request("GET", "/api/health")
+        connection.request("GET", address.path)
         return connection.getresponse().status == 200
     except (OSError, HTTPException):
         return False

@@ -2,6 +2,7 @@
 
 import logging
 
+import numpy as np
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
@@ -41,6 +42,8 @@ def _prepare(run: Run) -> bool:
             prepared = rows.prepare(run.store, config.data, run.recipe.encoder, bar.advance)
         run.record.data_report = rows.report(prepared)
         rows.require_usable(prepared, config.data)
+        lengths = {split: _lengths(found) for split, found in prepared.items()}
+        run.record.data_report["lengths"] = lengths
         root = run.store.root
         run.record.prepared = {s: str(p.folder.relative_to(root)) for s, p in prepared.items()}
         run.reload_recipe()
@@ -53,3 +56,9 @@ def _prepare(run: Run) -> bool:
         if step["action"] != "reuse" and step.get("memory_fits") is False:
             log.warning("%s: %s", step["name"], step["compute_why"])
     return all(found.reused for found in prepared.values())
+
+
+def _lengths(prepared: rows.Prepared) -> dict[str, int]:
+    tokens = prepared.examples.column("tokens")
+    percentiles = {"min": 0, "median": 50, "p95": 95, "max": 100}
+    return {name: round(np.percentile(tokens, share)) for name, share in percentiles.items()}

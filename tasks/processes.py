@@ -1,7 +1,9 @@
 """Starting child processes so that none outlives its run."""
 
+import faulthandler
 import logging
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -13,6 +15,8 @@ import psutil
 
 from tasks.environment import configure
 from vlmcore.lifeline import OWNER_VARIABLE, exit_with_owner
+
+SHOW_STACKS = signal.SIGUSR1  # makes a child write its stack traces to its log
 
 
 class Child:
@@ -64,6 +68,7 @@ class Child:
 def begin_child() -> None:
     """The first call in a module that `Child` runs."""
     exit_with_owner()
+    faulthandler.register(SHOW_STACKS)
     configure()
     logging.basicConfig(format="%(asctime)s %(name)s: %(message)s")
     logging.getLogger("vlmcore").setLevel(logging.INFO)

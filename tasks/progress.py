@@ -6,22 +6,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from threading import Lock
+from typing import ClassVar
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+LOGGERS = ("vlmcore", "tasks", "flows", "deployments")
 _SECONDS_BETWEEN_LINES = 15
 
 
 class Bar:
+    current: ClassVar["Bar | None"] = None  # for the run's page and its watchdog
+
     def __init__(self, display: Progress, name: str, unit: str, total: int | None) -> None:
-        self._display, self._name, self._unit, self._total = display, name, unit, total
+        self._display, self.name, self._unit, self.total = display, name, unit, total
         self._task = display.add_task(name, total=total, status="starting")
         self._lock = Lock()
         self._first: tuple[float, int] | None = None
         self._printed = 0.0
-        self.done = 0
+        self.done, self.status, self.moved = 0, "starting", time.monotonic()
 
     def advance(self, count: int) -> None:
         with self._lock:
@@ -31,17 +35,18 @@ class Bar:
         now, self.done = time.monotonic(), done
         # The clock starts at the first report, so loading a model does not count as work.
         self._first = self._first or (now, done)
-        status = f"{done:,}" + (f"/{self._total:,}" if self._total else "") + f" {self._unit}s"
+        status = f"{done:,}" + (f"/{self.total:,}" if self.total else "") + f" {self._unit}s"
         if rate := done > self._first[1] and (done - self._first[1]) / (now - self._first[0]):
             status += f", {rate:,.1f}/s" if rate >= 1 else f", {1 / rate:.1f} s/{self._unit}"
-            if self._total:
-                status += f", {timedelta(seconds=round((self._total - done) / rate))} left"
+            if self.total:
+                status += f", {timedelta(seconds=round((self.total - done) / rate))} left"
         status += f", {note}" if note else ""
+        self.status, self.moved = status, now
         self._display.update(self._task, completed=done, status=status)
         due = rate and now - self._printed > _SECONDS_BETWEEN_LINES
-        if not console.is_terminal and (due or done == self._total):
+        if not console.is_terminal and (due or done == self.total):
             self._printed = now
-            console.print(f"{self._name}: {status}", soft_wrap=True)
+            console.print(f"{self.name}: {status}", soft_wrap=True)
 
 
 @contextmanager
@@ -52,17 +57,23 @@ def progress(name: str, unit: str, total: int | None = None) -> Iterator[Bar]:
         TextColumn("{task.fields[status]}", markup=False),
     )
     with Progress(*columns, console=console, disable=not console.is_terminal) as display:
-        yield Bar(display, name, unit, total)
+        Bar.current = Bar(display, name, unit, total)
+        try:
+            yield Bar.current
+        finally:
+            Bar.current = None
 
 
 class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        if getattr(record, "for_page", False):
+            return
         style = "yellow" if record.levelno >= logging.WARNING else None
         console.print(record.getMessage(), style=style, soft_wrap=True)
 
 
 def log_to_console() -> None:
-    for name in ("vlmcore", "tasks"):
+    for name in LOGGERS:
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [_ConsoleHandler()], False
         logger.setLevel(logging.INFO)

@@ -15,7 +15,10 @@ from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId, TaskR
 from prefect.events.worker import EventsWorker
 from prefect.runtime import flow_run
 
-from tasks.tracking import Tracker
+from tasks.addresses import flow_run_link
+from tasks.failures import name_failed_rows
+from tasks.observers import Observers
+from tasks.watchdog import Watchdog
 from vlmcore.config.loading import build_config
 from vlmcore.config.run import Config
 from vlmcore.data.sources import find_files
@@ -26,10 +29,11 @@ from vlmcore.recipes.base import Recipe
 from vlmcore.recipes.registry import RECIPES, open_recipe, recipe_of
 from vlmcore.store.leases import Lease
 from vlmcore.store.root import Store
-from vlmcore.store.runs import DONE, RunRecord, Runs, StepRecord
+from vlmcore.store.runs import DONE, INTERRUPTED, RunRecord, Runs, StepRecord
 
 _ENDED = ["COMPLETED", "FAILED", "CRASHED"]
 MAY_CHANGE = ("compute", "precompute")
+_NOT_IDENTITY = (*MAY_CHANGE, "schedule", "notify")
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +58,10 @@ class Run:
         self.upstream: list[Any] = []  # the Prefect tasks that the next step follows
         self.tasks_started = 0
         self._was_finished = all(step.state in DONE for step in record.steps)
-        self._tracker = Tracker(record, self.lock, self.save)
+        record.flow_run, record.prefect_url = flow_run.id, flow_run_link(flow_run.id)
+        self._observers = Observers(store, record, self.hardware.gpus, self.lock, self.save)
+        minutes = self.recipe.config.compute.stall_minutes
+        self._watchdog = Watchdog(record, minutes, self.folder / "logs")
 
     @classmethod
     def start(cls, config: Config, until: str | None = None) -> Self:
@@ -62,11 +69,7 @@ class Run:
         require_step(config, until)
         store = Store(config.store.folder)
         recipe, runs = open_recipe(config, store), Runs(store)
-        settings = config.model_dump(mode="json")
-        settings["model"]["dtype"] = recipe.dtype
-        files = [file.path for split in find_files(config.data).values() for file in split]
-        fixed = {key: value for key, value in settings.items() if key not in MAY_CHANGE}
-        identity = digest([fixed, recipe.source.fingerprints, list(map(store.file_digest, files))])
+        settings, identity = identify(recipe)
         record = RunRecord(
             run=runs.new_id(config.name or config.recipe),
             identity=identity,
@@ -120,11 +123,13 @@ class Run:
         self.save()
         with get_client(sync_client=True) as client:
             client.set_flow_run_name(flow_run.id, self.record.run)
-        self._tracker.start()
+        self._observers.start()
+        self._watchdog.start()
         log.info("run %s, on %s", self.record.run, self.hardware)
         return self
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> bool:
+        self._watchdog.stop()
         failure = None if error is None or isinstance(error, _Stop) else self._explain(error)
         with self._lease, self.store:
             with self.lock:
@@ -136,18 +141,21 @@ class Run:
                     self.record.finished = datetime.now(UTC)
             try:
                 self.save()
+                name_failed_rows(self.recipe, self.record)
             finally:
-                self._tracker.finish()
+                self._observers.finish()
         self._wait_for_prefect()
         if failure and isinstance(error, Exception) and failure is not error:
             raise failure from error
         return failure is None
 
     def _explain(self, error: BaseException) -> VlmflowError:
-        if isinstance(error, VlmflowError):
+        if self._watchdog.failure:  # whatever else went wrong followed from it
+            failure: VlmflowError = self._watchdog.failure
+        elif isinstance(error, VlmflowError):
             failure = error
         elif not isinstance(error, Exception):
-            failure = RunError("it was interrupted")
+            failure = RunError(INTERRUPTED)
         elif isinstance(error, OSError):
             failure = RunError(describe(error))
         else:
@@ -173,6 +181,17 @@ class Run:
                 ):
                     return
                 time.sleep(0.2)
+
+
+def identify(recipe: Recipe[Any]) -> tuple[dict[str, Any], str]:
+    """A run's resolved settings, and a hash of all that makes it this run and no other."""
+    config = recipe.config
+    settings = config.model_dump(mode="json")
+    settings["model"]["dtype"] = recipe.dtype
+    fixed = {key: value for key, value in settings.items() if key not in _NOT_IDENTITY}
+    files = [file.path for split in find_files(config.data).values() for file in split]
+    contents = list(map(recipe.store.file_digest, files))
+    return settings, digest([fixed, recipe.source.fingerprints, contents])
 
 
 def require_step(config: Config, step: str | None) -> None:

@@ -5,87 +5,70 @@ loses nothing, and a resumed run repeats no point.
 """
 
 import json
-import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from functools import partial
+from itertools import islice
 from pathlib import Path
-from threading import Event, Thread
 from typing import Any
 
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, RunTag
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
 
-from tasks.environment import embedded_tracking_uri, tracking_uri
+from tasks.addresses import (
+    embedded_artifacts_uri,
+    embedded_tracking_uri,
+    mlflow_starting_lease,
+    tracking_uri,
+)
+from tasks.results import final_metrics, flat_settings
 from vlmcore.config.loading import flatten
-from vlmcore.config.store import home
-from vlmcore.errors import describe, redact
+from vlmcore.errors import redact
 from vlmcore.store.journal import Entry, Journal
-from vlmcore.store.leases import Lease
-from vlmcore.store.runs import DONE, RunRecord, StepRecord
+from vlmcore.store.runs import DONE, INTERRUPTED, KILLED, RunRecord, StepRecord
 
-_SECONDS_BETWEEN_PASSES = 3
-_STEPS_A_CALL = 25  # MLflow takes 1,000 metrics in one call
-
-log = logging.getLogger(__name__)
+_METRICS_A_CALL = 1000  # MLflow's limit
 
 
 class Tracker:
     def __init__(
-        self, record: RunRecord, lock: AbstractContextManager[Any], save: Callable[[], None]
+        self,
+        record: RunRecord,
+        usage: Path,
+        lock: AbstractContextManager[Any],
+        save: Callable[[], None],
     ) -> None:
-        self._record, self._lock, self._save = record, lock, save
-        self._stop = Event()
-        self._thread = Thread(target=self._follow, name="tracker", daemon=True)
+        self._record, self._usage, self._lock, self._save = record, usage, lock, save
         self._client: Any = None
         self._runs: dict[str, _MlflowRun] = {}
-        self._trouble: str | None = None
 
-    def start(self) -> None:
-        self._thread.start()
-
-    def finish(self) -> None:
-        self._stop.set()
-        self._thread.join()
-        self._try_pass()
-        if self._trouble:
-            log.warning(
-                "MLflow lacks part of this run. `vlmflow retry %s` sends it.", self._record.run
-            )
-
-    def _follow(self) -> None:
-        self._try_pass()
-        while not self._stop.wait(_SECONDS_BETWEEN_PASSES):
-            self._try_pass()
-
-    def _try_pass(self) -> None:
+    def send(self) -> None:
         try:
-            self._pass()
-            self._trouble = None
-        except Exception as error:  # whatever MLflow does, training goes on
-            if not self._trouble:
-                log.warning(
-                    "sending to MLflow failed, and will be tried again: %s", describe(error)
-                )
-            self._trouble = describe(error)
-            self._runs.clear()  # what it holds is read afresh once it is back
+            self._send()
+        except Exception:
+            self._runs.clear()  # what MLflow holds is read afresh once it is back
+            raise
 
-    def _pass(self) -> None:
+    def _send(self) -> None:
         with self._lock:
             record = self._record.model_copy(deep=True)
-        parent = self._open(record, None)
-        parent.update(_settings(record), _tags(record), _final_metrics(record))
+        parent, settings = self._open(record, None), _settings(record)
         for step in record.steps:
             if step.curves:
                 child = self._open(record, step)
-                child.update(_settings(record), _step_tags(step, ""), {})
-                child.send_curves(Path(step.curves), step.keys.get("held_out"))
-                child.set_state(step.state)
+                child.update(settings, _step_tags(step, ""), {})
+                child.send_series(Path(step.curves), partial(_all_curves, step))
+                child.set_state(step.state, step.error)
+                parent.send_series(Path(step.curves), partial(_main_curve, step))
             if step.samples:
                 parent.send_table(f"{step.name}/samples.json", step.samples)
             for path in step.files or ():
                 parent.send_file(path, step.name)
-        parent.set_state(record.state)
+        parent.update(settings, _tags(record), final_metrics(record))
+        parent.send_inputs(_inputs(record))
+        parent.send_series(self._usage, lambda entry: flatten(entry["usage"], "system/"))
+        parent.set_state(record.state, record.error)
 
     def _open(self, record: RunRecord, step: StepRecord | None) -> "_MlflowRun":
         name = f"{record.run}/{step.name}" if step else record.run
@@ -109,16 +92,17 @@ class Tracker:
 
     def _experiment(self, config: dict[str, Any]) -> str:
         name = config["tracking"]["experiment"] or config["recipe"]
-        # Two processes that create the database at once crash one of them.
-        with Lease(home() / "mlflow-start.lock").acquire():
+        with mlflow_starting_lease().acquire():
             self._client = self._client or MlflowClient(tracking_uri())
             if found := self._client.get_experiment_by_name(name):
                 if found.lifecycle_stage == "deleted":  # its name stays taken, and takes no runs
                     self._client.restore_experiment(found.experiment_id)
                 return found.experiment_id
             embedded = tracking_uri() == embedded_tracking_uri()
-            artifacts = (home() / "mlflow-artifacts").as_uri() if embedded else None
-            return self._client.create_experiment(name, artifacts)
+            artifacts = embedded_artifacts_uri() if embedded else None
+            # The tag opens the experiment at its runs, and not at MLflow's pages for traces.
+            kind = {"mlflow.experimentKind": "custom_model_development"}
+            return self._client.create_experiment(name, artifacts, kind)
 
 
 class _MlflowRun:
@@ -128,8 +112,8 @@ class _MlflowRun:
         self._client, self.id, self._status = client, run.info.run_id, run.info.status
         self._params, self._tags, self._metrics = run.data.params, run.data.tags, run.data.metrics
         self._sent: set[str] = set()
-        self._curves: Journal | None = None
-        self._last_step: dict[str, int] = {}
+        self._journals: dict[Path, Journal] = {}
+        self._last_step = {point.key: point.step for point in run.data.to_proto().metrics}
 
     def update(
         self, params: dict[str, str], tags: dict[str, str], metrics: dict[str, float]
@@ -154,27 +138,25 @@ class _MlflowRun:
         self._tags |= tags
         self._metrics |= metrics
 
-    def send_curves(self, path: Path, held_out: str | None) -> None:
-        if self._curves is None:
-            self._curves = Journal(path)
-            # Every entry of a kind has the same metrics, so one of them tells its last step.
-            held_out_metric = min((n for n in self._metrics if n.startswith("eval/")), default=None)
-            for kind, name in (("train", "learning_rate"), ("eval", held_out_metric)):
-                history = self._client.get_metric_history(self.id, name) if name else ()
-                self._last_step[kind] = max((point.step for point in history), default=0)
-        entries = [e for e in self._curves.read_new() if e.get("held_out", held_out) == held_out]
-        for start in range(0, len(entries), _STEPS_A_CALL):
-            batch = entries[start : start + _STEPS_A_CALL]
-            if points := [point for entry in batch for point in self._new_points(entry)]:
-                self._client.log_batch(self.id, points)
+    def send_series(self, path: Path, pick: Callable[[Entry], dict[str, float]]) -> None:
+        """Send what `pick` finds in each entry of a journal, from each metric's last step on."""
+        points = self._new_points(self._journals.setdefault(path, Journal(path)), pick)
+        while batch := list(islice(points, _METRICS_A_CALL)):
+            self._client.log_batch(self.id, batch)
 
-    def _new_points(self, entry: Entry) -> list[Any]:
-        kind = "train" if "train" in entry else "eval"
-        if entry["step"] <= self._last_step[kind]:
-            return []
-        self._last_step[kind] = entry["step"]
-        prefix, when = "" if kind == "train" else "eval/", int(entry["time"] * 1000)
-        return [Metric(prefix + name, x, when, entry["step"]) for name, x in entry[kind].items()]
+    def _new_points(
+        self, journal: Journal, pick: Callable[[Entry], dict[str, float]]
+    ) -> Iterator[Any]:
+        for entry in journal.read_new():
+            for name, value in pick(entry).items():
+                if entry["step"] > self._last_step.get(name, 0):
+                    self._last_step[name], self._metrics[name] = entry["step"], value
+                    yield Metric(name, value, int(entry["time"] * 1000), entry["step"])
+
+    def send_inputs(self, inputs: list[Any]) -> None:
+        if inputs and "inputs" not in self._sent:  # MLflow ignores one that it has
+            self._client.log_inputs(self.id, inputs)
+            self._sent.add("inputs")
 
     def send_table(self, name: str, rows: list[dict[str, Any]]) -> None:
         if name not in self._sent and name not in self._tags.get("mlflow.loggedArtifacts", ""):
@@ -188,8 +170,9 @@ class _MlflowRun:
             self._client.log_artifact(self.id, path, folder)
         self._sent.add(path)
 
-    def set_state(self, state: str) -> None:
-        status = "FINISHED" if state in DONE else "FAILED" if state == "failed" else "RUNNING"
+    def set_state(self, state: str, error: str | None) -> None:
+        failed = "KILLED" if error in (INTERRUPTED, KILLED) else "FAILED"
+        status = "FINISHED" if state in DONE else failed if state == "failed" else "RUNNING"
         if status == self._status:
             return
         if status == "RUNNING":
@@ -204,8 +187,7 @@ def _text(value: Any) -> str:
 
 
 def _settings(record: RunRecord) -> dict[str, str]:
-    settings = {key: value for key, value in record.config.items() if key != "tracking"}
-    return {name: _text(value) for name, value in flatten(settings).items()}
+    return {name: _text(value) for name, value in flat_settings(record).items()}
 
 
 def _tags(record: RunRecord) -> dict[str, str]:
@@ -219,6 +201,8 @@ def _tags(record: RunRecord) -> dict[str, str]:
     own = {f"vlmflow.{name}": _text(value) for name, value in tags.items() if value is not None}
     for step in record.steps:
         own |= _step_tags(step, f"{step.name}.")
+    if record.prefect_url:
+        own["mlflow.note.content"] = f"[Open this run in Prefect]({record.prefect_url})"
     return record.config["tracking"]["tags"] | own
 
 
@@ -230,12 +214,27 @@ def _step_tags(step: StepRecord, prefix: str) -> dict[str, str]:
     return {f"vlmflow.{prefix}{k}": _text(v) for k, v in flatten(tags).items() if v is not None}
 
 
-def _final_metrics(record: RunRecord) -> dict[str, float]:
-    metrics = {f"rows/{name}": count for name, count in record.data_report.get("rows", {}).items()}
-    for step in record.steps:
-        if step.state in DONE:
-            counts = step.model_dump(include={"rows_computed", "rows_reused"}, exclude_none=True)
-            metrics |= {f"{step.name}/{k}": x for k, x in (counts | (step.last or {})).items()}
-            group = "eval" if step.name == "evaluate" else step.name
-            metrics |= {f"{group}/{name}": x for name, x in (step.metrics or {}).items()}
-    return metrics
+def _all_curves(step: StepRecord, entry: Entry) -> dict[str, float]:
+    if not step.owns(entry):
+        return {}
+    return entry.get("train", {}) | flatten(entry.get("eval", {}), "eval/")
+
+
+def _main_curve(step: StepRecord, entry: Entry) -> dict[str, float]:
+    """On the run itself, so that comparing runs compares their curves."""
+    return {f"{step.name}/loss": entry["train"]["loss"]} if "loss" in entry.get("train", ()) else {}
+
+
+def _inputs(record: RunRecord) -> list[Any]:
+    inputs = []
+    for split, folder in record.prepared.items():
+        sources = [redact(source) for source in record.config["data"][split]]
+        dataset = Dataset(
+            name=", ".join(Path(source).name for source in sources)[:500],
+            digest=Path(folder).parent.name[:10] + Path(folder).name[:10],
+            source_type="local",
+            source=json.dumps({"uri": ", ".join(sources)[:5000]}),
+            profile=json.dumps({"num_rows": record.data_report["rows"][split]}),
+        )
+        inputs.append(DatasetInput(dataset, [InputTag("mlflow.data.context", split)]))
+    return inputs

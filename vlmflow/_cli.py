@@ -11,14 +11,14 @@ import typer
 from tasks.environment import configure
 from tasks.progress import log_to_console
 from vlmcore.config.loading import load_config
-from vlmcore.config.store import default_store
-from vlmcore.errors import InputError
 from vlmcore.lifeline import OWNER_VARIABLE, exit_with_owner
 from vlmcore.store import upkeep
 from vlmcore.store.root import Store
 from vlmflow import _commands as commands
 from vlmflow import _display as display
 from vlmflow._chair import chair
+from vlmflow._operate import compare, deploy, serve, sweep
+from vlmflow._options import ConfigFile, Model, Overrides, StoreFolder, open_store
 from vlmflow._output import Json, Output
 from vlmflow._reports import run_report, runs_report
 
@@ -32,18 +32,6 @@ app = typer.Typer(
 )
 store_app = typer.Typer(help="Show, check and prune the store.", no_args_is_help=True)
 app.add_typer(store_app, name="store")
-
-ConfigFile = Annotated[Path, typer.Argument(help="A YAML config.")]
-Overrides = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, such as train.epochs=2."),
-]
-Model = Annotated[
-    str, typer.Argument(help="A run, NAME@latest, a model or checkpoint folder, or a hub name.")
-]
-StoreFolder = Annotated[
-    Path | None, typer.Option("--store", help="The store, if the config set store.path.")
-]
 
 
 @app.command()
@@ -75,7 +63,9 @@ def status(
 ) -> None:
     """List runs, or show one run's steps and each failure's cause."""
     with Output(as_json, display.show_run if run else display.show_runs) as output:
-        output.report = run_report(_store(store), run) if run else runs_report(_store(store))
+        output.report = (
+            run_report(open_store(store), run) if run else runs_report(open_store(store))
+        )
 
 
 @app.command()
@@ -88,7 +78,7 @@ def retry(
 ) -> None:
     """Finish a failed run, or re-run one task. Only compute and precompute may change."""
     with Output(as_json, display.show_run) as output:
-        output.store = _store(store)
+        output.store = open_store(store)
         output.report = commands.retry(output.store, run, task, overrides or ())
 
 
@@ -125,7 +115,7 @@ def generate(
     """Try a model on one prompt."""
     with Output(as_json, display.show_text) as output:
         output.report = commands.generate(
-            *(_store(store), model, overrides or ()),
+            *(open_store(store), model, overrides or ()),
             prompt=prompt,
             images=image or (),
             max_new_tokens=max_new_tokens,
@@ -147,17 +137,18 @@ def export(
 ) -> None:
     """Write a model, with its adapter merged, as a folder that needs nothing of vlmflow."""
     with Output(as_json, display.show_export) as output:
-        output.report = commands.export(_store(store), model, folder, dtype, overrides or ())
+        output.report = commands.export(open_store(store), model, folder, dtype, overrides or ())
 
 
-app.command()(chair)
+for command in (serve, deploy, sweep, compare, chair):
+    app.command()(command)
 
 
 @store_app.command("ls")
 def list_store(store: StoreFolder = None, as_json: Json = False) -> None:
     """List the prepared data, tables and models."""
     with Output(as_json, display.show_entries) as output:
-        opened = _store(store)
+        opened = open_store(store)
         output.report = {"store": str(opened.root), "entries": upkeep.list_entries(opened)}
 
 
@@ -169,7 +160,7 @@ def verify(
 ) -> None:
     """Check every stored byte against its checksum. Exits 1 if damage remains."""
     with Output(as_json, display.show_damage) as output:
-        output.report = upkeep.verify(_store(store), repair)
+        output.report = upkeep.verify(open_store(store), repair)
     if output.report["damaged"] and not repair:
         raise typer.Exit(1)
 
@@ -186,20 +177,15 @@ def gc(
 ) -> None:
     """Remove what no run refers to, and what killed processes left behind."""
     with Output(as_json, display.show_removed) as output:
-        output.report = upkeep.collect_garbage(_store(store), older_than, dry_run)
-
-
-def _store(folder: Path | None) -> Store:
-    if folder and not folder.is_dir():
-        raise InputError(f"--store: {folder} is not a folder")
-    return Store(Path(os.path.normpath(folder.absolute())) if folder else default_store())
+        output.report = upkeep.collect_garbage(open_store(store), older_than, dry_run)
 
 
 def main() -> None:
     configure()
     log_to_console()
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stop in (signal.SIGINT, signal.SIGTERM):  # a shell's `&` leaves SIGINT ignored
+        signal.signal(stop, signal.default_int_handler)
     if OWNER_VARIABLE in os.environ:  # the Python API started this process
         exit_with_owner()
     app(prog_name="vlmflow")

@@ -30,7 +30,8 @@ def run(config: Config, until: str | None) -> Report:
         require_step(config, until)
         open_recipe(config, store)
         wait_for_server()
-        return run_report(store, FLOWS[config.recipe].start(config, until))
+        settings = config.model_dump(mode="json")
+        return run_report(store, FLOWS[config.recipe].start(**settings, until=until))
 
 
 def retry(store: Store, run: str, task: str | None, overrides: Sequence[str]) -> Report:
@@ -41,7 +42,7 @@ def retry(store: Store, run: str, task: str | None, overrides: Sequence[str]) ->
 
         replayable(store, run, task, overrides)
         wait_for_server()
-        return run_report(store, flow(str(store.root), run, task, list(overrides)))
+        return run_report(store, flow(run, task, list(overrides), str(store.root)))
 
 
 def plan(config: Config) -> Report:

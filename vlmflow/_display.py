@@ -14,13 +14,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from tasks.addresses import Served, serving_lease
+from tasks.comparison import comparison_table, ranked_by
 from vlmcore.config.store import default_store
 from vlmflow._reports import Report
 
 out = Console(markup=False, highlight=False, emoji=False)
 _COLOURS = {"completed": "green", "reused": "cyan", "reuse": "cyan", "failed": "red"}
 _HEADLINES = ("loss", "margin_abs")
-_LEAN_MLFLOW = "DO_NOT_TRACK=true MLFLOW_SERVER_ENABLE_JOB_EXECUTION=false"
 _ROWS_SHOWN = 5
 _PREVIEW_CHARACTERS = 600
 
@@ -34,6 +35,8 @@ def show_run(report: Report) -> None:
         failed = [task for task in step.get("tasks", ()) if task["state"] == "failed"]
         for task in failed[:20]:
             _line(f"{task['name']} failed: {task['error']}", "red")
+            if "origin" in task:
+                _line(f"  It holds {task['origin']}.")
         for reason in step.get("failed_rows", ())[:_ROWS_SHOWN]:
             _line(f"{step['name']} went on without {reason}", "yellow")
     own_store = report["store"] != str(default_store())
@@ -45,14 +48,9 @@ def show_run(report: Report) -> None:
         _line(f"Model:      {report['model']}")
         _line(f"Try it:     {_command('vlmflow', 'generate', report['run'], 'Hello', *store)}")
         _line(f"Export it:  {_command('vlmflow', 'export', report['run'], 'my-model', *store)}")
-    if uri := report["mlflow_uri"]:
-        page = f"#/experiments/{report['mlflow_experiment']}/runs/{report['mlflow_run']}"
-        if uri.startswith("http"):
-            _line(f"Curves:     {uri.rstrip('/')}/{page}")
-        else:
-            server = _command("mlflow", "ui", "--workers=1", "--backend-store-uri", uri)
-            _line(f"Curves:     {_LEAN_MLFLOW} {server}")
-            _line(f"            then open http://127.0.0.1:5000/{page}")
+    _show_link("Its page:", report["prefect_url"])
+    _show_link("Curves:", report["mlflow_url"])
+    _show_how_to_serve(report["mlflow_url"], report["prefect_url"])
 
 
 def show_runs(report: Report) -> None:
@@ -82,6 +80,39 @@ def show_plan(report: Report) -> None:
             text = f"{text[:half]} … {text[-half:]}"
         preview.append(f"⟦{text}⟧" if part["target"] else text, "green" if part["target"] else None)
     out.print(preview, soft_wrap=True)
+
+
+def show_comparison(report: Report) -> None:
+    _line(
+        f"{report['sweep']}. {ranked_by(report)}" if "sweep" in report else ranked_by(report),
+        "bold",
+    )
+    header, rows = comparison_table(report)
+    # Few runs and many metrics fit a terminal better with a column for each run.
+    if len(rows) < len(header) - 2:
+        columns = list(zip(header, *rows, strict=True))
+        _table(("", *columns[1][1:]), [columns[0], *columns[2:]])
+    else:
+        _table(header, rows)
+    if report.get("error"):
+        _line(report["error"], "red")
+    out.print()
+    _show_link("Plot:", report["plot"])
+    _show_link("MLflow:", report["mlflow"])
+    _show_how_to_serve(report["mlflow"])
+
+
+def show_deployed(report: Report) -> None:
+    rows = [(found["name"], found["schedule"] or "") for found in report["deployments"]]
+    _table(("deployment", "schedule"), rows)
+    out.print()
+    _show_link("Prefect:", f"{report['prefect']}/deployments")
+    _show_link("MLflow:", report["mlflow"])
+
+
+def show_served(report: Report) -> None:
+    show_deployed(report)
+    _line("Ctrl-C stops them, and the runs that were started from the browser.")
 
 
 def show_text(report: Report) -> None:
@@ -182,6 +213,20 @@ def _show_rejected(report: Report) -> None:
         _line(f"Rejected {row['file']} row {row['row']}: {row['reason']}", "yellow")
     if report["rows"]["rejected"] > _ROWS_SHOWN:
         _line(f"All rejected rows: {', '.join(report['rejected_files'])}", "yellow")
+
+
+def _show_link(label: str, link: str | None) -> None:
+    if link:
+        _line(f"{label:<12}{link}")
+
+
+def _show_how_to_serve(*links: str | None) -> None:
+    served = Served.read()
+    is_embedded = any(
+        link.startswith((served.mlflow_ui, served.prefect_ui)) for link in links if link
+    )
+    if is_embedded and not serving_lease().is_taken():
+        _line(f"{'':<12}Start `{_command('vlmflow', 'serve')}` first.")
 
 
 def _command(program: str, *arguments: str) -> str:

@@ -54,3 +54,4 @@ class Output:
             print(json.dumps(report, indent=2))
         else:
             self._show(report)
+        sys.stdout.flush()  # `serve` goes on after its report

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tasks.addresses import mlflow_link
 from vlmcore.store.root import Store
 from vlmcore.store.runs import RunRecord, Runs
 
@@ -27,6 +28,8 @@ def run_report(store: Store, run: str) -> Report:
     return {
         **_summary(record),
         **record.model_dump(include={"mlflow_run", "mlflow_experiment", "mlflow_uri"}),
+        "mlflow_url": mlflow_link(record),
+        "prefect_url": record.prefect_url,
         "store": str(store.root),
         **(record.data_report or nothing_read),
         "steps": steps,

@@ -82,6 +82,18 @@ def section_of(annotation: Any) -> type[BaseModel] | None:
     return None
 
 
+def descriptions(section: type[BaseModel], prefix: str = "") -> dict[str, str]:
+    """What each key means. One that a recipe only gives another default has its base's words."""
+    found = {}
+    for base in reversed(section.__mro__):
+        for name, field in getattr(base, "model_fields", {}).items():
+            if field.description:
+                found[prefix + name] = " ".join(field.description.split())
+            if inner := section_of(field.annotation):
+                found |= descriptions(inner, f"{prefix}{name}.")
+    return found
+
+
 def _parse_yaml(content: str | bytes, origin: str) -> Any:
     try:
         return YAML(typ="safe", pure=True).load(content)

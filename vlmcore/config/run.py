@@ -14,27 +14,11 @@ from pydantic import (
 
 from vlmcore.config.compute import Compute, Precompute
 from vlmcore.config.fields import LocalPath, PathOrHubName, Section, Sources
+from vlmcore.config.operation import Schedule, Tracking
 from vlmcore.config.store import StoreSettings
 from vlmcore.config.train import Train
 
-
-class Tracking(Section):
-    experiment: str | None = Field(None, min_length=1)
-    """The MLflow experiment. By default, the recipe's name."""
-    tags: dict[str, str] = Field(default_factory=dict)
-    """Tags for the MLflow run."""
-
-    @field_validator("tags")
-    @classmethod
-    def _check_tags(cls, tags: dict[str, str]) -> dict[str, str]:
-        for name, value in tags.items():
-            if not re.fullmatch(r"\w[\w.\- ]*(/\w[\w.\- ]*)*", name) or len(name) > 250:
-                raise ValueError(
-                    f"MLflow takes letters, digits, spaces and _-./ only, not {name!r}"
-                )
-            if len(value) > 5000:
-                raise ValueError(f"the value of {name!r} is over 5,000 characters")
-        return tags
+NAME_LENGTH = 60
 
 
 class ModelSettings(Section):
@@ -96,13 +80,26 @@ class Config(Section):
     compute: Compute = Field(default_factory=Compute)
     store: StoreSettings = Field(default_factory=StoreSettings)
     tracking: Tracking = Field(default_factory=Tracking)
+    schedule: Schedule | None = None
+    """When `vlmflow serve` starts this config by itself."""
+    notify: str | None = None
+    """A Prefect notification block to tell if the run fails, such as `slack-webhook/alerts`."""
 
     @field_validator("name")
     @classmethod
     def _check_name(cls, name: str | None) -> str | None:
-        if name is not None and not re.fullmatch(r"\w[\w.-]{0,59}", name):
-            raise ValueError("use up to 60 letters, digits, dots, dashes and underscores")
+        if name is not None and not (len(name) <= NAME_LENGTH and re.fullmatch(r"\w[\w.-]*", name)):
+            raise ValueError(
+                f"use up to {NAME_LENGTH} letters, digits, dots, dashes and underscores"
+            )
         return name
+
+    @field_validator("notify")
+    @classmethod
+    def _check_block(cls, block: str | None) -> str | None:
+        if block is not None and not re.fullmatch(r"[a-z0-9-]+/[a-z0-9-]+", block):
+            raise ValueError("give the block's type and name, as in slack-webhook/alerts")
+        return block
 
     @model_validator(mode="after")
     def _check_evaluation(self) -> Self:

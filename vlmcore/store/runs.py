@@ -17,6 +17,7 @@ from vlmcore.store.root import Store
 
 State = Literal["pending", "waiting", "running", "completed", "reused", "failed"]
 DONE = ("completed", "reused")
+INTERRUPTED = "it was interrupted"
 KILLED = "its process ended without warning"
 
 
@@ -38,6 +39,10 @@ class StepRecord(BaseModel):
     files: list[str] | None = None
     mlflow_run: str | None = None
 
+    def owns(self, entry: dict[str, Any]) -> bool:
+        """Runs that share a model share its curves, but each has its own held-out rows."""
+        return "held_out" not in entry or entry["held_out"] == self.keys.get("held_out")
+
 
 class RunRecord(BaseModel):
     run: str
@@ -56,6 +61,8 @@ class RunRecord(BaseModel):
     mlflow_run: str | None = None
     mlflow_experiment: str | None = None
     mlflow_uri: str | None = None
+    flow_run: str | None = None  # Prefect's id for the latest attempt
+    prefect_url: str | None = None
 
     def step(self, name: str) -> StepRecord:
         return next(step for step in self.steps if step.name == name)
@@ -130,6 +137,9 @@ class Runs:
     def shard_plan(self, run: str, step: str) -> Journal:
         """The step's tasks, each with its `name`, `table` and row `keys`. It only ever grows."""
         return Journal(self.folder(run) / "plans" / f"{step}.jsonl")
+
+    def usage_journal(self, run: str) -> Journal:
+        return Journal(self.folder(run) / "usage.jsonl")
 
     def task_journal(self, run: str) -> Journal:
         return Journal(self.folder(run) / "tasks.jsonl")

@@ -1,0 +1,1 @@
+"""What Prefect can start, and the servers that show it. Private."""

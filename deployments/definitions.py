@@ -1,0 +1,88 @@
+"""The deployments: a form for each recipe, three tools, and one for each of the user's configs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from deployments import forms
+from vlmcore.config.loading import CONFIGS, load_config
+from vlmcore.config.operation import Schedule
+from vlmcore.errors import InputError
+
+POOL = "vlmflow"
+# Relative paths in a form start at the worker's folder, and -P keeps that off the import path.
+JOB = {"command": "python -P -m deployments.engine", "working_dir": "."}
+
+
+@dataclass(frozen=True)
+class Deployment:
+    flow: str
+    name: str
+    entrypoint: str
+    description: str
+    form: forms.Schema
+    parameters: dict[str, Any] = field(default_factory=dict)
+    schedule: Schedule | None = None
+
+
+def deployments(config_files: Sequence[Path]) -> list[Deployment]:
+    found = [*map(_for_recipe, CONFIGS), *_tools()]
+    owners = {(deployment.flow, deployment.name): "vlmflow's own" for deployment in found}
+    for path in dict.fromkeys(path.absolute() for path in config_files):
+        found.append(new := _for_config(path))
+        if (owner := owners.setdefault((new.flow, new.name), str(path))) != str(path):
+            raise InputError(
+                f"{path}: the deployment {new.flow}/{new.name} is {owner}. Give it another `name`."
+            )
+    return found
+
+
+def _for_recipe(recipe: str) -> Deployment:
+    about = (
+        f"{CONFIGS[recipe].__doc__} Choose **Run**, then **Custom run**, and fill in `model.path` "
+        "and `data.train`."
+    )
+    return Deployment(
+        recipe, f"new-{recipe}", f"flows.{recipe}.start", about, forms.of_recipe(recipe)
+    )
+
+
+def _for_config(path: Path) -> Deployment:
+    config = load_config(path)
+    name = config.name or "".join(c if c.isalnum() or c in "._" else "-" for c in path.stem)
+    return Deployment(
+        flow=config.recipe,
+        name=name,
+        entrypoint=f"flows.{config.recipe}.start",
+        description="A config's settings, as they were when it was last served or deployed.",
+        form=forms.of_recipe(config.recipe),
+        parameters=forms.as_parameters(config),
+        schedule=config.schedule,
+    )
+
+
+def _tools() -> list[Deployment]:
+    return [
+        Deployment(
+            "config-file",
+            "run-a-file",
+            "flows.config_file.config_file",
+            "Runs a YAML config that is on the worker's machine. It is read afresh for each run.",
+            forms.of(forms.ConfigFile),
+        ),
+        Deployment(
+            "sweep",
+            "sweep",
+            "flows.sweep.sweep",
+            "Runs a YAML config for each combination of some settings' values, and ranks the runs.",
+            forms.of(forms.Sweep),
+        ),
+        Deployment(
+            "retry",
+            "retry",
+            "flows.retry.retry",
+            "Finishes a failed run, or runs one of its tasks alone. That run's page links here.",
+            forms.of(forms.Retry),
+        ),
+    ]

@@ -1,0 +1,164 @@
+"""The processes of `vlmflow serve`: Prefect's server and worker, and MLflow's UI."""
+
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+from deployments.definitions import POOL
+from deployments.listen import Listen
+from tasks import addresses
+from tasks.addresses import PASSWORD_VARIABLE, USER, Served
+from tasks.prefect_server import starting_lease, use_server, wait_until_up
+from tasks.processes import Child
+from tasks.unsettled import abandoned_notes
+from vlmcore.config.store import home
+from vlmcore.errors import InputError
+
+_RUNS_AT_ONCE = 8  # each is a process of about 1 GB, even while it waits for a GPU
+_SECONDS_TO_STOP = 20
+_SHOW_WARNINGS = {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "WARNING"}
+
+log = logging.getLogger(__name__)
+
+
+class Services:
+    """A server that the environment names already is used, and not started."""
+
+    def __init__(self, listen: Listen) -> None:
+        self._listen, self._held = listen, ExitStack()
+        self._starts: dict[str, Callable[[], Child]] = {}
+        self._children: dict[str, Child] = {}
+        self._has_prefect = not os.environ.get("PREFECT_API_URL")
+        self._has_mlflow = not addresses.tracking_uri().startswith(("http://", "https://"))
+
+    def start_servers(self) -> None:
+        listen, lease = self._listen, self._held.enter_context(addresses.serving_lease())
+        if not lease.try_acquire():
+            raise InputError(
+                f"`vlmflow serve` is running already, at {Served.read().prefect_ui}. "
+                "`vlmflow deploy CONFIG` adds a config to it."
+            )
+        served = Served(has_password=bool(os.environ.get(PASSWORD_VARIABLE)))
+        served.write()  # no run may look for this server until it answers
+        if self._has_prefect:
+            listen.require_free(listen.prefect_port, "--port")
+            served.prefect_api = f"{listen.own_url(listen.prefect_port)}/api"
+            served.prefect_ui = f"{listen.public_url(listen.prefect_port)}/v2"
+            use_server(served)
+        if self._has_mlflow:
+            listen.require_free(listen.mlflow_port, "--mlflow-port")
+            served.mlflow_ui = listen.public_url(listen.mlflow_port)
+        with starting_lease().acquire(), addresses.mlflow_starting_lease().acquire():
+            checks = []
+            if self._has_prefect:
+                checks.append((self._start_prefect(), f"{served.prefect_api}/health"))
+            if self._has_mlflow:
+                checks.append(
+                    (self._start_mlflow(), f"{listen.own_url(listen.mlflow_port)}/health")
+                )
+            for server, health_url in checks:
+                wait_until_up(server, health_url)
+        served.write()
+
+    def start_worker(self) -> None:
+        # The pool's command is `python`, so that it also suits a worker on another machine.
+        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+        self._keep_running(
+            "worker",
+            ["prefect", "worker", "start", "--pool", POOL, "--limit", _RUNS_AT_ONCE],
+            {"PATH": path, "PREFECT_WORKER_QUERY_SECONDS": "3"} | _SHOW_WARNINGS,
+        )
+
+    def supervise(self) -> None:
+        """Until interrupted: start again what has died, and settle runs that were killed."""
+        while True:
+            time.sleep(3)
+            for name, start in self._starts.items():
+                if (child := self._children[name]).process.poll() is not None:
+                    log.warning("%s ended, and is started again. See %s", name, child.log)
+                    self._children[name] = start()
+            settler = self._children.get("settle")
+            if (not settler or settler.process.poll() is not None) and any(abandoned_notes()):
+                self._children["settle"] = Child("tasks.settle", [], _log_of("settle"))
+
+    def __enter__(self) -> "Services":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._held:
+            for child in self._children.values():
+                self._held.callback(child.kill)
+            if worker := self._children.get("worker"):
+                _interrupt_runs(worker)
+
+    def _start_prefect(self) -> Child:
+        listen = self._listen
+        environment = _SHOW_WARNINGS | {
+            "PREFECT_SERVER_UI_API_URL": "/api",  # so that it works through an SSH tunnel too
+            "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home() / "prefect-ui"),
+            # By default any web page that the user visits could call the API.
+            "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": listen.public_url(listen.prefect_port),
+            "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "15",
+        }
+        if password := os.environ.get(PASSWORD_VARIABLE):
+            environment["PREFECT_SERVER_API_AUTH_STRING"] = f"{USER}:{password}"
+        command = [
+            "prefect",
+            "server",
+            "start",
+            "--host",
+            listen.host,
+            "--port",
+            listen.prefect_port,
+        ]
+        return self._keep_running("prefect", command, environment)
+
+    def _start_mlflow(self) -> Child:
+        listen = self._listen
+        command = [
+            *("mlflow", "server", "--host", listen.host, "--port", listen.mlflow_port),
+            *("--app-name", "vlmflow", "--workers", 1, "--no-serve-artifacts"),
+            *("--default-artifact-root", addresses.embedded_artifacts_uri()),
+        ]
+        environment = {
+            "MLFLOW_BACKEND_STORE_URI": addresses.tracking_uri(),  # no password in a command line
+            "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # 14 processes and 2 GB
+        }
+        if not listen.is_loopback:
+            environment["MLFLOW_SERVER_ALLOWED_HOSTS"] = "*"
+        return self._keep_running("mlflow", command, environment)
+
+    def _keep_running(self, name: str, command: list[object], environment: dict[str, str]) -> Child:
+        self._starts[name] = partial(
+            Child, "deployments.owned", command, _log_of(name), environment
+        )
+        self._children[name] = self._starts[name]()
+        return self._children[name]
+
+
+def _log_of(name: str) -> Path:
+    return home() / "logs" / f"{name}.log"
+
+
+def _interrupt_runs(worker: Child) -> None:
+    """Give them time to record how they ended, while the servers still listen."""
+    runs = []
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(worker.process.pid)
+        process.suspend()  # or it would start the next run
+        runs = process.children()
+    for run in runs:
+        with suppress(psutil.NoSuchProcess):
+            run.terminate()
+    deadline = time.monotonic() + _SECONDS_TO_STOP
+    for run in runs:
+        with suppress(psutil.NoSuchProcess):
+            while run.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.1)

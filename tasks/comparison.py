@@ -1,0 +1,105 @@
+"""Runs side by side: the settings that differ, their results, and their rank."""
+
+import re
+from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
+from typing import Any
+
+from tasks.addresses import mlflow_comparison_link
+from tasks.plots import Curve, loss_curve, plot_losses, stages
+from tasks.results import final_metrics, flat_settings
+from vlmcore.config.grid import SWEEP_TAG
+from vlmcore.errors import InputError
+from vlmcore.store.runs import RunRecord, Runs
+
+# A preference loss changes with beta, so the measures that do not come first.
+_RANK_BY = ("eval/accuracy", "eval/chair_i", "eval/auc", "eval/loss", "train/loss")
+_LOWER_IS_BETTER = re.compile(r"loss|chair_|alignment|entropy|/ce$")
+
+
+def find_runs(runs: Runs, names: Sequence[str]) -> list[RunRecord]:
+    """Each name is a run, `NAME@latest` or a sweep."""
+    records, found = runs.all(), []
+    for name in names:
+        of_sweep = [r for r in records if r.config["tracking"]["tags"].get(SWEEP_TAG) == name]
+        if of_sweep:
+            found += {record.config["name"]: record for record in of_sweep}.values()  # the newest
+        elif not name.endswith("@latest"):
+            found.append(runs.load(name))
+        elif latest := runs.latest(name.removesuffix("@latest")):
+            found.append(latest)
+        else:
+            raise InputError(f"{name}: no run of that name has finished")
+    return list({record.run: record for record in found}.values())
+
+
+def compare(
+    records: list[RunRecord], by: str | None = None, reverse: bool = False
+) -> dict[str, Any]:
+    """The runs, best first. One that lacks the metric has no rank and comes last."""
+    metrics = {record.run: final_metrics(record) for record in records}
+    known = sorted({name for found in metrics.values() for name in found})
+    if by and by not in known:
+        hint = "".join(f" Did you mean {name}?" for name in get_close_matches(by, known, 1, 0.4))
+        raise InputError(f"none of these runs has the metric {by!r}.{hint}")
+    by = by or _common_metric(list(metrics.values()))
+    lower_is_better = bool(_LOWER_IS_BETTER.search(by)) != reverse
+    sign = 1 if lower_is_better else -1
+    scores = {run: sign * found[by] for run, found in metrics.items() if by in found}
+    settings = {record.run: flat_settings(record) for record in records}
+    differing = [key for key in _differing(list(settings.values())) if key != "name"]
+    counts = [name for name in _differing(list(metrics.values())) if name.startswith("rows/")]
+    shown = dict.fromkeys([by, *(n for n in known if n.startswith("eval/")), "train/loss", *counts])
+    rows = [
+        {
+            "run": run,
+            "state": record.state,
+            "error": record.error,
+            "rank": 1 + sum(x < scores[run] for x in scores.values()) if run in scores else None,
+            "settings": {key: settings[run].get(key) for key in differing},
+            "metrics": {name: metrics[run].get(name) for name in shown if name in known},
+            "model": record.model,
+        }
+        for record in sorted(records, key=lambda record: scores.get(record.run, float("inf")))
+        for run in [record.run]
+    ]
+    link = mlflow_comparison_link(records)
+    return {"by": by, "lower_is_better": lower_is_better, "runs": rows, "mlflow": link}
+
+
+def comparison_table(comparison: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]:
+    """A header and rows, with a row for each run."""
+    first = comparison["runs"][0]
+    rows = [
+        [
+            str(run["rank"] or run["state"]),
+            run["run"],
+            *("-" if value is None else str(value) for value in run["settings"].values()),
+            *("-" if value is None else f"{value:.4g}" for value in run["metrics"].values()),
+        ]
+        for run in comparison["runs"]
+    ]
+    return ["rank", "run", *first["settings"], *first["metrics"]], rows
+
+
+def ranked_by(comparison: Mapping[str, Any]) -> str:
+    best = "lowest" if comparison["lower_is_better"] else "highest"
+    return f"Ranked by {comparison['by']}, {best} first."
+
+
+def comparison_plot(records: list[RunRecord]) -> bytes | None:
+    panels: dict[str, dict[str, Curve]] = {}
+    for record in records:
+        for step, entries in stages(record):
+            panels.setdefault(step.name, {})[record.run] = loss_curve(step, entries)
+    return plot_losses(panels) if panels else None
+
+
+def _common_metric(metrics: list[dict[str, float]]) -> str:
+    """The first of the usual metrics among those that the most runs have."""
+    return max(_RANK_BY, key=lambda name: sum(name in found for found in metrics))
+
+
+def _differing(values: Sequence[Mapping[str, Any]]) -> list[str]:
+    keys = dict.fromkeys(key for found in values for key in found)
+    return [key for key in keys if any(found.get(key) != values[0].get(key) for found in values)]

@@ -1,0 +1,39 @@
+"""A flow run's log in the Prefect UI."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from prefect.logging import get_run_logger
+
+from tasks.progress import LOGGERS
+from vlmcore.errors import VlmflowError
+
+
+class _ToPrefect(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._logger = get_run_logger()  # now, since other threads do not know the run
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._logger.log(record.levelno, "%s", record.getMessage())
+
+
+def _without_traceback(record: logging.LogRecord) -> bool:
+    if record.exc_info and isinstance(record.exc_info[1], VlmflowError):
+        record.exc_info = None  # its message says all that a user needs
+    return True
+
+
+@contextmanager
+def logging_to_prefect() -> Iterator[None]:
+    for name in ("prefect.flow_runs", "prefect.task_runs"):
+        logging.getLogger(name).addFilter(_without_traceback)
+    handler, loggers = _ToPrefect(), [logging.getLogger(name) for name in LOGGERS]
+    for logger in loggers:
+        logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeHandler(handler)

@@ -1,0 +1,27 @@
+"""Markdown in which a user's text stays text."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Link:
+    label: str
+    url: str
+
+    def __str__(self) -> str:
+        return f"[{escape(self.label)}]({self.url})"
+
+
+def escape(text: str) -> str:
+    """One line, with a backslash before each character that Markdown could act on."""
+    return re.sub(r"([\\`*_\[\]<>|#&~!$])", r"\\\1", " ".join(text.split()))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    def line(cells: Sequence[object]) -> str:
+        shown = (str(cell) if isinstance(cell, Link) else escape(str(cell)) for cell in cells)
+        return f"| {' | '.join(shown)} |"
+
+    return "\n".join([line(header), "|---" * len(header) + "|", *map(line, rows)])

@@ -1,0 +1,37 @@
+"""What keeps a schedule or a sweep from repeating a run: one that is under way, or done."""
+
+from tasks.run import identify
+from vlmcore.config.run import Config
+from vlmcore.data.prepare import prepare
+from vlmcore.hardware import find_hardware
+from vlmcore.hashing import digest
+from vlmcore.recipes.planning import plan_steps
+from vlmcore.recipes.registry import open_recipe
+from vlmcore.store.leases import Lease
+from vlmcore.store.root import Store
+from vlmcore.store.runs import DONE, RunRecord, Runs
+
+
+def settings_lease(config: Config, alone: bool) -> Lease:
+    """Every run of these settings holds it. One that asks for it `alone` finds any other."""
+    name = f"settings/{digest(config.model_dump(mode='json', exclude={'schedule'}))}"
+    return Store(config.store.folder).lease(name, shared=not alone)
+
+
+def unchanged_since(config: Config) -> RunRecord | None:
+    """The run that `NAME@latest` means, if a new run would only repeat it."""
+    with Store(config.store.folder) as store:
+        latest = Runs(store).latest(config.name or config.recipe)
+        if not latest or any(step.state not in DONE for step in latest.steps):
+            return None
+        recipe = open_recipe(config, store)
+        if identify(recipe)[1] != latest.identity:
+            return None
+        # The identity covers the data files, but not the images or other files that they name.
+        recipe.prepared = prepare(store, config.data, recipe.encoder)
+        folders = {s: str(p.folder.relative_to(store.root)) for s, p in recipe.prepared.items()}
+        if folders != latest.prepared:
+            return None
+        recipe.failed_rows = {step.name: set(step.failed_rows) for step in latest.steps}
+        steps = plan_steps(recipe, find_hardware(config.compute))
+        return latest if all(step["action"] == "reuse" for step in steps) else None

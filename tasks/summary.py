@@ -1,0 +1,122 @@
+"""A run's summary as Markdown: what failed and how to repair it, each step, and the data."""
+
+import shlex
+from functools import cached_property
+from typing import Any
+
+from tasks.addresses import form_link, mlflow_link
+from tasks.markdown import Link, escape, table
+from tasks.watchdog import STACKS
+from vlmcore.config.store import default_store
+from vlmcore.store.root import Store
+from vlmcore.store.runs import RunRecord, Runs, StepRecord
+
+_FINISH = "Finish the run"
+_ROWS_SHOWN = 20
+_STACK_CHARACTERS = 30_000
+
+
+class Summary:
+    def __init__(self, store: Store, record: RunRecord, retry_deployment: object | None) -> None:
+        self._runs, self._record, self._retry = Runs(store), record, retry_deployment
+        self._own_store = {} if store.root == default_store() else {"store": str(store.root)}
+
+    def headline(self) -> str:
+        if self._record.state == "failed":
+            return "What failed, and how to repair it"
+        return "Each step, what was reused, and the data report"
+
+    def retries(self) -> dict[str, dict[str, str]]:
+        """The ways to go on after a failure, each with its parameters for the retry form."""
+        run = {"run": self._record.run} | self._own_store
+        alone = {
+            _run_alone(task): run | {"task": task["name"]} for task in self._failed[:_ROWS_SHOWN]
+        }
+        return alone | {_FINISH: run}
+
+    def text(self) -> str:
+        record = self._record
+        parts = [f"## {escape(record.run)}: {record.state}"]
+        if link := mlflow_link(record):
+            parts.append(f"[Open this run in MLflow]({link})")
+        if self._retry:
+            parts += self._failure()
+        steps = [(step.name, step.state, self._details(step)) for step in record.steps]
+        parts += ["### Steps", table(("Step", "State", "Details"), steps)]
+        if record.model:
+            parts.append(f"The model is in {escape(record.model)}")
+        if record.data_report:
+            parts += self._data()
+        return "\n\n".join(parts)
+
+    @cached_property
+    def _tasks(self) -> list[dict[str, Any]]:
+        return list(self._runs.tasks(self._record).values())
+
+    @cached_property
+    def _failed(self) -> list[dict[str, Any]]:
+        return [task for task in self._tasks if task["state"] == "failed"]
+
+    def _failure(self) -> list[str]:
+        links = {
+            label: Link(label, form_link(self._retry, **parameters))
+            for label, parameters in self.retries().items()
+        }
+        parts = [escape(self._record.error or "")]
+        if self._failed:
+            rows = [
+                (task["name"], task.get("origin", ""), task["error"], links[_run_alone(task)])
+                for task in self._failed[:_ROWS_SHOWN]
+            ]
+            parts = [table(("Failed task", "Its rows", "Cause", "Repair"), rows)]
+            if more := len(self._failed) - len(rows):
+                parts.append(f"{more:,} more tasks failed.")
+        options = [f"--{name}={value}" for name, value in self._own_store.items()]
+        command = shlex.join(["vlmflow", "retry", self._record.run, *options])
+        parts.append(
+            f"**{links[_FINISH]}**, which does only what is left. In a shell: {escape(command)}"
+        )
+        if (stacks := self._runs.folder(self._record.run) / "logs" / STACKS).exists():
+            lines = stacks.read_text()[:_STACK_CHARACTERS].splitlines()
+            parts += ["### Stack traces", "\n".join(f"    {line}" for line in lines)]
+        return parts
+
+    def _details(self, step: StepRecord) -> str:
+        details = []
+        if step.rows_computed is not None:
+            details.append(
+                f"{step.rows_computed:,} rows computed, {step.rows_reused or 0:,} reused"
+            )
+        if states := [t["state"] for t in self._tasks if t["name"].startswith(f"{step.name}/")]:
+            details.append(f"{states.count('completed'):,} of {len(states):,} tasks done")
+        if step.failed_rows:
+            details.append(f"went on without {len(step.failed_rows):,} rows")
+        if step.first and step.last and "loss" in step.first and "loss" in step.last:
+            details.append(f"loss {step.first['loss']:.4f} → {step.last['loss']:.4f}")
+        details += [f"{name} {value:.4f}" for name, value in (step.metrics or {}).items()]
+        return "; ".join(details)
+
+    def _data(self) -> list[str]:
+        report = self._record.data_report
+        parts = [
+            "### Data",
+            "{read:,} rows read: {kept:,} kept, {rejected:,} rejected, and {cut:,} cut to "
+            "length.".format(**report["rows"]),
+        ]
+        if lengths := report.get("lengths"):
+            rows = [
+                (split, *(f"{n:,}" for n in (report["rows"][split], *found.values())))
+                for split, found in lengths.items()
+            ]
+            header = ("Split", "Rows", "Fewest tokens", "Median", "95th percentile", "Most")
+            parts.append(table(header, rows))
+        if rejected := report["rejected"][:_ROWS_SHOWN]:
+            reasons = [(row["file"], row["row"], row["reason"]) for row in rejected]
+            parts.append(table(("Rejected from", "Row", "Why"), reasons))
+        if report["rows"]["rejected"] > len(rejected):
+            parts.append(escape(f"All rejected rows are in {', '.join(report['rejected_files'])}"))
+        return parts
+
+
+def _run_alone(task: dict[str, Any]) -> str:
+    return f"Run {task['name']} alone"

@@ -1,0 +1,52 @@
+"""Notes that outlive a killed run or an MLflow outage, so that another process can settle them.
+
+A run holds a lock on its note. So a note that nobody holds is one whose process has gone.
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tasks.addresses import tracking_uri
+from vlmcore.config.store import home
+from vlmcore.errors import redact
+from vlmcore.store.files import entries
+from vlmcore.store.leases import Lease
+
+
+class Note(Lease):
+    """Named by the Prefect flow run. It has a `store`, a `run`, and whether that was `killed`."""
+
+    @classmethod
+    def of(cls, flow_run: str) -> "Note":
+        return cls(_folder() / flow_run)
+
+    def read(self) -> dict[str, Any]:
+        with suppress(ValueError):  # its writer was killed, or has not got there yet
+            return json.loads(self.path.read_bytes())
+        return {}
+
+    def write(self, store: Path, run: str, killed: bool) -> None:
+        note = {"store": str(store), "run": run, "killed": killed, "mlflow": redact(tracking_uri())}
+        self.path.write_text(json.dumps(note))
+
+    def discard(self) -> None:
+        self.path.unlink(missing_ok=True)
+
+
+def abandoned_notes() -> Iterator[Note]:
+    """Those that this process's MLflow server can settle, each held until the next is yielded."""
+    for path in entries(_folder()):
+        with Note(path) as note:
+            if not note.try_acquire():
+                continue
+            if not (content := note.read()):
+                note.discard()
+            elif content["mlflow"] == redact(tracking_uri()):
+                yield note
+
+
+def _folder() -> Path:
+    return home() / "unsettled"

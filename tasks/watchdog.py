@@ -1,0 +1,86 @@
+"""Fails a step that has stopped making progress, after finding out where each process is."""
+
+import faulthandler
+import signal
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from tasks.background import Repeated
+from tasks.processes import SHOW_STACKS
+from tasks.progress import Bar
+from vlmcore.errors import RunError
+from vlmcore.store.runs import RunRecord
+
+STACKS = "stacks.txt"
+_INTERRUPT = signal.SIGVTALRM  # a signal that no library here uses
+
+
+class Watchdog:
+    """Start it in the main thread, where it raises `failure`."""
+
+    def __init__(self, record: RunRecord, minutes: float | None, logs: Path) -> None:
+        self._record, self._minutes, self._logs = record, minutes, logs
+        self._checks = Repeated("watching for a stall", 1, self._check)
+        self._last_seen: object = None
+        self._since = time.monotonic()
+        self.failure: RunError | None = None
+
+    def start(self) -> None:
+        (self._logs / STACKS).unlink(missing_ok=True)
+        if self._minutes:
+            signal.signal(_INTERRUPT, self._raise)
+            self._checks.start()
+
+    def stop(self) -> None:
+        if self._minutes:
+            signal.signal(_INTERRUPT, signal.SIG_IGN)
+        self._checks.stop()
+
+    def _check(self) -> None:
+        assert self._minutes
+        # A step that waits for a device or in a queue is not `running`.
+        step = next((step.name for step in self._record.steps if step.state == "running"), None)
+        seen = (step, (bar := Bar.current) and bar.moved)
+        if step is None or seen != self._last_seen:
+            self._last_seen, self._since = seen, time.monotonic()
+        elif time.monotonic() - self._since > 60 * self._minutes and not self.failure:
+            self.failure = RunError(
+                f"{step} made no progress for {self._minutes:g} minutes. The stack traces are in "
+                f"{self._logs / STACKS}. If it is only slow, retry with a higher "
+                "compute.stall_minutes."
+            )
+            self._save_stacks()
+        if self.failure:  # at every check, since a library may swallow it once
+            signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT)
+
+    def _raise(self, *_: object) -> None:
+        if self.failure:
+            raise self.failure
+
+    def _save_stacks(self) -> None:
+        self._logs.mkdir(parents=True, exist_ok=True)
+        with (self._logs / STACKS).open("w", buffering=1) as stacks:
+            # Each before its parent, which may not survive the signal.
+            for child in reversed(psutil.Process().children(recursive=True)):
+                with suppress(psutil.Error):
+                    if found := self._stacks_of(child):
+                        stacks.write(f"Process {child.pid}, {found}\n")
+            stacks.write("The flow's own process\n")
+            faulthandler.dump_traceback(stacks)
+
+    def _stacks_of(self, child: psutil.Process) -> str:
+        sizes = {log: log.stat().st_size for log in self._logs.glob("*.log")}
+        child.send_signal(SHOW_STACKS)
+        child.resume()  # a stopped process would not answer
+        time.sleep(0.3)
+        found = ""
+        for log, size in sizes.items():
+            with log.open("rb") as file:
+                file.seek(size)
+                if new := file.read().decode(errors="replace"):
+                    found += f"in {log.name}\n{new}"
+        return found

@@ -1,0 +1,143 @@
+"""The commands for schedules and experiments: `serve`, `deploy`, `sweep` and `compare`."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from deployments.definitions import Deployment, deployments
+from deployments.listen import Listen
+from deployments.services import Services
+from tasks import addresses, comparison
+from tasks.prefect_server import find_server, prefect_server, require_server
+from vlmcore.config.grid import load_sweep
+from vlmcore.config.store import home
+from vlmcore.data.sources import find_files
+from vlmcore.errors import InputError
+from vlmcore.hashing import digest
+from vlmcore.store.files import staged
+from vlmcore.store.root import Store
+from vlmcore.store.runs import RunRecord, Runs
+from vlmflow import _display as display
+from vlmflow._options import ConfigFile, StoreFolder, open_store
+from vlmflow._output import Json, Output
+from vlmflow._reports import Report
+
+Configs = Annotated[
+    list[Path] | None,
+    typer.Argument(metavar="[CONFIG]...", help="Configs to register, with their schedules."),
+]
+
+
+def serve(
+    configs: Configs = None,
+    port: Annotated[
+        int, typer.Option(min=1, max=65535, help="Prefect's port.")
+    ] = addresses.PREFECT_PORT,
+    mlflow_port: Annotated[
+        int, typer.Option(min=1, max=65535, help="MLflow's port.")
+    ] = addresses.MLFLOW_PORT,
+    host: Annotated[
+        str, typer.Option(help="The address to listen on. Any but loopback needs VLMFLOW_PASSWORD.")
+    ] = "127.0.0.1",
+    is_open: Annotated[
+        bool, typer.Option("--open", help="Let anyone who reaches --host in, with no password.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Start the Prefect UI, a worker and the MLflow UI, until interrupted."""
+    listen = Listen(host, port, mlflow_port, is_open)
+    with Services(listen) as services:
+        with Output(as_json, display.show_served) as output:
+            listen.check()
+            wanted = deployments(configs or ())
+            services.start_servers()
+            output.report = _register(wanted)
+            services.start_worker()
+        with suppress(KeyboardInterrupt):
+            services.supervise()
+
+
+def deploy(configs: Configs = None, as_json: Json = False) -> None:
+    """Register the deployments on a Prefect server that is running already."""
+    with Output(as_json, display.show_deployed) as output:
+        wanted = deployments(configs or ())
+        if not find_server():
+            raise InputError(
+                "there is no Prefect server to deploy to. Start `vlmflow serve` (if it has a "
+                f"password, set {addresses.PASSWORD_VARIABLE} here too), or set PREFECT_API_URL."
+            )
+        output.report = _register(wanted)
+
+
+def sweep(
+    config: ConfigFile,
+    grid: Annotated[
+        list[str],
+        typer.Argument(metavar="KEY=a,b,c...", help="Values to try, as in elbo_kto.beta=0.1,0.2."),
+    ],
+    as_json: Json = False,
+) -> None:
+    """Run every combination of some settings' values, sharing the precompute, and rank the runs."""
+    with Output(as_json, display.show_comparison) as output:
+        planned = load_sweep(config, grid)
+        for each in planned.configs:
+            find_files(each.data)
+        with prefect_server() as wait_for_server:
+            from flows.sweep import sweep as flow
+
+            wait_for_server()
+            state = flow(str(config.absolute()), grid, return_state=True)
+        outcomes = state.result(raise_on_failure=False)["runs"]
+        runs = Runs(Store(planned.configs[0].store.folder))
+        records = [runs.load(outcome["run"]) for outcome in outcomes if outcome["run"]]
+        if not records:
+            raise InputError(outcomes[0]["error"])
+        error = state.message if state.is_failed() else None
+        output.report = {"sweep": planned.name, "error": error} | _compare(records)
+    if error:
+        raise typer.Exit(1)
+
+
+def compare(
+    runs: Annotated[
+        list[str], typer.Argument(metavar="RUN...", help="Runs, NAME@latest or sweeps.")
+    ],
+    by: Annotated[
+        str | None, typer.Option(metavar="METRIC", help="What to rank by, such as eval/loss.")
+    ] = None,
+    reverse: Annotated[bool, typer.Option("--reverse", help="Rank the other way round.")] = False,
+    plot: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Where to write the loss curves, as a PNG.")
+    ] = None,
+    store: StoreFolder = None,
+    as_json: Json = False,
+) -> None:
+    """Rank runs, with the settings that differ, their metrics, a plot and the MLflow link."""
+    with Output(as_json, display.show_comparison) as output:
+        records = comparison.find_runs(Runs(open_store(store)), runs)
+        output.report = _compare(records, by, reverse, plot)
+
+
+def _register(wanted: list[Deployment]) -> Report:
+    require_server()
+    from deployments.register import register
+
+    return {
+        "prefect": addresses.prefect_ui(),
+        "mlflow": addresses.mlflow_ui(addresses.tracking_uri()),
+        "deployments": register(wanted),
+    }
+
+
+def _compare(
+    records: list[RunRecord], by: str | None = None, reverse: bool = False, plot: Path | None = None
+) -> Report:
+    report = comparison.compare(records, by, reverse) | {"plot": None}
+    if picture := comparison.comparison_plot(records):
+        plot = plot or home() / "plots" / f"{digest(sorted(r.run for r in records))[:8]}.png"
+        with staged(plot) as draft:
+            draft.write_bytes(picture)
+        report["plot"] = str(plot.absolute())
+    return report
