@@ -25,10 +25,16 @@ def _without_traceback(record: logging.LogRecord) -> bool:
     return True
 
 
+def _unless_routine(record: logging.LogRecord) -> bool:
+    """The graph shows each task's state. A line for each of 5,000 shards would bury the rest."""
+    return not record.getMessage().startswith("Finished in state")
+
+
 @contextmanager
 def logging_to_prefect() -> Iterator[None]:
     for name in ("prefect.flow_runs", "prefect.task_runs"):
         logging.getLogger(name).addFilter(_without_traceback)
+    logging.getLogger("prefect.task_runs").addFilter(_unless_routine)
     handler, loggers = _ToPrefect(), [logging.getLogger(name) for name in LOGGERS]
     for logger in loggers:
         logger.addHandler(handler)

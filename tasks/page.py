@@ -67,15 +67,16 @@ class Page:
             self._artifacts.show(client, "progress", "progress", *_progress(record))
             self._plot(client, record)
         # The page opens at its log, so the links stand there too.
-        links = {"Summary": artifact_link(self._artifacts.ids["summary"])}
-        links |= {"MLflow": link} if (link := mlflow_link(record)) else {}
+        lines = {"Summary": artifact_link(self._artifacts.ids["summary"])}
+        lines |= {"MLflow": link} if (link := mlflow_link(record)) else {}
         if retry:
+            lines |= summary.origins()
             for label, parameters in summary.retries().items():
-                links[label] = form_link(retry, **parameters)
-        for label, link in links.items():
+                lines[label] = form_link(retry, **parameters)
+        for label, text in lines.items():
             if label not in self._logged:
                 self._logged.add(label)
-                log.info("%s: %s", label, link, extra={"for_page": True})
+                log.info("%s: %s", label, text, extra={"for_page": True})
 
     def _plot(self, client: SyncPrefectClient, record: RunRecord) -> None:
         is_fresh = time.monotonic() - self._plotted < _SECONDS_BETWEEN_PLOTS

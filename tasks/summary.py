@@ -26,6 +26,10 @@ class Summary:
             return "What failed, and how to repair it"
         return "Each step, what was reused, and the data report"
 
+    def origins(self) -> dict[str, str]:
+        failed = self._failed[:_ROWS_SHOWN]
+        return {f"The rows of {t['name']}": t["origin"] for t in failed if "origin" in t}
+
     def retries(self) -> dict[str, dict[str, str]]:
         """The ways to go on after a failure, each with its parameters for the retry form."""
         run = {"run": self._record.run} | self._own_store
