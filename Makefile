@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 
-.PHONY: install demo test quick lint docs lock
+.PHONY: install demo test quick soak lint docs screenshots lock
 
 install: .venv/installed
 
@@ -21,6 +21,11 @@ test: install
 quick: install
 	$(PYTEST) -m 'not slow'
 
+FAULTS ?= 200
+SEED ?= 0
+soak: install
+	$(PYTEST) tests/soak --faults $(FAULTS) --soak-seed $(SEED)
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -29,6 +34,9 @@ lint: install
 
 docs: install
 	$(BIN)/python docs/config_reference.py > docs/config.md
+
+screenshots: install
+	SCREENSHOTS=docs/images $(BIN)/pytest tests/operate/test_browser.py --basetemp /tmp/vlmflow-manual
 
 # Pins what is in .venv now. Upgrade a package there first.
 lock:

@@ -116,7 +116,9 @@ def _one_of(choices: list[Schema], schema: Schema) -> Schema:
         return schema | {"type": "string", "enum": [x for c in choices for x in c["enum"]]}
     for choice in choices:
         choice.pop("description", None)  # the field above it has it
-        choice["title"] = ", ".join(map(str, choice.get("enum", ()))).lower() or _CHOICES[choice["type"]]
+        choice["title"] = (
+            ", ".join(map(str, choice.get("enum", ()))).lower() or _CHOICES[choice["type"]]
+        )
         if "enum" in choice:
             choice["default"] = choice["enum"][0]
     return schema | {"anyOf": choices}

@@ -70,9 +70,10 @@ class Services:
     def start_worker(self) -> None:
         # The pool's command is `python`, so that it also suits a worker on another machine.
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+        checked = ["--with-healthcheck"] if "PREFECT_WORKER_WEBSERVER_PORT" in os.environ else []
         self._keep_running(
             "worker",
-            ["prefect", "worker", "start", "--pool", POOL, "--limit", _RUNS_AT_ONCE],
+            ["prefect", "worker", "start", "--pool", POOL, "--limit", _RUNS_AT_ONCE, *checked],
             {"PATH": path, "PREFECT_WORKER_QUERY_SECONDS": "3"} | _SHOW_WARNINGS,
         )
 

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from inspect import Parameter, Signature
 from typing import Any
 
-from prefect import Flow, State, flow
+from prefect import Flow, State, flow, get_client
 from prefect.context import FlowRunContext
+from prefect.runtime import deployment
 from prefect.states import Completed
 
 from tasks.notify import notifying
@@ -22,6 +23,8 @@ def recipe_flow(recipe: str, graph: Graph) -> Flow[..., str | State]:
 
     def start(until: str | None = None, **settings: Any) -> str | State:
         given = {key: value for key, value in settings.items() if value is not None}
+        if _is_scheduled():
+            given = _laid_over(_deployed_settings(), given)
         return launch(graph, build_config(given | {"recipe": recipe}), until or None)
 
     names = (*CONFIGS[recipe].model_fields, "until")
@@ -33,8 +36,7 @@ def recipe_flow(recipe: str, graph: Graph) -> Flow[..., str | State]:
 
 def launch(graph: Graph, config: Config, until: str | None) -> str | State:
     """Returns the run's name, or the state of a scheduled run that had nothing to do."""
-    context = FlowRunContext.get()
-    is_scheduled = bool(context and context.flow_run and context.flow_run.auto_scheduled)
+    is_scheduled = _is_scheduled()
     with notifying(config.notify), settings_lease(config, alone=is_scheduled) as lease:
         if not lease.try_acquire() and is_scheduled:
             return Completed(name="Skipped", message="A run of these settings is still going.")
@@ -43,3 +45,22 @@ def launch(graph: Graph, config: Config, until: str | None) -> str | State:
         with Run.start(config, until) as run:
             graph(run)
     return run.record.run
+
+
+def _is_scheduled() -> bool:
+    context = FlowRunContext.get()
+    return bool(context and context.flow_run and context.flow_run.auto_scheduled)
+
+
+def _deployed_settings() -> dict[str, Any]:
+    with get_client(sync_client=True) as client:
+        parameters = client.read_deployment(deployment.id).parameters
+    return {key: value for key, value in parameters.items() if key != "until"}
+
+
+def _laid_over(base: Any, changes: Any) -> Any:
+    """The UI saves a schedule with every section half filled in, and Prefect would let each
+    replace the deployment's whole section."""
+    if isinstance(base, dict) and isinstance(changes, dict):
+        return base | {key: _laid_over(base.get(key), value) for key, value in changes.items()}
+    return base if changes is None else changes

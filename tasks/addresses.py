@@ -17,6 +17,7 @@ from vlmcore.store.runs import RunRecord
 PASSWORD_VARIABLE = "VLMFLOW_PASSWORD"
 USER = "vlmflow"
 PREFECT_PORT, MLFLOW_PORT = 4200, 5000
+_FOR_TRAINING = "workflowType=machine_learning"  # or MLflow shows its menus for traces
 
 
 class Served(BaseModel):
@@ -83,7 +84,8 @@ def mlflow_ui(uri: str) -> str | None:
 
 def mlflow_link(record: RunRecord) -> str | None:
     if record.mlflow_experiment and (address := mlflow_ui(record.mlflow_uri or "")):
-        return f"{address}/#/experiments/{record.mlflow_experiment}/runs/{record.mlflow_run}"
+        page = f"experiments/{record.mlflow_experiment}/runs/{record.mlflow_run}"
+        return f"{address}/#/{page}?{_FOR_TRAINING}"
     return None
 
 
@@ -96,7 +98,7 @@ def mlflow_comparison_link(records: list[RunRecord]) -> str | None:
         "experiments": sorted({str(record.mlflow_experiment) for record in tracked}),
     }
     query = urlencode({name: json.dumps(ids, separators=(",", ":")) for name, ids in lists.items()})
-    return f"{address}/#/compare-runs?{query}"
+    return f"{address}/#/compare-runs?{query}&{_FOR_TRAINING}"
 
 
 def tracking_uri() -> str:

@@ -19,6 +19,11 @@ def escape(text: str) -> str:
     return re.sub(r"([\\`*_\[\]<>|#&~!$])", r"\\\1", " ".join(text.split()))
 
 
+def block(text: str) -> str:
+    """A code block. It is indented, since the text could close a fence."""
+    return "\n".join(f"    {line}" for line in text.splitlines())
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     def line(cells: Sequence[object]) -> str:
         shown = (str(cell) if isinstance(cell, Link) else escape(str(cell)) for cell in cells)

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from tasks.addresses import form_link, mlflow_link
-from tasks.markdown import Link, escape, table
+from tasks.markdown import Link, block, escape, table
 from tasks.watchdog import STACKS
 from vlmcore.config.store import default_store
 from vlmcore.store.root import Store
@@ -48,7 +48,7 @@ class Summary:
         steps = [(step.name, step.state, self._details(step)) for step in record.steps]
         parts += ["### Steps", table(("Step", "State", "Details"), steps)]
         if record.model:
-            parts.append(f"The model is in {escape(record.model)}")
+            parts += ["The model is in", block(record.model)]
         if record.data_report:
             parts += self._data()
         return "\n\n".join(parts)
@@ -66,23 +66,24 @@ class Summary:
             label: Link(label, form_link(self._retry, **parameters))
             for label, parameters in self.retries().items()
         }
-        parts = [escape(self._record.error or "")]
-        if self._failed:
-            rows = [
-                (task["name"], task.get("origin", ""), task["error"], links[_run_alone(task)])
-                for task in self._failed[:_ROWS_SHOWN]
+        parts = [] if self._failed else [block(self._record.error or "")]
+        for task in self._failed[:_ROWS_SHOWN]:
+            rows = f" on {escape(task['origin'])}" if "origin" in task else ""
+            parts += [
+                f"**{escape(task['name'])}** failed{rows}:",
+                block(task["error"]),
+                f"**{links[_run_alone(task)]}**",
             ]
-            parts = [table(("Failed task", "Its rows", "Cause", "Repair"), rows)]
-            if more := len(self._failed) - len(rows):
-                parts.append(f"{more:,} more tasks failed.")
+        if (more := len(self._failed) - _ROWS_SHOWN) > 0:
+            parts.append(f"{more:,} more tasks failed.")
         options = [f"--{name}={value}" for name, value in self._own_store.items()]
         command = shlex.join(["vlmflow", "retry", self._record.run, *options])
-        parts.append(
-            f"**{links[_FINISH]}**, which does only what is left. In a shell: {escape(command)}"
-        )
+        parts += [
+            f"**{links[_FINISH]}**, which does only what is left. In a shell:",
+            block(command),
+        ]
         if (stacks := self._runs.folder(self._record.run) / "logs" / STACKS).exists():
-            lines = stacks.read_text()[:_STACK_CHARACTERS].splitlines()
-            parts += ["### Stack traces", "\n".join(f"    {line}" for line in lines)]
+            parts += ["### Stack traces", block(stacks.read_text()[:_STACK_CHARACTERS])]
         return parts
 
     def _details(self, step: StepRecord) -> str:

@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 from functools import cache
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the commands that tests start share two cores
@@ -14,6 +15,21 @@ from tests.support import models, ranks, vision
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--faults", type=int, default=0, help="Run the soak test's long form.")
+    parser.addoption("--soak-seed", type=int, default=0)
+
+
+def pytest_terminal_summary(terminalreporter):
+    passed = terminalreporter.stats.get("passed", ())
+    faults = [value for test in passed for key, value in test.user_properties if key == "fault"]
+    if faults:
+        in_writes = sum(where.endswith("write") for _, where in faults)
+        terminalreporter.section(f"{len(faults)} faults lost nothing, {in_writes} in mid-write")
+        for name, count in sorted(Counter(name for name, _ in faults).items()):
+            terminalreporter.line(f"{count:4} {name}")
 
 
 def pytest_runtest_setup(item):

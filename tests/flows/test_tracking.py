@@ -3,6 +3,7 @@ import threading
 import pytest
 from mlflow import MlflowClient
 
+from tasks.background import Repeated
 from tasks.tracking import Tracker
 from vlmcore.store.journal import Journal
 from vlmcore.store.runs import RunRecord, StepRecord
@@ -23,13 +24,12 @@ def test_an_outage_loses_no_point_and_a_resume_repeats_none(tmp_path, monkeypatc
     def attempt(steps):
         curves.keep(lambda entry: entry["step"] < steps[0])
         curves.append(*({"step": n, "time": 1, "train": {"learning_rate": n}} for n in steps))
-        tracker = Tracker(record, threading.RLock(), lambda: None)
-        tracker.start()
-        tracker.finish()
+        tracker = Tracker(record, tmp_path / "usage.jsonl", threading.RLock(), lambda: None)
+        return Repeated("sending", 1, tracker.send).finish()
 
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "unavailable://me:secret@nowhere")
-    attempt(range(1, 40))
-    assert "MLflow lacks part of this run" in caplog.text and "secret" not in caplog.text
+    assert not attempt(range(1, 40))
+    assert "sending failed" in caplog.text and "secret" not in caplog.text
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
     monkeypatch.chdir(tmp_path)
     attempt(range(40, 60))

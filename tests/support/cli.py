@@ -33,11 +33,11 @@ def steps(found):
     return {step["name"]: step for step in found["steps"]}
 
 
-def wait_for(condition, seconds=300):
+def wait_for(condition, seconds=300, every=0.02):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
+        time.sleep(every)
     return found
 
 

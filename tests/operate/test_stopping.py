@@ -1,0 +1,67 @@
+"""Runs that are cancelled, killed or stuck under `vlmflow serve`, and `serve` itself."""
+
+import psutil
+import pytest
+
+from tests.support.browser import button, look_away
+from tests.support.cli import descendants, is_gone, vlmflow, wait_for, write_config
+from tests.support.runs import kto_settings
+from tests.support.serving import free_port
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("serve")]
+
+
+def test_a_cancel_a_kill_and_a_stall_each_leave_no_process_and_a_run_that_resumes(
+    serving, page, llada
+):
+    prefect, folder = serving.prefect, serving.folder / "stopping"
+    settings = kto_settings(folder, llada) | {"store": {}}
+    settings["train"] |= {"max_steps": 100_000, "save_every": 10}
+    config = str(write_config(folder, settings))
+
+    def in_mid_training(*overrides):
+        flow_run = prefect.start("config-file/run-a-file", path=config, overrides=overrides)
+        wait_for(lambda: descendants(serving.process, "tasks.rank"), every=0.5)
+        before = serving.steps_taken(flow_run)
+        wait_for(lambda: serving.steps_taken(flow_run) > before + 15, every=0.5)
+        [flow] = [p for p in descendants(serving.process, "deployments.engine") if p.children()]
+        return flow_run, flow, flow.children(recursive=True)
+
+    def status(flow_run):
+        return serving.mlflow.get_run(serving.record(flow_run).mlflow_run).info.status
+
+    cancelled, flow, tree = in_mid_training("compute.devices=2", "compute.strategy=ddp")
+    assert len(tree) >= 3  # torchrun and its ranks
+    run = serving.record(cancelled).run
+    page.goto(serving.record(cancelled).prefect_url)
+    button(page, "Cancel").click()
+    page.get_by_role("alertdialog").get_by_role("button").last.click()
+    prefect.wait(cancelled, "CANCELLING", "CANCELLED")
+    look_away(page)
+    wait_for(lambda: all(map(is_gone, tree)), seconds=30)
+    wait_for(lambda: is_gone(flow))
+    assert prefect.wait(cancelled)["type"] == "CANCELLED" and status(cancelled) == "KILLED"
+
+    killed, flow, tree = in_mid_training()
+    assert serving.record(killed).run == run
+    flow.kill()
+    wait_for(lambda: all(map(is_gone, tree)), seconds=30)
+    assert prefect.wait(killed)["type"] == "CRASHED"
+    wait_for(lambda: status(killed) == "KILLED", every=1)
+    assert "Finish the run" in prefect.summary(killed)
+
+    stalled, flow, tree = in_mid_training("compute.stall_minutes=0.5")
+    tree[-1].suspend()
+    assert "train made no progress for 0.5 minutes" in prefect.wait(stalled)["message"]
+    assert "vlmcore/train/loop.py" in prefect.summary(stalled)
+    wait_for(lambda: all(map(is_gone, tree)), seconds=30)
+
+
+def test_the_servers_are_on_loopback_and_take_under_two_gigabytes(serving):
+    wait_for(lambda: not descendants(serving.process, "deployments.engine"), every=1)
+    wait_for(lambda: not descendants(serving.process, "tasks.settle"), every=1)
+    processes = [psutil.Process(serving.process.pid), *descendants(serving.process)]
+    assert sum(process.memory_info().rss for process in processes) < 2e9
+    sockets = [found for process in processes for found in process.net_connections()]
+    assert {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+    assert "running already" in vlmflow("serve", "--port", free_port(), status=2).stderr
