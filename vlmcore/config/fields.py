@@ -1,7 +1,9 @@
 """The base class of every config section, and the field types that they share."""
 
 import os
+import posixpath
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,6 +11,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationInfo, mod
 
 DATA_SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet", ".arrow", ".csv", ".tsv")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(:[\w.-]+){0,2}|[\w.-]+@latest")
+_IN_BUCKET = re.compile(r"(s3|gs|oss)://", re.IGNORECASE)
+_CREDENTIALS = re.compile(r"://([^/]*[:@]|.*\?.*=)")
 
 
 class Section(BaseModel):
@@ -25,14 +29,60 @@ class Section(BaseModel):
     def _empty_means_defaults(cls, value: Any) -> Any:
         return {} if value is None else value
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_credentials(cls, value: Any) -> Any:
+        """Here, because an error of the field itself would repeat its value."""
+        for key, given in value.items() if isinstance(value, dict) else ():
+            for text in given if isinstance(given, list) else [given]:
+                if isinstance(text, str) and has_credentials(text.strip()):
+                    raise ValueError(
+                        f"{key} may hold only a bucket and a path. Put keys and the endpoint in "
+                        "the environment, as in AWS_ACCESS_KEY_ID and AWS_ENDPOINT_URL"
+                    )
+        return value
+
 
 class TypedInShell(str):
     """A value from a `KEY=VALUE` override. As a path it is relative to the working folder."""
 
 
+def in_bucket(name: str) -> bool:
+    return bool(_IN_BUCKET.match(name))
+
+
+def has_credentials(name: str) -> bool:
+    return in_bucket(name) and bool(_CREDENTIALS.search(name))
+
+
+def tidy_address(address: str) -> str:
+    """One spelling for each address, which never leads out of its bucket."""
+    scheme, _, rest = address.strip().replace("\\", "/").partition("://")
+    bucket, _, path = rest.partition("/")
+    return f"{scheme.lower()}://{bucket}{posixpath.normpath('/' + path.lstrip('/'))}".rstrip("/")
+
+
+def _address(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if not in_bucket(value.strip()) or not re.match(r"\w+://\w[\w.-]*(/|$)", value.strip()):
+        raise ValueError("should be an address such as s3://bucket/folder (or gs://, oss://)")
+    return tidy_address(value)
+
+
+def _or_address(local: Callable[[Any, ValidationInfo], Any]) -> BeforeValidator:
+    def check(value: Any, info: ValidationInfo) -> Any:
+        is_address = isinstance(value, str) and in_bucket(value.strip())
+        return _address(value) if is_address else local(value, info)
+
+    return BeforeValidator(check)
+
+
 def _absolute(value: Any, info: ValidationInfo) -> Any:
     if not isinstance(value, str | Path):
         return value
+    if in_bucket(str(value).strip()):
+        raise ValueError("should be on a local or mounted disk")
     if not str(value).strip():
         raise ValueError("the path is empty")
     from_file = info.context and not isinstance(value, TypedInShell)
@@ -56,6 +106,8 @@ def as_list(value: Any) -> Any:
 
 
 LocalPath = Annotated[str, BeforeValidator(_absolute)]
-PathOrHubName = Annotated[str, BeforeValidator(_absolute_unless_hub_name)]
+BucketAddress = Annotated[str, BeforeValidator(_address)]
+PathOrBucket = Annotated[str, _or_address(_absolute)]
+PathOrHubName = Annotated[str, _or_address(_absolute_unless_hub_name)]
 Sources = Annotated[list[PathOrHubName], BeforeValidator(as_list)]
 Names = Annotated[list[str], BeforeValidator(as_list)]

@@ -3,7 +3,9 @@
 import os
 from pathlib import Path
 
-from vlmcore.config.fields import LocalPath, Section
+from pydantic import Field
+
+from vlmcore.config.fields import BucketAddress, LocalPath, Section
 
 
 def home() -> Path:
@@ -18,6 +20,9 @@ def default_store() -> Path:
 class StoreSettings(Section):
     path: LocalPath | None = None
     """The store's folder. By default, `store` under `VLMFLOW_HOME`."""
+    # Left out of a record when unset, so that runs from before this key keep their identity.
+    mirror: BucketAddress | None = Field(None, exclude_if=lambda address: address is None)
+    """A folder in a bucket (`s3://bucket/folder`) that gets every shard, checkpoint and model."""
 
     @property
     def folder(self) -> Path:

@@ -23,10 +23,12 @@ import pyarrow as pa
 from PIL import ImageOps
 from qwen_vl_utils.vision_process import MAX_RATIO, to_rgb
 
+from vlmcore.config.fields import has_credentials, in_bucket, tidy_address
 from vlmcore.data.prepare import Place
 from vlmcore.data.rows import Image, Row
 from vlmcore.errors import RowError, RunError, redact
 from vlmcore.hashing import digest_bytes
+from vlmcore.store import buckets
 from vlmcore.store.root import stamp
 
 MAX_PIXELS = 120_000_000
@@ -67,20 +69,21 @@ class ImageReader:
 
     def read(self, image: Image, place: Place) -> StoredImage:
         source, path, content = image.source, None, None
+        name = "an embedded image"
         if isinstance(source, bytes):
             content = source
         elif source.lower().startswith("data:"):
             content = _from_data_uri(source)
         elif source.lower().startswith(("http://", "https://")):
-            content = self._download(source, place)
+            content, name = self._download(source, place), f"image {redact(source)!r}"
+        elif address := self._address(source, place):
+            content, name = _from_bucket(address, place), f"image {address!r}"
         else:
             path = self._locate(source, place)
         if path:
             digest, size = _inspect_file(path, tuple(place.watched[str(path)] or ()))
         else:
             assert content is not None
-            is_address = isinstance(source, str) and source.lower().startswith("http")
-            name = f"image {redact(str(source))!r}" if is_address else "an embedded image"
             digest, size = _inspect(content, name)
         width, height = _within_ratio(size)
         scale = max(1, self.shortest_side / min(width, height))
@@ -91,6 +94,17 @@ class ImageReader:
             "width": round(width * scale),
             "height": round(height * scale),
         }
+
+    def _address(self, name: str, place: Place) -> str | None:
+        """Where the image is, if that is in a bucket."""
+        if in_bucket(name):
+            if has_credentials(name):
+                raise RowError("an image's address may hold only a bucket and a path")
+            return tidy_address(name)
+        root = self.root or place.file.folder
+        if in_bucket(root) and not name.lower().startswith(("/", "file://")):
+            return tidy_address(f"{root}/{name}")
+        return None
 
     def _locate(self, name: str, place: Place) -> Path:
         if name.lower().startswith("file://"):
@@ -180,6 +194,25 @@ def _inspect_file(path: Path, _stamp: tuple[int, ...]) -> tuple[str, tuple[int, 
     except OSError as error:
         raise RowError(f"image {str(path)!r} cannot be read: {error.strerror}") from None
     return _inspect(content, f"image {str(path)!r}")
+
+
+def _from_bucket(address: str, place: Place) -> bytes:
+    """An outage is no fault of the row, so it fails the step and rejects nothing."""
+    try:
+        stored = buckets.find(address)
+        place.watched[address] = stored.stamp if stored else None
+        if stored is None:
+            raise RowError(
+                f"there is no image at {address!r}. Set data.image_root to the folder where the "
+                "rows' paths start."
+            )
+        if stored.size > MAX_BYTES:
+            raise RowError(f"image {address!r} is past the limit of {MAX_BYTES // 2**20} MiB")
+        return buckets.read(address)
+    except (buckets.RefusedError, FileNotFoundError) as error:
+        place.watched.pop(address, None)
+        place.try_again_next_time()
+        raise RowError(f"image {address!r} cannot be read: {error}") from None
 
 
 def _from_data_uri(uri: str) -> bytes:

@@ -1,4 +1,4 @@
-"""From what `data.train` names (files, folders, globs, hub data sets) to a list of files."""
+"""From what `data.train` names (files, folders, globs, buckets, hub data sets) to local files."""
 
 import glob
 import json
@@ -8,9 +8,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from vlmcore.config.fields import DATA_SUFFIXES
+from vlmcore.config.fields import DATA_SUFFIXES, in_bucket
 from vlmcore.config.run import Data
 from vlmcore.errors import InputError, describe
+from vlmcore.store import buckets
+from vlmcore.store.downloads import copy_of, fetch_file, original_of
 
 _SPLIT_NAMES = {"train": ["train"], "eval": ["test", "validation", "valid", "val", "eval", "dev"]}
 _SPLIT_IN_NAME = re.compile(rf"(?<![a-z])(train|{'|'.join(_SPLIT_NAMES['eval'])})(?![a-z])")
@@ -24,6 +26,12 @@ class DataFile:
     @property
     def suffix(self) -> str:
         return _suffix(self.path)
+
+    @property
+    def folder(self) -> str:
+        """Where its relative image paths start: in the bucket, if it came from one."""
+        address = original_of(self.path)
+        return address.rpartition("/")[0] if address else str(self.path.parent)
 
 
 def find_files(data: Data) -> dict[str, list[DataFile]]:
@@ -45,15 +53,13 @@ def _expand_all(sources: Sequence[str], split: str, held_out: Collection[Path]) 
 
 
 def _expand(source: str, split: str, held_out: Collection[Path]) -> list[Path]:
+    if in_bucket(source):
+        return _bucket_files(source, split, held_out)
     path = Path(source)
     if not path.is_absolute():
         return _hub_files(source, split)
     if path.is_file():
-        if _suffix(path) not in DATA_SUFFIXES:
-            raise InputError(
-                f"data.{split}: {path} is not a kind of file that vlmflow reads. "
-                f"Save it as one of {', '.join(DATA_SUFFIXES)}."
-            )
+        _require_data_file(source, split)
         return [path]
     if (path / "dataset_dict.json").exists():
         splits = json.loads((path / "dataset_dict.json").read_bytes())["splits"]
@@ -74,6 +80,14 @@ def _expand(source: str, split: str, held_out: Collection[Path]) -> list[Path]:
     raise InputError(f"data.{split}: {path} has no data files ({', '.join(DATA_SUFFIXES)})")
 
 
+def _require_data_file(source: str, split: str) -> None:
+    if _suffix(Path(source)) not in DATA_SUFFIXES:
+        raise InputError(
+            f"data.{split}: {source} is not a kind of file that vlmflow reads. "
+            f"Save it as one of {', '.join(DATA_SUFFIXES)}."
+        )
+
+
 def _own_split(files: list[Path], folder: Path, split: str) -> list[Path]:
     """A downloaded data set keeps all its splits in one folder, and names the files for them."""
     named: dict[str, list[Path]] = {}
@@ -89,8 +103,11 @@ def _own_split(files: list[Path], folder: Path, split: str) -> list[Path]:
 
 
 def _data_files(paths: list[Path]) -> list[Path]:
-    visible = (path for path in paths if not path.name.startswith((".", "~$")))
-    return sorted(path for path in visible if _suffix(path) in DATA_SUFFIXES and path.is_file())
+    return sorted(path for path in paths if _is_data(path) and path.is_file())
+
+
+def _is_data(path: Path) -> bool:
+    return not path.name.startswith((".", "~$")) and _suffix(path) in DATA_SUFFIXES
 
 
 def _suffix(path: Path) -> str:
@@ -102,6 +119,39 @@ def _pick_split(source: str, split: str, available: Collection[str]) -> str:
         if name in available:
             return name
     raise InputError(f"data.{split}: {source} has the splits {', '.join(available)}. Name one.")
+
+
+def _bucket_files(source: str, split: str, held_out: Collection[Path]) -> list[Path]:
+    """The files are downloaded, and a folder's copy is then read like any folder."""
+    try:
+        if stored := buckets.find(source):
+            _require_data_file(source, split)
+            return [fetch_file(stored)]
+        if _copy_folder(source):
+            return _expand(str(copy_of(source)), split, held_out)
+        matches = buckets.match(source) if glob.has_magic(source) else []
+        wanted = (stored for stored in matches if _is_data(Path(stored.address)))
+        if found := sorted(set(map(fetch_file, wanted)) - set(held_out)):
+            return found
+    except buckets.RefusedError as error:
+        raise InputError(f"data.{split}: {error}") from None
+    raise InputError(
+        f"data.{split}: {source} does not exist, or has no data files ({', '.join(DATA_SUFFIXES)})"
+    )
+
+
+def _copy_folder(address: str) -> bool:
+    """Its subfolders may hold millions of images, so they are listed only if that is needed."""
+    for deep in (False, True):
+        listed = buckets.list_folder(address, deep)
+        wanted = [stored for name, stored in listed.items() if _is_data(Path(name))]
+        if wanted and (deep or "dataset_dict.json" not in listed):
+            current = set(map(fetch_file, wanted))
+            copies = _data_files(list(copy_of(address).glob("**/*" if deep else "*")))
+            for deleted in set(copies) - current:
+                deleted.unlink(missing_ok=True)
+            return True
+    return False
 
 
 def _hub_files(source: str, split: str) -> list[Path]:

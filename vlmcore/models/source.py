@@ -1,6 +1,7 @@
 """Where a model's files are, and fingerprints of what is in them."""
 
 import json
+from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 from typing import Any, Self
@@ -9,9 +10,11 @@ from huggingface_hub import snapshot_download
 from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 
+from vlmcore.config.fields import in_bucket
 from vlmcore.config.run import ModelSettings
 from vlmcore.errors import DamagedError, InputError, describe
 from vlmcore.hashing import digest
+from vlmcore.store.downloads import fetch_folder
 from vlmcore.store.files import MANIFEST, read_manifest
 from vlmcore.store.root import Store
 from vlmcore.store.runs import Runs
@@ -120,6 +123,11 @@ def files_in(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
 
 
 def _locate(name: str, revision: str | None, store: Store) -> Path:
+    if in_bucket(name):
+        try:
+            return fetch_folder(store, name, _model_files)
+        except InputError as error:
+            raise InputError(f"model.path: {error}") from None
     if Path(name).is_absolute():
         if not Path(name).is_dir():
             raise InputError(f"model.path: {name} is not a folder")
@@ -130,6 +138,16 @@ def _locate(name: str, revision: str | None, store: Store) -> Path:
             raise InputError(f"{name}: no finished run of that name is in {store.root}")
         return _locate(record.model, None, store)
     return _download(name, revision)
+
+
+def _model_files(names: list[str]) -> list[str]:
+    """What a download needs of a folder, which may hold a trainer's state as well."""
+
+    def matching(*patterns: str) -> list[str]:
+        return [name for name in names if any(fnmatchcase(name, p) for p in patterns)]
+
+    weights = matching(*_SAFETENSORS) or matching(*_TORCH_WEIGHTS)
+    return weights and [*weights, *matching(*_HUB_FILES, MANIFEST)]
 
 
 @cache  # one process is one run, whose revision must not move

@@ -5,7 +5,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from vlmcore.hashing import digest, digest_file
 FORMAT = 1
 MANIFEST = "manifest.json"
 TEMPORARY = ".tmp-"
+AWAITING_UPLOAD = "awaiting-upload"  # marks an entry that its mirror may lack part of
 
 
 def temporary_beside(path: Path) -> Path:
@@ -60,22 +61,38 @@ def entries(folder: Path) -> list[Path]:
     return sorted(folder.glob("[!.]*"))
 
 
+def look_again(path: Path) -> None:
+    """NFS remembers for up to a minute that a name was absent, unless its folder is opened."""
+    for folder in (*reversed(path.parents), path):
+        with suppress(OSError):
+            os.close(os.open(folder, os.O_RDONLY))
+
+
 def size_of(path: Path) -> int:
     return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
 
 
 def write_manifest(path: Path, fields: Mapping[str, Any]) -> None:
-    content = {"format": FORMAT, **fields}
     with staged(path) as draft:
-        draft.write_text(json.dumps({**content, "checksum": digest(content)}, indent=1))
+        draft.write_text(manifest_text(fields))
+
+
+def manifest_text(fields: Mapping[str, Any]) -> str:
+    content = {"format": FORMAT, **fields}
+    return json.dumps({**content, "checksum": digest(content)}, indent=1)
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
-        checksum = content.pop("checksum")
+        return parse_manifest(path.read_bytes(), path)
     except (FileNotFoundError, NotADirectoryError):
         raise DamagedError(f"{path} is missing") from None
+
+
+def parse_manifest(text: bytes, path: Path | str) -> dict[str, Any]:
+    try:
+        content = json.loads(text)
+        checksum = content.pop("checksum")
     except (ValueError, KeyError, TypeError, AttributeError):
         raise DamagedError(f"{path} is not a manifest") from None
     if checksum != digest(content):

@@ -10,8 +10,8 @@ from vlmcore.hashing import digest, digest_file
 from vlmcore.store.files import MANIFEST, entries, read_manifest, write_manifest
 from vlmcore.store.leases import Lease
 
-Kind = Literal["data", "tables", "models"]
-KINDS: tuple[Kind, ...] = ("data", "tables", "models")
+Kind = Literal["data", "tables", "models", "downloads"]
+KINDS: tuple[Kind, ...] = ("data", "tables", "models", "downloads")
 _WORTH_REMEMBERING = 2**20
 
 

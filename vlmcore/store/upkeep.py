@@ -1,5 +1,6 @@
 """`store ls`, `store verify` and `store gc`."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
@@ -10,6 +11,7 @@ from typing import Any
 from vlmcore.errors import DamagedError
 from vlmcore.store.checkpoints import MOMENTS, Checkpoints
 from vlmcore.store.files import (
+    AWAITING_UPLOAD,
     MANIFEST,
     TEMPORARY,
     check,
@@ -25,7 +27,10 @@ _SEALED = {
     "data": ["[!.]*/"],
     "tables": ["shards/[!.]*/"],
     "models": ["checkpoints/[!.]*/", "model/"],
+    "downloads": [],
 }
+
+log = logging.getLogger(__name__)
 
 
 def list_entries(store: Store) -> list[dict[str, Any]]:
@@ -42,7 +47,7 @@ def list_entries(store: Store) -> list[dict[str, Any]]:
                     "kind": kind,
                     "key": folder.name,
                     "name": description["name"],
-                    "rows": None if kind == "models" else rows,
+                    "rows": rows if kind in ("data", "tables") else None,
                     "bytes": size_of(folder),
                     "runs": [r.run for r in records if f"{kind}/{folder.name}" in r.entries],
                     "folder": str(folder),
@@ -75,7 +80,7 @@ def verify(store: Store, repair: bool = False) -> dict[str, Any]:
 def collect_garbage(
     store: Store, older_than_days: float | None = None, dry_run: bool = False
 ) -> dict[str, Any]:
-    """Remove what no run needs. Whatever is leased stays."""
+    """Remove what no run needs. Whatever is leased or awaits its upload stays."""
     removed = []
 
     def discard(path: Path, why: str, how: Callable[[], None] | None = None) -> None:
@@ -106,6 +111,14 @@ def collect_garbage(
             name = f"{kind}/{folder.name}"
             with store.lease(name) as lease:
                 if not lease.try_acquire():
+                    continue
+                if (mark := folder / AWAITING_UPLOAD).exists():
+                    log.warning(
+                        "%s stays, since its mirror may lack part of it. Finish its run, or "
+                        "delete %s.",
+                        name,
+                        mark,
+                    )
                     continue
                 # A run may have begun and ended since the records were first read.
                 if name not in used and name not in (used := needed()):

@@ -1,0 +1,140 @@
+"""Keeps `store.mirror` in step with a run, from a thread. An outage stops nothing."""
+
+import logging
+import time
+from threading import Event, Lock, Thread
+
+from tasks.progress import progress
+from vlmcore.config.run import Config
+from vlmcore.errors import InputError, describe
+from vlmcore.store.buckets import OutageError, RefusedError
+from vlmcore.store.mirror import Mirror, MirroredEntry
+from vlmcore.store.root import Entry, Store
+from vlmcore.store.runs import Runs
+
+_SECONDS_BETWEEN_PASSES = 1
+_LONGEST_PAUSE = 15
+# How long a run that has ended goes on uploading: through an outage, and when it is interrupted.
+OUTAGE_SECONDS, HURRIED_SECONDS = 600, 20
+
+log = logging.getLogger(__name__)
+
+
+def recall_run(config: Config, store: Store, identity: str) -> None:
+    """Check the mirror, and fetch the record of an attempt that another disk held."""
+    if config.store.mirror is None:
+        return
+    mirror = Mirror(store, config.store.mirror)
+    try:
+        mirror.require_writable()
+        mirror.restore_unfinished(config.name or config.recipe, identity)
+    except RefusedError as error:
+        raise InputError(f"store.mirror: {error}") from None
+    except OutageError as error:
+        log.warning("the run starts without its mirror: %s", error)
+
+
+class Mirroring:
+    """Without a mirror it does nothing."""
+
+    def __init__(self, store: Store, address: str | None, run: str) -> None:
+        self._mirror = Mirror(store, address) if address else None
+        self._run, self._record = run, Runs(store).folder(run) / "run.json"
+        self._sent_record = b""
+        self._entries: dict[str, MirroredEntry] = {}
+        self._lock = Lock()
+        self._ending, self._given_up, self._complete = Event(), Event(), Event()
+        self._failing_since: float | None = None
+        self._thread = Thread(target=self._follow, name="mirror", daemon=True)
+
+    def start(self) -> None:
+        if self._mirror:
+            self._thread.start()
+
+    def follow(self, step: str, entry: Entry, keep_checkpoints: int = 1) -> None:
+        """Fetch what the mirror has of a table or model, and upload what is added from now on."""
+        if self._mirror is None or entry.key in self._entries:
+            return
+        mirrored = MirroredEntry(self._mirror, entry, keep_checkpoints)
+        try:
+            with progress(step, "byte") as bar:
+                restored = mirrored.restore(bar.advance)
+            if restored:
+                log.info("%s: fetched %d of its parts from the mirror", step, restored)
+        except (OutageError, RefusedError) as error:
+            log.warning("%s goes on with what this disk holds: %s", step, error)
+        entry.create()
+        mirrored.mark()
+        with self._lock:
+            self._entries[entry.key] = mirrored
+
+    def finish(self, hurried: bool) -> None:
+        """Call it once the record has its last state."""
+        if self._mirror is None:
+            return
+        self._ending.set()
+        began, told = time.monotonic(), False
+        try:
+            while not self._complete.wait(_SECONDS_BETWEEN_PASSES):
+                now, failing_since = time.monotonic(), self._failing_since
+                if hurried and now - began > HURRIED_SECONDS:
+                    break
+                if failing_since and now - max(began, failing_since) > OUTAGE_SECONDS:
+                    break
+                if not told:
+                    told = True
+                    log.info("waiting for the uploads to %s", self._mirror.address)
+        finally:
+            self._given_up.set()
+            if not self._complete.is_set():
+                log.warning(
+                    "the mirror lacks part of this run. `vlmflow retry %s` sends it.", self._run
+                )
+
+    def _follow(self) -> None:
+        pause = _SECONDS_BETWEEN_PASSES
+        while not self._given_up.is_set():
+            last = self._ending.is_set()
+            try:
+                self._pass(last)
+            except Exception as error:  # whatever the bucket does, training goes on
+                if self._failing_since is None:
+                    self._failing_since = time.monotonic()
+                    log.warning("an upload failed, and will be tried again: %s", describe(error))
+                pause = min(2 * pause, _LONGEST_PAUSE)
+            else:
+                self._note_success()
+                pause = _SECONDS_BETWEEN_PASSES
+                if last and not self._given_up.is_set():
+                    self._complete.set()
+                    return
+            (self._given_up if last else self._ending).wait(pause)
+
+    def _pass(self, last: bool) -> None:
+        assert self._mirror
+        # Read first and sent last, so that the mirror's record claims nothing that it lacks.
+        record = self._record.read_bytes()
+        if not self._sent_record and not last:  # a checkpoint may always be waiting
+            self._send_record(record)
+        with self._lock:
+            followed = list(reversed(self._entries.values()))
+        for mirrored in followed:
+            for _ in mirrored.send():
+                self._note_success()
+                if self._given_up.is_set():
+                    return
+            if last and not mirrored.pending():
+                mirrored.prune()
+                mirrored.unmark()
+        self._send_record(record)
+
+    def _note_success(self) -> None:
+        if self._failing_since is not None:
+            self._failing_since = None
+            log.info("the mirror answers again")
+
+    def _send_record(self, content: bytes) -> None:
+        assert self._mirror
+        if content != self._sent_record:
+            self._mirror.send_record(self._run, content)
+            self._sent_record = content

@@ -1,0 +1,228 @@
+"""A copy of the store's tables and models in a bucket, under the same paths.
+
+A part is a shard, a checkpoint or a finished model. Its manifest goes up last and is deleted
+first, so a part that has one in the bucket is whole there.
+"""
+
+import logging
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from glob import escape
+from threading import Lock
+
+from vlmcore.errors import DamagedError
+from vlmcore.store import buckets
+from vlmcore.store.buckets import RefusedError, Stored
+from vlmcore.store.checkpoints import MOMENTS, Checkpoint, Checkpoints
+from vlmcore.store.files import (
+    AWAITING_UPLOAD,
+    FORMAT,
+    MANIFEST,
+    check,
+    manifest_text,
+    parse_manifest,
+    remove,
+    size_of,
+    staged,
+)
+from vlmcore.store.root import Entry, Store
+from vlmcore.store.runs import RunRecord, Runs
+
+CURVES, MODEL = "metrics.jsonl", "model"
+_FOLDERS_OF_PARTS = ("shards", "checkpoints")
+_DOWNLOADS_AT_ONCE = 8
+
+Parts = dict[str, dict[str, Stored]]  # each part's files, by the part's path in its entry
+
+log = logging.getLogger(__name__)
+
+
+class Mirror:
+    def __init__(self, store: Store, address: str) -> None:
+        self.store, self.address = store, address
+
+    def require_writable(self) -> None:
+        try:
+            buckets.write(f"{self.address}/mirror.json", b'{"format": %d}' % FORMAT)
+        except FileNotFoundError:
+            raise RefusedError(f"the bucket of {self.address} does not exist") from None
+
+    def send_record(self, run: str, content: bytes) -> None:
+        buckets.write(f"{self.address}/runs/{run}/run.json", content)
+
+    def restore_unfinished(self, name: str, identity: str) -> None:
+        """Bring back the record of this very run, if its last attempt did not finish."""
+        runs, found = Runs(self.store), []
+        for stored in buckets.match(f"{self.address}/runs/{escape(name)}-*/run.json"):
+            with suppress(DamagedError, FileNotFoundError):
+                fields = parse_manifest(buckets.read(stored.address), stored.address)
+                if fields["identity"] == identity:
+                    found.append(RunRecord.model_validate(fields))
+        newest = max(found, key=lambda record: record.created, default=None)
+        if newest and newest.state != "completed" and not runs.folder(newest.run).exists():
+            runs.save(newest)
+
+
+class MirroredEntry:
+    """One table or model. It is marked, so that `gc` spares it, until all of it is uploaded."""
+
+    def __init__(self, mirror: Mirror, entry: Entry, keep_checkpoints: int = 1) -> None:
+        self.entry, self._keep = entry, keep_checkpoints
+        self._address = f"{mirror.address}/{entry.folder.relative_to(mirror.store.root)}"
+        self._mark = entry.folder / AWAITING_UPLOAD
+        self._confirmed: set[str] | None = None  # unknown until the bucket has been listed
+
+    def restore(self, on_bytes: Callable[[int], None] = lambda _: None) -> int:
+        """Download what this disk lacks and a run could use. Returns how many parts."""
+        parts, lock = _whole(self._list()), Lock()
+        self._confirmed = confirmed = set(parts)
+
+        def fetch(part: str) -> bool:
+            if not self._download(part, parts[part]):
+                confirmed.discard(part)  # so that a good one replaces it
+                return False
+            with lock:
+                on_bytes(sum(stored.size for stored in parts[part].values()))
+            return True
+
+        here = self._local()
+        shards = [part for part in parts if part.startswith("shards/") and part not in here]
+        threads = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)
+        try:
+            count = sum(threads.map(fetch, shards))
+        finally:
+            threads.shutdown(cancel_futures=True)
+        # The finished model sorts after the checkpoints, so this is the furthest that is whole.
+        furthest = max(here, default="")
+        ahead = [part for part in parts if not part.startswith("shards/") and part > furthest]
+        return count + any(map(fetch, sorted(ahead, reverse=True)))
+
+    def pending(self) -> list[str]:
+        """Newest first, since that is the checkpoint which another machine would want."""
+        return sorted(self._local() - (self._confirmed or set()), reverse=True)
+
+    def mark(self) -> None:
+        if self.entry.folder.exists() and not self._mark.exists():
+            self._mark.write_text(f"{self._address}\n")
+
+    def unmark(self) -> None:
+        self._mark.unlink(missing_ok=True)
+
+    def send(self) -> Iterator[str]:
+        """Upload each pending part and yield it. Checkpoints are pruned as that becomes safe."""
+        if not self.pending():
+            return
+        self.mark()
+        if self._confirmed is None:
+            self._confirmed = set(_whole(self._list()))
+        buckets.upload(self.entry.folder / MANIFEST, f"{self._address}/{MANIFEST}")
+        while pending := self.pending():
+            # A newer checkpoint goes ahead of older ones. Shards are all alike.
+            for part in pending if pending[0].startswith("shards/") else pending[:1]:
+                self._upload(part, self._confirmed)
+                yield part
+            self.prune()
+
+    def prune(self) -> None:
+        """As training does without a mirror, here and there, but only behind confirmed uploads."""
+        confirmed = self._confirmed or set()
+        here = self._local()
+        saved = [part for part in confirmed & here if part.startswith("checkpoints/")]
+        if not saved:
+            return
+        newest = max(saved)
+        there = {p: files for p, files in self._list().items() if p.startswith("checkpoints/")}
+        older = sorted({p for p in (*here, *there) if p < newest}, reverse=True)
+        for age, part in enumerate(older, 1):
+            if part in here and part not in confirmed:
+                continue
+            if age >= self._keep or MANIFEST not in there.get(part, ()):
+                remove(self.entry.folder / part)
+                self._delete(there.get(part, {}).values())
+                confirmed.discard(part)
+                continue
+            with suppress(DamagedError):
+                Checkpoint(self.entry.folder / part).drop_optimizer_state()
+            with suppress(DamagedError, FileNotFoundError):
+                self._drop_optimizer_state(there[part])
+
+    def _upload(self, part: str, confirmed: set[str]) -> None:
+        folder, address = self.entry.folder / part, f"{self._address}/{part}"
+        try:
+            manifest = check(folder, read=MANIFEST)  # sizes only: a download checks the rest
+        except DamagedError as error:
+            if folder.exists():
+                log.warning("%s. It is removed, and not mirrored.", error)
+                remove(folder)
+            return
+        buckets.delete(f"{address}/{MANIFEST}")
+        for name in manifest["files"]:
+            buckets.upload(folder / name, f"{address}/{name}")
+        curves = self.entry.folder / CURVES
+        if curves.exists() and part >= max(confirmed, default=""):  # else the bucket's go further
+            buckets.write(f"{self._address}/{CURVES}", curves.read_bytes())
+        buckets.upload(folder / MANIFEST, f"{address}/{MANIFEST}")
+        confirmed.add(part)
+
+    def _download(self, part: str, files: dict[str, Stored]) -> bool:
+        self.entry.create()
+        try:
+            with staged(self.entry.folder / part) as draft:
+                for name, stored in files.items():
+                    buckets.download(stored.address, draft / name)
+                check(draft)
+                if not part.startswith("shards/"):
+                    with suppress(FileNotFoundError), staged(self.entry.folder / CURVES) as curves:
+                        curves.write_bytes(buckets.read(f"{self._address}/{CURVES}"))
+        except (DamagedError, FileNotFoundError):
+            log.warning("%s/%s is damaged, and is passed over", self._address, part)
+            return False
+        return True
+
+    def _drop_optimizer_state(self, files: dict[str, Stored]) -> None:
+        if moments := [stored for name, stored in files.items() if name.startswith(MOMENTS)]:
+            address = files[MANIFEST].address
+            manifest = parse_manifest(buckets.read(address), address)
+            kept = {n: facts for n, facts in manifest["files"].items() if not n.startswith(MOMENTS)}
+            buckets.write(address, manifest_text(manifest | {"files": kept}).encode())
+            self._delete(moments)
+
+    def _delete(self, files: Iterable[Stored]) -> None:
+        for stored in sorted(files, key=lambda stored: not stored.address.endswith(MANIFEST)):
+            buckets.delete(stored.address)
+
+    def _local(self) -> set[str]:
+        """Asked every second, so it reads the folders and asks nothing of each shard."""
+        found = {MODEL} if (self.entry.folder / MODEL).is_dir() else set()
+        for name in _FOLDERS_OF_PARTS:
+            with suppress(FileNotFoundError), os.scandir(self.entry.folder / name) as inside:
+                found |= {f"{name}/{p.name}" for p in inside if p.name[0] != "." and p.is_dir()}
+        return found
+
+    def _list(self) -> Parts:
+        parts: Parts = {}
+        for path, stored in buckets.list_folder(self._address, deep=True).items():
+            *folders, name = path.split("/", 1 if path.startswith(f"{MODEL}/") else 2)
+            if folders == [MODEL] or (len(folders) == 2 and folders[0] in _FOLDERS_OF_PARTS):
+                parts.setdefault("/".join(folders), {})[name] = stored
+        return parts
+
+
+def _whole(parts: Parts) -> Parts:
+    return {part: files for part, files in parts.items() if MANIFEST in files}
+
+
+class UnprunedCheckpoints(Checkpoints):
+    """What ranks write under a mirror, which does the pruning once it has uploaded them."""
+
+    def prune(self, newest_step: int, keep: int) -> None:
+        """Only where the next checkpoint would not fit, since that would end the training."""
+        newest = self.at(newest_step).folder
+        for older in (found.folder for found in self.all() if found.folder < newest):
+            if shutil.disk_usage(newest).free >= 2 * size_of(newest):
+                return
+            log.warning("the disk is full, so %s is removed without waiting for the mirror", older)
+            remove(older)
