@@ -1,13 +1,11 @@
 """Holding a run's GPUs, so that runs on one host take turns."""
 
 import logging
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from tasks.run import Run
-from vlmcore.hardware import Hardware
 from vlmcore.store.leases import Lease
 from vlmcore.store.runs import StepRecord
 
@@ -42,16 +40,3 @@ def holding_devices(run: Run, step: StepRecord) -> Iterator[None]:
                 LOCKS.chmod(0o1777)
             held.enter_context(holding(Lease(LOCKS / gpu), run, step, gpu))
         yield
-
-
-def device_environment(hardware: Hardware, only: int | None = None) -> dict[str, str]:
-    """What a child needs to use all the run's devices, or only one of them."""
-    gpus = hardware.gpus if only is None else hardware.gpus[only : only + 1]
-    environment = {
-        "CUDA_VISIBLE_DEVICES": ",".join(gpus),
-        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(hardware.threads)),
-        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    }
-    if gpus:  # packs differ in size, which would fragment fixed segments
-        return environment | {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
-    return environment | {"GLOO_SOCKET_IFNAME": "lo", "DS_ACCELERATOR": "cpu"}

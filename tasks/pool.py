@@ -1,33 +1,33 @@
-"""One long-lived worker for each device, shared by a step's shard tasks."""
+"""The devices that a step's shard tasks share."""
 
-import json
-import subprocess
 from collections.abc import Callable
-from contextlib import suppress
 from queue import LifoQueue
-from threading import Lock
-from typing import Any, Self
+from typing import Any
 
-from tasks.devices import device_environment
-from tasks.processes import Child
+from tasks.cluster.pool import NodeDevices
+from tasks.cluster.site import Site
 from tasks.run import Run
+from tasks.workers import Workers
 from vlmcore.errors import RunError
 
 
 class Pool:
-    def __init__(self, run: Run, step: str) -> None:
-        self._run, self._step = run, step
-        self._workers: dict[int, Child] = {}
-        self._idle: LifoQueue[int] = LifoQueue()
-        self._lock = Lock()
+    def __init__(self, run: Run, step: str, site: Site | None) -> None:
+        self._retries = run.recipe.config.precompute.retries
+        self._devices = NodeDevices(site) if site else _LocalDevices(run, step)
+        self.size = self._devices.count
         self.stopped: str | None = None  # why no more shards can be computed
         self._failed_starts = 0
-        for device in reversed(range(run.hardware.count)):
-            self._idle.put(device)
 
-    def compute(self, request: dict[str, Any], on_rows: Callable[[int], None]) -> dict[str, str]:
+    def compute(
+        self,
+        request: dict[str, Any],
+        on_rows: Callable[[int], None],
+        on_node: Callable[[str], None],
+    ) -> dict[str, str]:
         """Have a free worker compute one shard. Returns the rows that failed alone."""
-        device = self._idle.get()
+        if self.stopped:
+            raise RunError(self.stopped)
         loaded = False
 
         def report(count: int) -> None:
@@ -36,56 +36,38 @@ class Pool:
             on_rows(count)
 
         try:
-            return self._ask(self._worker(device), request, report)
+            return self._devices.compute(request, report, on_node)
         except RunError as error:
+            self.stopped = self.stopped or self._devices.failure
             # A model that does not load would otherwise be tried again for every shard.
             self._failed_starts += not loaded
-            if self._failed_starts > self._run.recipe.config.precompute.retries:
+            if self._failed_starts > self._retries:
                 self.stopped = self.stopped or f"the model did not load: {error}"
             raise
+
+    def close(self) -> None:
+        self.stopped = self.stopped or "it was interrupted"
+        self._devices.close()
+
+
+class _LocalDevices:
+    failure = None
+
+    def __init__(self, run: Run, step: str) -> None:
+        self.count = run.hardware.count
+        self._workers = Workers(run.store.root, run.record.run, step, run.hardware)
+        self._idle: LifoQueue[int] = LifoQueue()
+        for device in reversed(range(self.count)):
+            self._idle.put(device)
+
+    def compute(
+        self, request: dict[str, Any], on_rows: Callable[[int], None], _on_node: object
+    ) -> dict[str, str]:
+        device = self._idle.get()
+        try:
+            return self._workers.compute(device, request, on_rows)
         finally:
             self._idle.put(device)
 
-    def _worker(self, device: int) -> Child:
-        """Started when first needed, and again if it has died."""
-        run = self._run
-        with self._lock:
-            if self.stopped:
-                raise RunError(self.stopped)
-            if device not in self._workers or self._workers[device].process.poll() is not None:
-                self._workers[device] = Child(
-                    "tasks.worker",
-                    [run.store.root, run.record.run, self._step],
-                    run.folder / "logs" / f"{self._step}-{device}.log",
-                    device_environment(run.hardware, only=device),
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                )
-            return self._workers[device]
-
-    def _ask(
-        self, worker: Child, request: dict[str, Any], on_rows: Callable[[int], None]
-    ) -> dict[str, str]:
-        requests, replies = worker.process.stdin, worker.process.stdout
-        assert requests and replies
-        with suppress(BrokenPipeError, json.JSONDecodeError):  # both mean that it has died
-            requests.write(f"{json.dumps(request)}\n".encode())
-            requests.flush()
-            for reply in map(json.loads, replies):
-                if "failed" in reply:
-                    return reply["failed"]
-                if "error" in reply:
-                    if not reply["healthy"]:
-                        worker.kill()
-                    raise RunError(reply["error"])
-                on_rows(reply["rows"])
-        raise RunError(f"its worker died with status {worker.process.wait()}. See {worker.log}")
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self.stopped = "it was interrupted"
-        for worker in self._workers.values():
-            worker.kill()
+    def close(self) -> None:
+        self._workers.close()

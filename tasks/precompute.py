@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +10,14 @@ from prefect import task
 from prefect.cache_policies import NO_CACHE
 from prefect.task_runners import ThreadPoolTaskRunner
 
-from tasks.devices import holding_devices
+from tasks.cluster.nodes import holding_nodes
+from tasks.cluster.site import Site
 from tasks.pool import Pool
 from tasks.progress import Bar, progress
 from tasks.run import Run
 from vlmcore.errors import RunError, describe
 from vlmcore.precompute import TableJob, too_many_failed
+from vlmcore.store.files import look_again
 from vlmcore.store.runs import StepRecord
 
 _UPSTREAM_LINKS = 50  # enough to draw the graph, and small enough to send with every task
@@ -46,12 +49,17 @@ def fill_tables(run: Run, step: StepRecord) -> None:
     step.keys = {name: job.table.entry.key for name, job in jobs.items()}
     step.output = next((str(job.table.entry.folder) for job in jobs.values()), None)
     step.rows_computed = 0
+    for job in jobs.values():
+        run.mirror.follow(step.name, job.table.entry)
     shards = _unfinished_shards(run, step, jobs)
     if shards:
-        with holding_devices(run, step):
+        with holding_nodes(run, step) as site:
             # Another run may have computed these rows while this one waited.
             shards = _unfinished_shards(run, step, jobs)
-            _compute(run, step, [s for s in shards if run.only_task in (None, s.name)])
+            if wanted := [shard for shard in shards if run.only_task in (None, shard.name)]:
+                _compute(run, step, wanted, site)
+        for job in jobs.values():
+            look_again(job.table.entry.folder / "shards")
         run.reload_recipe()  # rows that failed alone are now left out
     if left := [shard for shard in shards if run.only_task not in (None, shard.name)]:
         step.state, step.error = "failed", f"{len(left)} more to compute, from {left[0].name}"
@@ -93,13 +101,14 @@ def _unfinished_shards(run: Run, step: StepRecord, jobs: Mapping[str, TableJob])
     return unfinished
 
 
-def _compute(run: Run, step: StepRecord, shards: list[Shard]) -> None:
+def _compute(run: Run, step: StepRecord, shards: list[Shard], site: Site | None) -> None:
     """One shard's failure does not stop the others, whose work a retry then keeps."""
     retries = run.recipe.config.precompute.retries
+    pool = Pool(run, step.name, site)
     with (
         progress(step.name, "row", sum(len(shard.keys) for shard in shards)) as bar,
-        ThreadPoolTaskRunner[Any](max_workers=run.hardware.count) as runner,
-        Pool(run, step.name) as pool,
+        ThreadPoolTaskRunner[Any](max_workers=pool.size) as runner,
+        closing(pool),
     ):
         work = _ShardWork(run, step, pool, bar, shards)
         futures = [
@@ -144,24 +153,29 @@ class _ShardWork:
 
     def compute(self, name: str) -> None:
         shard, reported = self._shards[name], []
+        where: dict[str, str] = {}
 
         def on_rows(count: int) -> None:
             reported.append(count)
             self._bar.advance(count)
 
+        def on_node(node: str) -> None:
+            where["node"] = node
+            self._note(shard, "running", **where)
+
         self._note(shard, "running")
         try:
             request = {"table": shard.table, "keys": shard.keys, "may_fail": self._allowance()}
-            self._accept(shard, self._pool.compute(request, on_rows))
+            self._accept(shard, self._pool.compute(request, on_rows, on_node))
         except RunError as error:
             self.errors[name] = describe(error)
-            self._note(shard, "failed", error=self.errors[name])
+            self._note(shard, "failed", error=self.errors[name], **where)
             self._bar.advance(-sum(reported))
             if not self._pool.stopped:
                 log.warning("%s failed: %s", name, self.errors[name])
             raise
         else:
-            self._note(shard, "completed")
+            self._note(shard, "completed", **where)
 
     def _allowance(self) -> int:
         used = sum(len(step.failed_rows) for step in self._run.record.steps)

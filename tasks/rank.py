@@ -3,9 +3,11 @@
 import logging
 import os
 import sys
+from dataclasses import fields
 from datetime import timedelta
 from pathlib import Path
 
+from tasks.notice import is_warned
 from tasks.processes import begin_child
 from vlmcore.lifeline import exit_with_owner
 
@@ -21,22 +23,41 @@ def main(store_folder: str, run: str, step: str, error_file: str) -> None:
     from vlmcore.hardware import local_device
     from vlmcore.precompute import is_out_of_memory
     from vlmcore.recipes.registry import recipe_of
+    from vlmcore.store.downloads import keep_to_downloads
     from vlmcore.store.journal import Journal
+    from vlmcore.store.mirror import UnprunedCheckpoints
     from vlmcore.store.root import Store
     from vlmcore.store.runs import Runs
+    from vlmcore.train.job import TrainJob
     from vlmcore.train.loop import Trainer
+
+    class MirroredJob(TrainJob):
+        @property
+        def checkpoints(self) -> UnprunedCheckpoints:
+            return UnprunedCheckpoints(self.entry.folder)
 
     try:
         store, device = Store(Path(store_folder)), local_device(int(os.environ["LOCAL_RANK"]))
         record = Runs(store).load(run)
-        job = recipe_of(record, store).training(step)
+        keep_to_downloads(store, record.entries)
+        recipe = recipe_of(record, store)
+        job = recipe.training(step)
+        if recipe.config.store.mirror:
+            job = MirroredJob(**{field.name: getattr(job, field.name) for field in fields(job)})
         # The others wait while rank 0 checks or writes a checkpoint, which can be very large.
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2)
         )
-        Trainer(job, Compute.model_validate(record.step(step).compute), device).train()
+        trainer = Trainer(job, Compute.model_validate(record.step(step).compute), device)
+        trainer.train(should_stop=is_warned)
         is_first = dist.get_rank() == 0
         dist.barrier()
+        if trainer.step < job.schedule.steps:
+            if is_first:
+                cause = f"a signal stopped it after step {trainer.step}, which is saved"
+                logging.warning(cause)
+                Journal(Path(error_file)).append({"cause": cause})
+            os._exit(0)
         dist.destroy_process_group()
         if is_first:
             job.write_model()

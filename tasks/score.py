@@ -31,6 +31,8 @@ def _score(run: Run) -> bool:
     assert isinstance(recipe, ChairDpoRecipe)
     step.keys = {"vocabulary": recipe.vocabulary.name}
     for name, job in recipe.tables("score").items():
+        run.mirror.follow("score", job.table.entry)
+        job.table.refresh()
         missing, tokens = job.missing(), precompute_pack_tokens(recipe.config.compute, False)
         computer = ShardComputer(job, job.load(torch.device("cpu")), tokens)
         with progress("score", "row", len(missing)) as bar:

@@ -1,21 +1,31 @@
 """A training step: the task starts torchrun, follows it, and owns every process under it."""
 
 import logging
-import subprocess
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
-from tasks.devices import device_environment, holding, holding_devices
+from tasks.cluster.nodes import holding_nodes
+from tasks.cluster.ranks import NodeRanks
+from tasks.cluster.site import Deadline, Site
+from tasks.devices import holding
 from tasks.evaluate import record_results
-from tasks.processes import Child
+from tasks.notice import shielded
 from tasks.progress import Bar, progress
 from tasks.run import Run
+from tasks.torchrun import LOOPBACK, Meeting, Ranks, causes_of, listen
+from vlmcore.config.placement import find_placement, slurm_job
 from vlmcore.errors import RunError
+from vlmcore.hardware import Hardware
+from vlmcore.store.files import look_again
 from vlmcore.store.journal import Entry, Journal
 from vlmcore.store.runs import StepRecord
 from vlmcore.train.job import TrainJob
+
+_SAVING_SECONDS = 300  # a scheduler's SIGKILL usually comes sooner
 
 log = logging.getLogger(__name__)
 
@@ -38,11 +48,14 @@ def _train(run: Run, name: str) -> bool:
     lease = run.store.lease(f"training/{job.entry.key}")
     with holding(lease, run, step, "another run that is training the same model"):
         step.curves = None if job.given else str(job.curves.path)
-        if reused := job.is_finished():
+        reused = job.is_finished()  # which removes a damaged one, so the mirror's can replace it
+        if not job.given:
+            run.mirror.follow(name, job.entry, job.settings.keep_checkpoints)
+        if reused := reused or job.is_finished():
             log.info("%s: this model is stored", name)
         else:
-            with holding_devices(run, step):
-                _launch(run, step, job)
+            with holding_nodes(run, step) as site:
+                _train_on_nodes(run, step, job, site) if site else _train_here(run, step, job)
     if points := [entry["train"] for entry in job.curves.read() if "train" in entry]:
         step.first, step.last = points[0], points[-1]
     if results := run.recipe.stage_results(name):
@@ -51,8 +64,44 @@ def _train(run: Run, name: str) -> bool:
     return reused
 
 
-def _launch(run: Run, step: StepRecord, job: TrainJob) -> None:
-    choice = run.recipe.choose_compute(step.name, run.hardware)
+def _train_on_nodes(run: Run, step: StepRecord, job: TrainJob, site: Site) -> None:
+    """A lost or pre-empted node costs the steps since the last checkpoint."""
+    while True:
+        nodes, saved = site.muster(), job.checkpoints.all()
+        hardware = Hardware.joined([node.hardware for node in nodes])
+        cause = _attempt(run, step, job, hardware, partial(NodeRanks, site, nodes))
+        if cause is None:
+            return
+        if all(node.usable for node in nodes):
+            raise RunError(cause)
+        if {found.folder for found in job.checkpoints.all()} - {found.folder for found in saved}:
+            site.note_progress()
+        site.recover()
+
+
+def _train_here(run: Run, step: StepRecord, job: TrainJob) -> None:
+    @contextmanager
+    def start() -> Iterator[Ranks]:
+        with ExitStack() as stack:
+            with listen(LOOPBACK) as listener, shielded() if slurm_job() else nullcontext():
+                meeting = Meeting(LOOPBACK, listener.getsockname()[1])
+                names = run.store.root, run.record.run, step.name
+                stack.enter_context(ranks := Ranks(*names, run.hardware, meeting, listener))
+            yield ranks
+
+    if cause := _attempt(run, step, job, run.hardware, start):
+        raise RunError(cause)
+
+
+def _attempt(
+    run: Run,
+    step: StepRecord,
+    job: TrainJob,
+    hardware: Hardware,
+    start: Callable[[], AbstractContextManager[Ranks | NodeRanks]],
+) -> str | None:
+    """Returns why the model is not finished, if it is not."""
+    choice = run.recipe.choose_compute(step.name, hardware)
     step.compute = choice.compute.model_dump(mode="json")
     run.save()
     log.info(
@@ -62,30 +111,45 @@ def _launch(run: Run, step: StepRecord, job: TrainJob) -> None:
         len(job.examples),
         choice.why,
     )
-    errors = Journal(run.folder / "logs" / f"{step.name}-errors.jsonl")
-    errors.path.unlink(missing_ok=True)
+    causes = Journal(causes_of(run.folder, step.name))
+    causes.keep(lambda _: False)
     curves = job.curves
     curves.read_new()  # the ranks rewrite the file as they start, and it is then read again
-    arguments = [
-        *("--nproc-per-node", run.hardware.count, "--local-addr", "127.0.0.1"),
-        *("--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--rdzv-id", run.record.run),
-        *("--module", "tasks.rank", run.store.root, run.record.run, step.name, errors.path),
-    ]
-    log_file, environment = (
-        run.folder / "logs" / f"{step.name}.log",
-        device_environment(run.hardware),
-    )
     with (
+        run.notice.deferred(),
         progress(step.name, "step", job.schedule.steps) as bar,
-        Child("torch.distributed.run", arguments, log_file, environment) as ranks,
+        start() as ranks,
     ):
-        while ranks.process.returncode is None:
-            with suppress(subprocess.TimeoutExpired):
-                ranks.process.wait(0.25)
-            _show(curves.read_new(), bar, run)
-    if ranks.process.returncode or not job.is_finished():
-        cause = next((entry["cause"] for entry in errors.read()), "a rank was killed")
-        raise RunError(f"{step.name} failed: {cause.rstrip('.')}. The log is {log_file}")
+        try:
+            while not ranks.has_ended(0.25) and not causes.read():
+                if run.notice.received.is_set():
+                    ranks.pause()
+                _show(curves.read_new(), bar, run)
+        except BaseException as error:
+            if not isinstance(error, Exception) and bar.done and _may_be_evicted(run):
+                _save_before_leaving(ranks, causes)
+            raise
+        _show(curves.read_new(), bar, run)
+    look_again(job.checkpoints.folder)
+    if run.notice.received.is_set():
+        raise RunError(f"SIGUSR2 stopped {step.name}. The same command continues from there.")
+    if job.is_finished():
+        return None
+    cause = next((entry["cause"] for entry in causes.read()), "a rank was killed")
+    return f"{step.name} failed: {cause.rstrip('.')}. The log is {ranks.log}"
+
+
+def _may_be_evicted(run: Run) -> bool:
+    """Whether a SIGTERM to this process may be a scheduler's, taking the ranks' nodes away."""
+    kind = find_placement(run.recipe.config.compute).kind
+    return kind == "copies" or (kind != "jobs" and slurm_job() is not None)
+
+
+def _save_before_leaving(ranks: Ranks | NodeRanks, causes: Journal) -> None:
+    log.warning("saving a checkpoint. Interrupt again to leave without it.")
+    deadline = Deadline(_SAVING_SECONDS)
+    while not (deadline.passed or causes.read() or ranks.has_ended(0.25)):
+        ranks.pause()
 
 
 def _show(entries: list[Entry], bar: Bar, run: Run) -> None:

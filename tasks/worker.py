@@ -22,6 +22,7 @@ def main(store_folder: str, run: str, step: str) -> None:
     from vlmcore.hardware import local_device
     from vlmcore.precompute import ShardComputer
     from vlmcore.recipes.registry import recipe_of
+    from vlmcore.store.downloads import keep_to_downloads
     from vlmcore.store.root import Store
     from vlmcore.store.runs import Runs
     from vlmcore.train.memory import precompute_pack_tokens
@@ -30,7 +31,9 @@ def main(store_folder: str, run: str, step: str) -> None:
         print(json.dumps(message), file=replies)
 
     store, device = Store(Path(store_folder)), local_device()
-    recipe = recipe_of(Runs(store).load(run), store)
+    record = Runs(store).load(run)
+    keep_to_downloads(store, record.entries)
+    recipe = recipe_of(record, store)
     jobs = recipe.tables(step)
     pack_tokens = precompute_pack_tokens(recipe.config.compute, device.type == "cuda")
     computer = None

@@ -1,8 +1,16 @@
 """How the work is carried out. None of these settings changes a result."""
 
+import re
 from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    StrictBool,
+    model_validator,
+)
 
 from vlmcore.config.fields import Section
 
@@ -20,9 +28,57 @@ class Precompute(Section):
     """The run goes on without up to this many rows that fail alone."""
 
 
+class Slurm(Section):
+    partition: str | None = None
+    """The partition. By default, the cluster's."""
+    account: str | None = None
+    """The account to charge."""
+    time: str = "4:00:00"
+    """One job's time limit, as `sbatch` takes it. A step that needs longer is requeued."""
+    gpus_per_node: NonNegativeInt = 1
+    """GPUs on each of `compute.nodes`. With 0, the jobs run on CPUs."""
+    cpus_per_node: PositiveInt | None = None
+    """By default 8 for each GPU, or without GPUs one for each of `compute.devices`."""
+    save_seconds: int = Field(300, ge=1, le=65535)
+    """How long before the time limit training is told to save a checkpoint."""
+    options: dict[str, StrictBool | str] = Field(default_factory=dict)
+    """More `sbatch` options by their long names, as in `{qos: high, mem: 0, exclusive: true}`."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for name in self.options:
+            if not re.fullmatch(r"[a-z][a-z-]+", name):
+                raise ValueError(f"options: {name!r} should be a long name, such as mem-per-gpu")
+            if name in _SLURM_OWNED:
+                raise ValueError(f"options: {name} {_SLURM_OWNED[name]}")
+        # The values go into a script, where a new line would start a command.
+        for name, value in {**self.options, **self.model_dump(exclude={"options"})}.items():
+            if isinstance(value, str) and not (value and value.isprintable()):
+                raise ValueError(f"{name} should be one line of text")
+        # Slurm may send the signal a minute early.
+        if _seconds(self.time) <= self.save_seconds + 60:
+            raise ValueError("time should be over a minute longer than save_seconds")
+        return self
+
+
+def _seconds(limit: str) -> float:
+    if limit.upper() in ("UNLIMITED", "INFINITE", "0"):
+        return float("inf")
+    if not re.fullmatch(r"([0-9]+-)?[0-9]+(:[0-9]+){0,2}", limit):
+        raise ValueError("time should be minutes, HOURS:MM:SS or DAYS-HH:MM:SS")
+    days, _, rest = limit.rpartition("-")
+    numbers = list(map(int, rest.split(":")))
+    units = (3600, 60, 1) if days or len(numbers) == 3 else (60, 1)
+    return 86400 * int(days or 0) + sum(n * unit for n, unit in zip(numbers, units, strict=False))
+
+
 class Compute(Section):
     devices: PositiveInt | list[NonNegativeInt] | None = None
-    """A count or a list of GPUs. By default every GPU. Without one, a count of CPU processes."""
+    """A count or list of each node's GPUs, by default all. Without any, a count of processes."""
+    nodes: PositiveInt | None = None
+    """By default all that the command was started on or allocated, and with `slurm` one."""
+    slurm: Slurm | None = None
+    """Submits each step that needs devices as a Slurm job of its own."""
     strategy: Literal["auto"] | Strategy = "auto"
     """How training is spread over the devices. `auto` picks what fits in memory."""
     pack_tokens: PositiveInt | Literal["auto"] = "auto"
@@ -53,6 +109,18 @@ class Compute(Section):
         return self
 
 
+_SLURM_OWNED = {
+    "nodes": "is set by compute.nodes",
+    "cpus-per-task": "is set by cpus_per_node",
+    "gpus-per-node": "is set by gpus_per_node",
+    "signal": "is set by save_seconds",
+    **dict.fromkeys(("partition", "account", "time"), "has a key of its own"),
+    **dict.fromkeys(
+        ("ntasks", "ntasks-per-node", "output", "error", "array", "wrap", "wait", "parsable"),
+        "is not open to change",
+    ),
+    "clusters": "is not open to change. Start vlmflow on that cluster",
+}
 _DEEPSPEED_MATHS = {
     *("optimizer", "scheduler", "gradient_clipping", "gradient_accumulation_steps"),
     *("train_batch_size", "train_micro_batch_size_per_gpu", "fp16", "bf16", "data_types"),

@@ -1,0 +1,1 @@
+"""Steps on several nodes. A launcher starts an agent on each, and the flow gives it orders."""

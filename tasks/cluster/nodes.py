@@ -1,0 +1,64 @@
+"""Holding a step's nodes, whichever way the run comes by them."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from tasks.cluster.allocation import Allocation
+from tasks.cluster.copies import led_crew
+from tasks.cluster.crew import Crew
+from tasks.cluster.jobs import Jobs
+from tasks.cluster.site import Site
+from tasks.devices import holding, holding_devices
+from tasks.run import Run
+from vlmcore.config.placement import find_placement, slurm_job
+from vlmcore.store.files import remove
+from vlmcore.store.runs import StepRecord
+
+
+@contextmanager
+def holding_nodes(run: Run, step: StepRecord) -> Iterator[Site | None]:
+    """It yields None where the step runs on this machine, whose devices it then holds."""
+    kind = find_placement(run.recipe.config.compute).kind
+    with ExitStack() as stack:
+        if kind == "local":
+            stack.enter_context(holding_devices(run, step))
+            yield None
+            return
+        site: Site
+        if kind == "copies":
+            site = Copies(run, step, led_crew())
+            stack.callback(site.release)
+        else:
+            if kind == "allocation":
+                lease = run.store.lease(f"allocation/{slurm_job()}")
+                stack.enter_context(holding(lease, run, step, "another run in this allocation"))
+            crew = Crew(run.folder / "nodes" / secrets.token_hex(4))
+            site = (Jobs if kind == "jobs" else Allocation)(run, step, crew)
+            stack.callback(remove, crew.folder)
+            stack.callback(site.release)
+            stack.enter_context(crew)
+        try:
+            yield site
+        except BaseException:
+            site.abort()
+            raise
+
+
+class Copies(Site):
+    """It goes on with the nodes that are left, and with any that the launcher has started again."""
+
+    def release(self) -> None:
+        self.crew.rest()
+
+    def _is_ready(self) -> bool:
+        if not self.crew.nodes:
+            self.fail("every node was lost")
+        return True
+
+    def _recover(self) -> None:
+        for node in self.crew.nodes:
+            if node.warning and node.index == 0:
+                self.give_way(node)
+            elif node.warning:
+                node.dismiss(error=f"this node got {node.warning}, and the run goes on without it")

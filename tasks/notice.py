@@ -1,0 +1,73 @@
+"""Notice that a job is about to lose its nodes: SIGUSR2 before a time limit, or SIGTERM.
+
+A scheduler signals every process of a job. So vlmflow's processes keep these signals blocked,
+and look for them when they are ready to act.
+"""
+
+import logging
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from threading import Event, Thread
+from typing import Self
+
+from tasks import slurm
+from vlmcore.config.placement import slurm_job
+
+WARNINGS = {signal.SIGUSR2, signal.SIGTERM}
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def shielded() -> Iterator[None]:
+    """A process started in here, and all under it, outlives a warning."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, WARNINGS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def is_warned() -> bool:
+    return bool(signal.sigpending() & WARNINGS)
+
+
+class Notice:
+    """SIGUSR2 ends the run, and leaving the `with` then requeues the job that the run is in."""
+
+    def __init__(self) -> None:
+        self.received = Event()
+        self._deferred = False
+        self._over = Event()
+
+    def watch(self) -> None:
+        Thread(target=self._wait, name="notice", daemon=True).start()
+
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        """For training, which saves a checkpoint first. It must check `received` afterwards."""
+        self._deferred = True
+        try:
+            yield
+        finally:
+            self._deferred = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._over.set()
+        if self.received.is_set() and (job := slurm_job()):
+            log.warning("requeueing job %s", job)
+            if refusal := slurm.requeue(job):
+                log.warning("Slurm did not requeue it: %s", refusal)
+
+    def _wait(self) -> None:
+        while not self._over.wait(0.2) and not self.received.is_set():
+            if signal.SIGUSR2 in signal.sigpending():
+                log.warning("got SIGUSR2, so the run stops")
+                self.received.set()
+                if not self._deferred:
+                    os.kill(os.getpid(), signal.SIGTERM)
