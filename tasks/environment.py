@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 
 from vlmcore.config.store import home
 
@@ -34,6 +35,8 @@ def configure() -> None:
         os.environ.update(dict.fromkeys(("no_proxy", "NO_PROXY"), f"127.0.0.1,{direct}".strip(",")))
     # Users have a `tasks.py` or `flows/` of their own, which no child process may import.
     os.environ["PYTHONSAFEPATH"] = "1"
+    # A scheduler's warning then waits for `tasks.notice`, in this process and all under it.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR2})
     # Importing torch and transformers makes millions of objects that all stay. Looking for
     # garbage among them as often as Python does by default takes a quarter of the start-up.
     gc.set_threshold(100_000)

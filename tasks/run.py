@@ -15,6 +15,9 @@ from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId, TaskR
 from prefect.events.worker import EventsWorker
 from prefect.runtime import flow_run
 
+from tasks.mirroring import Mirroring, recall_run
+from tasks.notice import Notice
+from tasks.slurm import require_slurm
 from tasks.tracking import Tracker
 from vlmcore.config.loading import build_config
 from vlmcore.config.run import Config
@@ -55,6 +58,9 @@ class Run:
         self.tasks_started = 0
         self._was_finished = all(step.state in DONE for step in record.steps)
         self._tracker = Tracker(record, self.lock, self.save)
+        require_slurm(self.recipe.config.compute, store.root)
+        self.mirror = Mirroring(store, self.recipe.config.store.mirror, record.run)
+        self.notice = Notice()
 
     @classmethod
     def start(cls, config: Config, until: str | None = None) -> Self:
@@ -74,6 +80,7 @@ class Run:
             source=recipe.source.model_dump(mode="json"),
             steps=[StepRecord(name=name) for name in recipe.steps],
         )
+        recall_run(config, store, identity)
         earlier = next((r for r in reversed(runs.all()) if r.identity == identity), None)
         if (
             earlier
@@ -121,12 +128,14 @@ class Run:
         with get_client(sync_client=True) as client:
             client.set_flow_run_name(flow_run.id, self.record.run)
         self._tracker.start()
+        self.mirror.start()
+        self.notice.watch()
         log.info("run %s, on %s", self.record.run, self.hardware)
         return self
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> bool:
         failure = None if error is None or isinstance(error, _Stop) else self._explain(error)
-        with self._lease, self.store:
+        with self.notice, self._lease, self.store:
             with self.lock:
                 if failure:
                     self.record.fail(str(failure))
@@ -138,6 +147,8 @@ class Run:
                 self.save()
             finally:
                 self._tracker.finish()
+                interrupted = not isinstance(error, Exception | None)
+                self.mirror.finish(hurried=interrupted or self.notice.received.is_set())
         self._wait_for_prefect()
         if failure and isinstance(error, Exception) and failure is not error:
             raise failure from error

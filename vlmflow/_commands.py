@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tasks.cluster.copies import on_one_copy
 from tasks.prefect_server import prefect_server
 from tasks.progress import progress
 from vlmcore.config.loading import build_config
@@ -19,8 +20,12 @@ if TYPE_CHECKING:
 
 
 def run(config: Config, until: str | None) -> Report:
-    find_files(config.data)
     store = Store(config.store.folder)
+    return run_report(store, on_one_copy(store, config.compute, lambda: _run(store, config, until)))
+
+
+def _run(store: Store, config: Config, until: str | None) -> str:
+    find_files(config.data)
     with store, prefect_server() as wait_for_server:
         from flows.registry import FLOWS
         from tasks.run import require_step
@@ -30,18 +35,23 @@ def run(config: Config, until: str | None) -> Report:
         require_step(config, until)
         open_recipe(config, store)
         wait_for_server()
-        return run_report(store, FLOWS[config.recipe].start(config, until))
+        return FLOWS[config.recipe].start(config, until)
 
 
 def retry(store: Store, run: str, task: str | None, overrides: Sequence[str]) -> Report:
-    Runs(store).load(run)
+    compute = build_config(Runs(store).load(run).config, overrides, run).compute
+    on_one_copy(store, compute, lambda: _retry(store, run, task, overrides))
+    return run_report(store, run)
+
+
+def _retry(store: Store, run: str, task: str | None, overrides: Sequence[str]) -> str:
     with store, prefect_server() as wait_for_server:
         from flows.retry import retry as flow
         from tasks.run import replayable
 
         replayable(store, run, task, overrides)
         wait_for_server()
-        return run_report(store, flow(str(store.root), run, task, list(overrides)))
+        return flow(str(store.root), run, task, list(overrides))
 
 
 def plan(config: Config) -> Report:
@@ -80,6 +90,7 @@ def generate(store: Store, model: str, overrides: Sequence[str], **request: Any)
         settings = record.config if record else _bare_settings(recipe_for_model(source), model)
         # The device at hand decides the precision, not the one that trained the model.
         config = build_config(settings, ["model.dtype=auto", *overrides])
+        config.compute.slurm = config.compute.nodes = None
         return {"text": RECIPES[config.recipe](config, store, source).generate(Request(**request))}
 
 

@@ -141,6 +141,8 @@ def _step_details(step: Report, report: Report) -> str:
         )
     if "metrics" in step:
         details.append(", ".join(f"{name} {value:.4f}" for name, value in step["metrics"].items()))
+    if (job := step.get("job")) and step["state"] not in ("completed", "reused"):
+        details.append(f"job {job['id']} is {job['state']}, with its log in {job['log']}")
     if "error" in step and not any(task["state"] == "failed" for task in step.get("tasks", ())):
         details.append(step["error"])
     return "\n".join(details)

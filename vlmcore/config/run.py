@@ -13,7 +13,7 @@ from pydantic import (
 )
 
 from vlmcore.config.compute import Compute, Precompute
-from vlmcore.config.fields import LocalPath, PathOrHubName, Section, Sources
+from vlmcore.config.fields import PathOrBucket, PathOrHubName, Section, Sources
 from vlmcore.config.store import StoreSettings
 from vlmcore.config.train import Train
 
@@ -39,7 +39,7 @@ class Tracking(Section):
 
 class ModelSettings(Section):
     path: PathOrHubName
-    """A hub name, a folder (a model, a LoRA adapter or a checkpoint), or `NAME@latest`."""
+    """A hub name, `NAME@latest`, or a local or `s3://` folder of a model, adapter or checkpoint."""
     revision: str | None = None
     """The hub branch, tag or commit."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -63,12 +63,12 @@ class Columns(Section):
 
 class Data(Section):
     train: Sources = Field(min_length=1)
-    """Files, folders, globs or hub data sets (`owner/name[:subset][:split]`): one, or a list."""
+    """Files, folders, globs (also `s3://`) or hub data sets (`owner/name[:subset][:split]`)."""
     eval: Sources = Field(default_factory=list)
     """Held-out rows, given in the same way."""
     columns: Columns = Field(default_factory=Columns)
     """The columns of a plain table."""
-    image_root: LocalPath | None = None
+    image_root: PathOrBucket | None = None
     """Where relative image paths start. By default, each data file's folder."""
     allow_urls: bool = False
     """Lets `prepare` download images that rows name by web address."""

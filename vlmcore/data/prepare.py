@@ -27,6 +27,7 @@ from vlmcore.hardware import cpu_count
 from vlmcore.hashing import digest
 from vlmcore.lifeline import exit_with_owner
 from vlmcore.store.arrow import read_arrow
+from vlmcore.store.downloads import are_unchanged
 from vlmcore.store.files import (
     MANIFEST,
     check,
@@ -37,7 +38,7 @@ from vlmcore.store.files import (
     seal,
     temporary_beside,
 )
-from vlmcore.store.root import Store, stamp
+from vlmcore.store.root import Store
 
 VERSION = 1
 ROWS, REJECTED, WATCHED = "rows.arrow", "rejected.jsonl", "watched.json"
@@ -106,7 +107,7 @@ class Prepared:
         except DamagedError:
             remove(self.folder)
             return False
-        return all(stamp(Path(path)) == state for path, state in self._watched.items() if path)
+        return are_unchanged(self._watched)
 
     def is_settled(self) -> bool:
         return _UNSETTLED not in self._watched

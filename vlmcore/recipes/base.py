@@ -57,7 +57,7 @@ class Recipe(ABC, Generic[ConfigT]):
 
     @cached_property
     def dtype(self) -> str:
-        return resolve_dtype(self.config.model.dtype)
+        return resolve_dtype(self.config.model.dtype, self.config.compute)
 
     @property
     @abstractmethod

@@ -37,6 +37,7 @@ class StepRecord(BaseModel):
     samples: list[dict[str, Any]] | None = None
     files: list[str] | None = None
     mlflow_run: str | None = None
+    job: dict[str, str] | None = None  # its Slurm job's `id`, `state` and `log`
 
 
 class RunRecord(BaseModel):

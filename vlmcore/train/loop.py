@@ -5,6 +5,7 @@ import math
 import resource
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -62,7 +63,8 @@ class Trainer:
         if resumed:
             self._resume(resumed)
 
-    def train(self, until: int | None = None) -> None:
+    def train(self, until: int | None = None, should_stop: Callable[[], bool] = bool) -> None:
+        """Once `should_stop` holds on any rank, the step is saved and is the last."""
         settings, schedule = self.job.settings, self.schedule
         numbers = range(self.step + 1, (until or schedule.steps) + 1)
         plan = [(number, schedule.rows_of(number)) for number in numbers]
@@ -71,8 +73,11 @@ class Trainer:
             self._take(step, started)
             if schedule.is_due(self.step, settings.eval_every):
                 self._record({"eval": _finite(self._evaluate()), "held_out": self.job.held_out_key})
-            if schedule.is_due(self.step, settings.save_every) or self.step == schedule.steps:
+            stop = self.engine.max(int(should_stop())) or self.step == schedule.steps
+            if stop or schedule.is_due(self.step, settings.save_every):
                 self._save()
+            if stop and self.step < schedule.steps:
+                break
             started = time.perf_counter()
 
     def _take(self, step: Step, started: float) -> None:

@@ -1,0 +1,78 @@
+"""Following a run from outside, while the real command carries it out."""
+
+import json
+import subprocess
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+from tests.support.cli import COMMAND, wait_for
+from tests.support.runs import assert_same_training, starting_weights
+from tests.support.servers import kill_tree
+from vlmcore.store.checkpoints import Checkpoints
+from vlmcore.store.journal import Journal
+from vlmcore.store.root import Store
+from vlmcore.store.runs import Runs
+
+
+def watch_for(condition):
+    """For conditions that cost something to ask, over a whole run on a busy machine."""
+    return wait_for(lambda: condition() or time.sleep(0.25), seconds=1200)
+
+
+class Command:
+    def __init__(self, process, out, err):
+        self.process, self._out, self._err = process, out, err
+
+    @property
+    def stderr(self):
+        return self._err.read_text()
+
+    def until(self, condition):
+        """As `watch_for`, but it fails at once if the command ends."""
+
+        def check():
+            running, found = self.process.poll() is None, condition()
+            assert found or running, self.stderr
+            return found
+
+        return watch_for(check)
+
+    def report(self, status=0):
+        assert self.process.wait() == status, self.stderr
+        assert "Traceback" not in self.stderr
+        return json.loads(self._out.read_text())
+
+
+@contextmanager
+def started(config, name="command", **options):
+    out, err = config.with_name(f"{name}.out"), config.with_name(f"{name}.err")
+    with out.open("w") as stdout, err.open("w") as stderr:
+        command = [*COMMAND, "run", config, "--json"]
+        process = subprocess.Popen(command, stdout=stdout, stderr=stderr, **options)
+    try:
+        yield Command(process, out, err)
+    finally:
+        if process.poll() is None:
+            kill_tree(process)
+
+
+def step_of(store, name):
+    return next((record.step(name) for record in Runs(Store(store)).all()), None)
+
+
+def task_events(store):
+    return [event for path in store.glob("runs/*/tasks.jsonl") for event in Journal(path).read()]
+
+
+def steps_taken(store):
+    """The numbers of the steps in all the store's curves."""
+    curves = (Journal(path).read() for path in store.glob("models/*/metrics.jsonl"))
+    return [entry["step"] for curve in curves for entry in curve]
+
+
+def assert_same_weights(step, expected, first="train"):
+    """`step` is of a report, and `expected` a run in one process that began with `first`."""
+    last = Checkpoints(Path(step["output"]).parent).all()[-1]
+    start = starting_weights(expected.recipe, first)
+    assert_same_training(dict(last.tensors()), expected.weights(step["name"]), start)
