@@ -35,7 +35,7 @@ def _run(store: Store, config: Config, until: str | None) -> str:
         require_step(config, until)
         open_recipe(config, store)
         wait_for_server()
-        return FLOWS[config.recipe].start(config, until)
+        return FLOWS[config.recipe].start(**config.model_dump(mode="json"), until=until)
 
 
 def retry(store: Store, run: str, task: str | None, overrides: Sequence[str]) -> Report:
@@ -51,7 +51,7 @@ def _retry(store: Store, run: str, task: str | None, overrides: Sequence[str]) -
 
         replayable(store, run, task, overrides)
         wait_for_server()
-        return flow(str(store.root), run, task, list(overrides))
+        return flow(run, task, list(overrides), str(store.root))
 
 
 def plan(config: Config) -> Report:
