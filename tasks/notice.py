@@ -43,6 +43,8 @@ class Notice:
         self._over = Event()
 
     def watch(self) -> None:
+        # A thread that a library started before the signal was blocked can still receive it.
+        signal.signal(signal.SIGUSR2, lambda *_: self._receive())
         Thread(target=self._wait, name="notice", daemon=True).start()
 
     @contextmanager
@@ -67,7 +69,12 @@ class Notice:
     def _wait(self) -> None:
         while not self._over.wait(0.2) and not self.received.is_set():
             if signal.SIGUSR2 in signal.sigpending():
-                log.warning("got SIGUSR2, so the run stops")
-                self.received.set()
-                if not self._deferred:
-                    os.kill(os.getpid(), signal.SIGTERM)
+                self._receive()
+
+    def _receive(self) -> None:
+        if self.received.is_set() or self._over.is_set():
+            return
+        log.warning("got SIGUSR2, so the run stops")
+        self.received.set()
+        if not self._deferred:
+            os.kill(os.getpid(), signal.SIGTERM)

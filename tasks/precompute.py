@@ -53,7 +53,7 @@ def fill_tables(run: Run, step: StepRecord) -> None:
         run.mirror.follow(step.name, job.table.entry)
     shards = _unfinished_shards(run, step, jobs)
     if shards:
-        with holding_nodes(run, step) as site:
+        with holding_nodes(run, step, 1 if run.only_task else len(shards)) as site:
             # Another run may have computed these rows while this one waited.
             shards = _unfinished_shards(run, step, jobs)
             if wanted := [shard for shard in shards if run.only_task in (None, shard.name)]:

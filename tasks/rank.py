@@ -72,6 +72,7 @@ def main(store_folder: str, run: str, step: str, error_file: str) -> None:
             )
         Journal(Path(error_file)).append({"cause": cause})
         os._exit(1)  # an orderly exit could wait for ranks that are stuck in a collective
+    os._exit(0)  # or for helpers that, like this process, have SIGTERM blocked
 
 
 if __name__ == "__main__":

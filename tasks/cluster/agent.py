@@ -53,8 +53,12 @@ class Agent:
             signal.signal(number, self._on_warning)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, WARNINGS)
         if not wait_for_leader and not self._leader.is_taken():
-            raise RunError("the run that asked for this node has ended")
+            raise RunError(
+                "the run that asked for this node has ended. If it has not, store.path is not on "
+                "a file system that all nodes share, with locks (flock) that reach them all."
+            )
         with self._link.presence.acquire():
+            self._link.orders.path.touch()  # or NFS would remember its absence for a minute
             try:
                 self._introduce()
                 return self._obey(led=not wait_for_leader)
@@ -84,10 +88,12 @@ class Agent:
                 self._begin(order)
             if led and not alive:
                 raise RunError("the process that leads this run ended without warning")
+            if not led:
+                look_again(self._leader.path)
             if not led and time.monotonic() - began > JOIN_SECONDS:
                 raise RunError(
                     f"node 0 did not appear in {self._link.folder.parent}. All nodes must share "
-                    "store.path."
+                    "store.path, with locks (flock) that reach them all."
                 )
             if self.warning and not reported:
                 reported = True
@@ -196,6 +202,7 @@ def main(crew: str, devices: str) -> None:
         Agent(Path(crew), index, json.loads(devices)).serve()
     except RunError as error:
         log.warning("%s", error)
+    os._exit(0)  # at once, and before submitit would write a result into a folder that is gone
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from typing import Any, Self
 from tasks.cluster.link import POLL_SECONDS, SILENCE_SECONDS, Link, leader_of
 from vlmcore.errors import RunError
 from vlmcore.hardware import Hardware
-from vlmcore.store.files import entries, remove
+from vlmcore.store.files import entries, look_again, remove
 from vlmcore.store.journal import Entry
 
 _LEAVING_SECONDS = 20
@@ -148,6 +148,7 @@ class Crew:
         for folder in entries(self.folder):
             if folder in self._links:
                 continue
+            look_again(folder)
             link = Link(folder)
             if messages := link.replies.read_new():
                 self._links[folder] = link

@@ -1,6 +1,7 @@
 """`compute.slurm`: a job for each step, submitted through submitit."""
 
 import logging
+import math
 import os
 import shlex
 import sys
@@ -21,14 +22,18 @@ from vlmcore.store.runs import StepRecord
 
 _CPUS_A_GPU = 8
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 1.0, 30.0  # sites ask not to call squeue in a loop
-_LEAVING_SECONDS = 5
+_LEAVING_SECONDS = 10
 
 log = logging.getLogger(__name__)
 
 
 class Jobs(Site):
-    def __init__(self, run: Run, step: StepRecord, crew: Crew) -> None:
+    """A job for a few `shards` asks for only the nodes that those can keep busy."""
+
+    def __init__(self, run: Run, step: StepRecord, crew: Crew, shards: int | None) -> None:
         super().__init__(run, step, crew)
+        self._devices = run.hardware.count // run.hardware.nodes
+        self._nodes = math.ceil(min(shards or math.inf, run.hardware.count) / self._devices)
         self._compute: Compute = run.recipe.config.compute
         self._job: str | None = None
         self._joined_before = 0
@@ -54,7 +59,7 @@ class Jobs(Site):
         if self._job is None:
             self._submit()
         assert self._job
-        if len(self.crew.nodes) >= self.run.hardware.nodes:
+        if len(self.crew.nodes) >= self._nodes:
             self._show_job(slurm.JobState("RUNNING"))
             return True
         if self._next_poll.passed:
@@ -131,16 +136,16 @@ class Jobs(Site):
         self._expect_change()
 
     def _parameters(self) -> dict[str, Any]:
-        settings, hardware = self._compute.slurm, self.run.hardware
+        settings = self._compute.slurm
         assert settings
-        cpus = _CPUS_A_GPU * settings.gpus_per_node or hardware.count // hardware.nodes
+        cpus = _CPUS_A_GPU * settings.gpus_per_node or self._devices
         options: dict[str, str | bool] = {"time": settings.time, "requeue": True, "no-kill": True}
         options |= settings.options | {"output": str(self.log)}
         return {
             "job_name": f"{self.run.record.run}.{self.step.name}",
             "partition": settings.partition,
             "account": settings.account,
-            "nodes": hardware.nodes,
+            "nodes": self._nodes,
             "ntasks_per_node": 1,
             "cpus_per_task": settings.cpus_per_node or cpus,
             # Sites that ask for `gres` refuse a job that has both.

@@ -9,7 +9,7 @@ from pathlib import Path
 from vlmcore.store.journal import Journal
 from vlmcore.store.leases import Lease
 
-POLL_SECONDS = 0.1
+POLL_SECONDS = 0.25
 BEAT_SECONDS = 10  # a host that loses power keeps its lease for a while, but stops beating
 SILENCE_SECONDS = 120
 JOIN_SECONDS = 1800  # for all the nodes to show up, once they are allocated

@@ -17,7 +17,7 @@ from vlmcore.store.runs import StepRecord
 
 
 @contextmanager
-def holding_nodes(run: Run, step: StepRecord) -> Iterator[Site | None]:
+def holding_nodes(run: Run, step: StepRecord, shards: int | None = None) -> Iterator[Site | None]:
     """It yields None where the step runs on this machine, whose devices it then holds."""
     kind = find_placement(run.recipe.config.compute).kind
     with ExitStack() as stack:
@@ -34,7 +34,7 @@ def holding_nodes(run: Run, step: StepRecord) -> Iterator[Site | None]:
                 lease = run.store.lease(f"allocation/{slurm_job()}")
                 stack.enter_context(holding(lease, run, step, "another run in this allocation"))
             crew = Crew(run.folder / "nodes" / secrets.token_hex(4))
-            site = (Jobs if kind == "jobs" else Allocation)(run, step, crew)
+            site = Jobs(run, step, crew, shards) if kind == "jobs" else Allocation(run, step, crew)
             stack.callback(remove, crew.folder)
             stack.callback(site.release)
             stack.enter_context(crew)
