@@ -12,7 +12,7 @@ from vlmcore.store.mirror import Mirror, MirroredEntry
 from vlmcore.store.root import Entry, Store
 from vlmcore.store.runs import Runs
 
-_SECONDS_BETWEEN_PASSES = 1
+_SECONDS_BETWEEN_PASSES = 2
 _LONGEST_PAUSE = 15
 # How long a run that has ended goes on uploading: through an outage, and when it is interrupted.
 OUTAGE_SECONDS, HURRIED_SECONDS = 600, 20
@@ -96,45 +96,45 @@ class Mirroring:
         while not self._given_up.is_set():
             last = self._ending.is_set()
             try:
-                self._pass(last)
+                busy = self._pass(last)
             except Exception as error:  # whatever the bucket does, training goes on
                 if self._failing_since is None:
                     self._failing_since = time.monotonic()
                     log.warning("an upload failed, and will be tried again: %s", describe(error))
-                pause = min(2 * pause, _LONGEST_PAUSE)
+                pause = min(2 * pause or _SECONDS_BETWEEN_PASSES, _LONGEST_PAUSE)
             else:
                 self._note_success()
-                pause = _SECONDS_BETWEEN_PASSES
-                if last and not self._given_up.is_set():
+                pause = 0 if busy else _SECONDS_BETWEEN_PASSES
+                if last and not busy:
                     self._complete.set()
                     return
             (self._given_up if last else self._ending).wait(pause)
 
-    def _pass(self, last: bool) -> None:
-        assert self._mirror
-        # Read first and sent last, so that the mirror's record claims nothing that it lacks.
-        record = self._record.read_bytes()
-        if not self._sent_record and not last:  # a checkpoint may always be waiting
-            self._send_record(record)
+    def _pass(self, last: bool) -> bool:
+        """Each entry gets a turn. Returns whether any had something to send."""
         with self._lock:
-            followed = list(reversed(self._entries.values()))
+            followed, busy = list(self._entries.values()), False
         for mirrored in followed:
             for _ in mirrored.send():
+                busy = True
                 self._note_success()
                 if self._given_up.is_set():
-                    return
-            if last and not mirrored.pending():
+                    return busy
+        if last and not busy:
+            for mirrored in followed:
                 mirrored.prune()
                 mirrored.unmark()
-        self._send_record(record)
+        if not (last and busy):  # the last record says that the run is whole
+            self._send_record()
+        return busy
 
     def _note_success(self) -> None:
         if self._failing_since is not None:
             self._failing_since = None
             log.info("the mirror answers again")
 
-    def _send_record(self, content: bytes) -> None:
+    def _send_record(self) -> None:
         assert self._mirror
-        if content != self._sent_record:
+        if (content := self._record.read_bytes()) != self._sent_record:
             self._mirror.send_record(self._run, content)
             self._sent_record = content

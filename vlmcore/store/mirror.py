@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from glob import escape
-from threading import Lock
 
 from vlmcore.errors import DamagedError
 from vlmcore.store import buckets
@@ -34,6 +33,7 @@ from vlmcore.store.runs import RunRecord, Runs
 CURVES, MODEL = "metrics.jsonl", "model"
 _FOLDERS_OF_PARTS = ("shards", "checkpoints")
 _DOWNLOADS_AT_ONCE = 8
+_SHARDS_A_TURN = 64
 
 Parts = dict[str, dict[str, Stored]]  # each part's files, by the part's path in its entry
 
@@ -77,16 +77,13 @@ class MirroredEntry:
 
     def restore(self, on_bytes: Callable[[int], None] = lambda _: None) -> int:
         """Download what this disk lacks and a run could use. Returns how many parts."""
-        parts, lock = _whole(self._list()), Lock()
+        parts = _whole(self._list())
         self._confirmed = confirmed = set(parts)
 
         def fetch(part: str) -> bool:
-            if not self._download(part, parts[part]):
+            if not (whole := self._download(part, parts[part], on_bytes)):
                 confirmed.discard(part)  # so that a good one replaces it
-                return False
-            with lock:
-                on_bytes(sum(stored.size for stored in parts[part].values()))
-            return True
+            return whole
 
         here = self._local()
         shards = [part for part in parts if part.startswith("shards/") and part not in here]
@@ -112,19 +109,22 @@ class MirroredEntry:
         self._mark.unlink(missing_ok=True)
 
     def send(self) -> Iterator[str]:
-        """Upload each pending part and yield it. Checkpoints are pruned as that becomes safe."""
+        """One turn: upload the newest checkpoint or some shards, yielding each, and then prune.
+
+        Entries take turns, since checkpoints may come faster than the bucket takes them.
+        """
         if not self.pending():
             return
         self.mark()
         if self._confirmed is None:
             self._confirmed = set(_whole(self._list()))
         buckets.upload(self.entry.folder / MANIFEST, f"{self._address}/{MANIFEST}")
-        while pending := self.pending():
-            # A newer checkpoint goes ahead of older ones. Shards are all alike.
-            for part in pending if pending[0].startswith("shards/") else pending[:1]:
-                self._upload(part, self._confirmed)
-                yield part
-            self.prune()
+        pending = self.pending()
+        shards = [part for part in pending if part.startswith("shards/")]
+        for part in shards[:_SHARDS_A_TURN] or pending[:1]:
+            self._upload(part, self._confirmed)
+            yield part
+        self.prune()
 
     def prune(self) -> None:
         """As training does without a mirror, here and there, but only behind confirmed uploads."""
@@ -167,12 +167,15 @@ class MirroredEntry:
         buckets.upload(folder / MANIFEST, f"{address}/{MANIFEST}")
         confirmed.add(part)
 
-    def _download(self, part: str, files: dict[str, Stored]) -> bool:
+    def _download(
+        self, part: str, files: dict[str, Stored], on_bytes: Callable[[int], None]
+    ) -> bool:
         self.entry.create()
         try:
             with staged(self.entry.folder / part) as draft:
                 for name, stored in files.items():
                     buckets.download(stored.address, draft / name)
+                    on_bytes(stored.size)
                 check(draft)
                 if not part.startswith("shards/"):
                     with suppress(FileNotFoundError), staged(self.entry.folder / CURVES) as curves:
@@ -195,7 +198,7 @@ class MirroredEntry:
             buckets.delete(stored.address)
 
     def _local(self) -> set[str]:
-        """Asked every second, so it reads the folders and asks nothing of each shard."""
+        """Asked every few seconds, so it reads the folders and asks nothing of each shard."""
         found = {MODEL} if (self.entry.folder / MODEL).is_dir() else set()
         for name in _FOLDERS_OF_PARTS:
             with suppress(FileNotFoundError), os.scandir(self.entry.folder / name) as inside:
