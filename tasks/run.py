@@ -65,7 +65,8 @@ class Run:
         self.mirror = Mirroring(store, self.recipe.config.store.mirror, record.run)
         self.notice = Notice()
         record.flow_run, record.prefect_url = flow_run.id, flow_run_link(flow_run.id)
-        self._observers = Observers(store, record, self.hardware.gpus, self.lock, self.save)
+        own_gpus = self.hardware.gpus[: self.hardware.count // self.hardware.nodes]
+        self._observers = Observers(store, record, own_gpus, self.lock, self.save)
         minutes = self.recipe.config.compute.stall_minutes
         self._watchdog = Watchdog(record, minutes, self.folder / "logs")
 
