@@ -1,6 +1,7 @@
 """Asking Slurm about a job. Its commands get a list of arguments, and no shell."""
 
 import importlib.util
+import os
 import re
 import shutil
 import subprocess
@@ -8,9 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vlmcore.config.compute import Compute
-from vlmcore.errors import InputError
+from vlmcore.errors import InputError, redact
 
 _ANSWER_SECONDS = 120
+_TAIL_LINES, _TAIL_BYTES = 10, 4000
 # For srun: one node's end is not the others', whatever the site's defaults are.
 OUTLIVE_A_NODE = ("--kill-on-bad-exit=0", "--wait=0", "--no-kill")
 ENDED = (
@@ -51,6 +53,16 @@ def job_state(job: str) -> JobState | None:
         return JobState("UNKNOWN")
     name, nodes, reason = shown.stdout.splitlines()[0].strip().split("|", 2)
     return JobState(name, reason, int(nodes) if nodes.isdecimal() else 0)
+
+
+def log_tail(path: str) -> list[str]:
+    """The last lines of a job's log, of which there are none while it is in the queue."""
+    try:
+        with Path(path).open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+            return redact(file.read().decode(errors="replace")).splitlines()[-_TAIL_LINES:]
+    except OSError:
+        return []
 
 
 def requeue(job: str) -> str | None:

@@ -39,6 +39,8 @@ def show_run(report: Report) -> None:
                 _line(f"  It holds {task['origin']}.")
         for reason in step.get("failed_rows", ())[:_ROWS_SHOWN]:
             _line(f"{step['name']} went on without {reason}", "yellow")
+        if lines := step.get("job", {}).get("log_tail"):
+            _line("\n  ".join([f"The end of {step['job']['log']}:", *lines]))
     own_store = report["store"] != str(default_store())
     store = ["--store", report["store"]] if own_store else []
     out.print()
@@ -172,8 +174,8 @@ def _step_details(step: Report, report: Report) -> str:
         )
     if "metrics" in step:
         details.append(", ".join(f"{name} {value:.4f}" for name, value in step["metrics"].items()))
-    if (job := step.get("job")) and step["state"] not in ("completed", "reused"):
-        details.append(f"job {job['id']} is {job['state']}, with its log in {job['log']}")
+    if "log_tail" in (job := step.get("job", {})):
+        details.append(f"job {job['id']} is {job['state']}")
     if "error" in step and not any(task["state"] == "failed" for task in step.get("tasks", ())):
         details.append(step["error"])
     return "\n".join(details)

@@ -3,8 +3,9 @@
 from typing import Any
 
 from tasks.addresses import mlflow_link
+from tasks.slurm import log_tail
 from vlmcore.store.root import Store
-from vlmcore.store.runs import RunRecord, Runs
+from vlmcore.store.runs import DONE, RunRecord, Runs
 
 Report = dict[str, Any]
 
@@ -23,6 +24,8 @@ def run_report(store: Store, run: str) -> Report:
                 "tasks": tasks.get(step.name, []),
                 "failed_rows": [*step.failed_rows.values()],
             }
+        if step.job and step.state not in DONE:
+            shown["job"]["log_tail"] = log_tail(step.job["log"])
         steps.append(shown)
     nothing_read = {"rows": {"read": 0, "kept": 0, "rejected": 0}, "rejected": []}
     return {
