@@ -6,10 +6,11 @@ from typing import Any
 
 from tasks.addresses import form_link, mlflow_link
 from tasks.markdown import Link, escape, table
+from tasks.slurm import log_tail
 from tasks.watchdog import STACKS
 from vlmcore.config.store import default_store
 from vlmcore.store.root import Store
-from vlmcore.store.runs import RunRecord, Runs, StepRecord
+from vlmcore.store.runs import DONE, RunRecord, Runs, StepRecord
 
 _FINISH = "Finish the run"
 _ROWS_SHOWN = 20
@@ -47,6 +48,10 @@ class Summary:
             parts += self._failure()
         steps = [(step.name, step.state, self._details(step)) for step in record.steps]
         parts += ["### Steps", table(("Step", "State", "Details"), steps)]
+        for step in record.steps:
+            if step.job and step.state not in DONE and (lines := log_tail(step.job["log"])):
+                parts.append(f"The end of {escape(step.job['log'])}:")
+                parts.append("\n".join(f"    {line}" for line in lines))
         if record.model:
             parts.append(f"The model is in {escape(record.model)}")
         if record.data_report:
@@ -87,6 +92,8 @@ class Summary:
 
     def _details(self, step: StepRecord) -> str:
         details = []
+        if step.job and step.state != "reused":
+            details.append(f"Slurm job {step.job['id']} is {step.job['state']}")
         if step.rows_computed is not None:
             details.append(
                 f"{step.rows_computed:,} rows computed, {step.rows_reused or 0:,} reused"
