@@ -1,16 +1,19 @@
 """Whole runs on a real Slurm of two nodes."""
 
 import re
+import time
 from pathlib import Path
 
+import httpx
 import pytest
 
 from tests.support.cli import COMMAND, report, steps, vlmflow, write_config
 from tests.support.monet import monet_settings
-from tests.support.runs import carry_out, kto_rows, kto_settings
+from tests.support.runs import carry_out
 from tests.support.slurm import NODES
 from tests.support.watching import (
     assert_same_weights,
+    nodes_that_computed,
     started,
     step_of,
     steps_taken,
@@ -18,7 +21,7 @@ from tests.support.watching import (
     watch_for,
 )
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("slurm"), pytest.mark.timeout(1500)]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cluster"), pytest.mark.timeout(1500)]
 
 HOSTILE = 'it\'s $(touch pwned) `touch pwned`; "a" #b'
 
@@ -30,15 +33,8 @@ def on_nodes(folder, settings, **compute):
     return write_config(folder, changed), store
 
 
-def nodes_that_computed(step):
-    return {task["node"] for task in step["tasks"] if task["state"] == "completed"}
-
-
-def test_jobs_outlive_a_lost_node_and_a_time_limit(tmp_path, llada, slurm):
-    settings = kto_settings(tmp_path, llada, kto_rows(40)) | {"precompute": {"shard_rows": 1}}
-    settings["precompute"]["retries"] = 0
-    settings["train"] |= {"max_steps": 80, "save_every": 1000, "learning_rate": 1e-4}
-    expected = carry_out(settings)
+def test_jobs_outlive_a_lost_node_and_a_time_limit(tmp_path, kto, slurm, prefect_api):
+    settings, expected = kto
     options = {"partition": "main", "gpus_per_node": 0, "options": {"comment": HOSTILE}}
     config, store = on_nodes(tmp_path, settings, nodes=2, slurm=options)
 
@@ -65,6 +61,9 @@ def test_jobs_outlive_a_lost_node_and_a_time_limit(tmp_path, llada, slurm):
         rank.suspend()
         job = step_of(store, "train").job["id"]
         assert slurm.queue() == [job] != [first_job]  # the first step's nodes are given back
+        assert "#SBATCH --signal=USR2@300" in slurm.call("scontrol", "write", "batch", job, "-")
+        shown = vlmflow("status", next(store.glob("runs/*")).name, "--store", store).stdout
+        assert f"job {job} is RUNNING" in shown and "train-n1.log" in shown
         slurm.call("scancel", "--signal=USR2", job)
         run.until(
             lambda: "got SIGUSR2" in next(store.glob("runs/*/logs/train-job.log")).read_text()
@@ -73,15 +72,15 @@ def test_jobs_outlive_a_lost_node_and_a_time_limit(tmp_path, llada, slurm):
         run.until(lambda: step_of(store, "train").job["state"].startswith("PENDING"))
         assert step_of(store, "train").state == "waiting"
         [saved] = store.glob("models/*/checkpoints/step-*")
-        assert int(saved.name.removeprefix("step-")) == max(steps_taken(store)) < 80
+        assert int(saved.name.removeprefix("step-")) == max(steps_taken(store)) < 100
         done = run.report()
 
     bref, train = steps(done)["bref"], steps(done)["train"]
-    assert nodes_that_computed(bref) == set(NODES) and bref["rows_computed"] == 40
+    assert nodes_that_computed(bref) == set(NODES) and bref["rows_computed"] == 12
     assert train["job"]["id"] == job and slurm.field(job, "RestartCnt") == "1"
     log = next(store.glob("runs/*/logs/train-n1.log")).read_text()
     assert f"resuming after step {int(saved.name.removeprefix('step-'))}" in log
-    assert steps_taken(store) == list(range(1, 81)) and train["compute"]["devices"] == 2
+    assert steps_taken(store) == list(range(1, 101)) and train["compute"]["devices"] == 2
     assert_same_weights(train, expected)
     assert not [*tmp_path.rglob("pwned"), *store.rglob("*.pkl")]
     watch_for(lambda: not slurm.queue())
@@ -122,15 +121,41 @@ def test_an_allocation_uses_all_its_nodes_and_requeues_itself(tmp_path, vlm, slu
         assert_same_weights(done[stage], expected, first="stage1")
 
 
-def test_a_queued_job_shows_in_status_and_is_cancelled_with_its_run(tmp_path, llada, slurm):
+def test_a_workers_run_waits_in_the_queue_and_is_cancelled_with_its_job(
+    tmp_path, kto, slurm, served
+):
+    stall_seconds, queued = 15, "is PENDING (PartitionDown)"
     options = {"partition": "closed", "gpus_per_node": 0}
-    config, store = on_nodes(tmp_path, kto_settings(tmp_path, llada), slurm=options)
-    with started(config) as run:
-        run.until(lambda: "PENDING (PartitionDown)" in run.stderr)
-        [job], step = slurm.queue(), step_of(store, "bref")
-        assert (step.state, step.job["id"]) == ("waiting", job)
+    settings = kto[0] | {"precompute": {"shard_rows": 12}}
+    config, store = on_nodes(
+        tmp_path, settings, nodes=2, slurm=options, stall_minutes=stall_seconds / 60
+    )
+    with httpx.Client(base_url=served, trust_env=False, timeout=60) as prefect:
+
+        def post(path, **body):
+            return prefect.post(path, json=body).raise_for_status().json()
+
+        def page():
+            own = {"flow_run_id": {"any_": [flow_run]}, "key": {"any_": ["summary"]}}
+            state = prefect.get(f"/flow_runs/{flow_run}").json()["state"]
+            assert state["type"] in ("SCHEDULED", "PENDING", "RUNNING"), state["message"]
+            return "".join(found["data"] for found in post("/artifacts/filter", artifacts=own))
+
+        deployment = prefect.get("/deployments/name/config-file/run-a-file").json()["id"]
+        flow_run = post(
+            f"/deployments/{deployment}/create_flow_run",
+            parameters={"path": str(config)},
+            job_variables={"env": {"SLURM_CONF": str(slurm.config)}},
+        )["id"]
+        [job] = watch_for(lambda: page() and slurm.queue())
+        assert slurm.field(job, "NumNodes") == "1"  # for its one shard
+        time.sleep(stall_seconds + 2)  # which the watchdog must not count
+        watch_for(lambda: f"Slurm job {job} {queued}" in page())
         shown = vlmflow("status", next(store.glob("runs/*")).name, "--store", store).stdout
-        assert f"job {job} is PENDING" in shown
-        run.process.terminate()
-        run.report(status=1)
-    assert slurm.field(job, "State") == step_of(store, "bref").job["state"] == "CANCELLED"
+        assert re.search(rf"bref +waiting .*job {job} {re.escape(queued)}", shown, re.DOTALL)
+
+        post(f"/flow_runs/{flow_run}/set_state", state={"type": "CANCELLING"})
+        watch_for(lambda: step_of(store, "bref").state == "failed")
+    step = step_of(store, "bref")
+    assert slurm.field(job, "State") == step.job["state"] == "CANCELLED"
+    assert step.error == "it was interrupted"

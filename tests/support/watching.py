@@ -65,6 +65,10 @@ def task_events(store):
     return [event for path in store.glob("runs/*/tasks.jsonl") for event in Journal(path).read()]
 
 
+def nodes_that_computed(step):
+    return {task["node"] for task in step["tasks"] if task["state"] == "completed"}
+
+
 def steps_taken(store):
     """The numbers of the steps in all the store's curves."""
     curves = (Journal(path).read() for path in store.glob("models/*/metrics.jsonl"))
