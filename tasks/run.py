@@ -17,7 +17,10 @@ from prefect.runtime import flow_run
 
 from tasks.addresses import flow_run_link
 from tasks.failures import name_failed_rows
+from tasks.mirroring import Mirroring, recall_run
+from tasks.notice import Notice
 from tasks.observers import Observers
+from tasks.slurm import require_slurm
 from tasks.watchdog import Watchdog
 from vlmcore.config.loading import build_config
 from vlmcore.config.run import Config
@@ -58,8 +61,12 @@ class Run:
         self.upstream: list[Any] = []  # the Prefect tasks that the next step follows
         self.tasks_started = 0
         self._was_finished = all(step.state in DONE for step in record.steps)
+        require_slurm(self.recipe.config.compute, store.root)
+        self.mirror = Mirroring(store, self.recipe.config.store.mirror, record.run)
+        self.notice = Notice()
         record.flow_run, record.prefect_url = flow_run.id, flow_run_link(flow_run.id)
-        self._observers = Observers(store, record, self.hardware.gpus, self.lock, self.save)
+        own_gpus = self.hardware.gpus[: self.hardware.count // self.hardware.nodes]
+        self._observers = Observers(store, record, own_gpus, self.lock, self.save)
         minutes = self.recipe.config.compute.stall_minutes
         self._watchdog = Watchdog(record, minutes, self.folder / "logs")
 
@@ -77,6 +84,7 @@ class Run:
             source=recipe.source.model_dump(mode="json"),
             steps=[StepRecord(name=name) for name in recipe.steps],
         )
+        recall_run(config, store, identity)
         earlier = next((r for r in reversed(runs.all()) if r.identity == identity), None)
         if (
             earlier
@@ -123,6 +131,8 @@ class Run:
         self.save()
         with get_client(sync_client=True) as client:
             client.set_flow_run_name(flow_run.id, self.record.run)
+        self.mirror.start()
+        self.notice.watch()
         self._observers.start()
         self._watchdog.start()
         log.info("run %s, on %s", self.record.run, self.hardware)
@@ -131,7 +141,7 @@ class Run:
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> bool:
         self._watchdog.stop()
         failure = None if error is None or isinstance(error, _Stop) else self._explain(error)
-        with self._lease, self.store:
+        with self.notice, self._lease, self.store:
             with self.lock:
                 if failure:
                     self.record.fail(str(failure))
@@ -144,6 +154,8 @@ class Run:
                 name_failed_rows(self.recipe, self.record)
             finally:
                 self._observers.finish()
+                interrupted = not isinstance(error, Exception | None)
+                self.mirror.finish(hurried=interrupted or self.notice.received.is_set())
         self._wait_for_prefect()
         if failure and isinstance(error, Exception) and failure is not error:
             raise failure from error

@@ -38,6 +38,7 @@ class StepRecord(BaseModel):
     samples: list[dict[str, Any]] | None = None
     files: list[str] | None = None
     mlflow_run: str | None = None
+    job: dict[str, str] | None = None  # its Slurm job's `id`, `state` and `log`
 
     def owns(self, entry: dict[str, Any]) -> bool:
         """Runs that share a model share its curves, but each has its own held-out rows."""
