@@ -1,29 +1,66 @@
-"""`python -m benchmarks CASE [--json]`"""
+"""vlmflow's benchmarks. docs/performance.md gives their method and results."""
 
 import argparse
 import json
+from collections.abc import Iterator
 from importlib import import_module
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
-from benchmarks.harness import compare
+from tasks.environment import configure
 
-# Each case is a function in the module beside it.
-CASES = {"bref": "elbo_kto", "kto": "elbo_kto", "sft": "sft", "monet": "monet", "dpo": "chair_dpo"}
+# Each is a function of that name, in the module beside it.
+AGAINST_PLAIN = {
+    **dict.fromkeys(("bref", "kto"), "elbo_kto"),
+    **dict.fromkeys(("monet", "monet-8b"), "monet"),
+    **{"sft": "sft", "dpo": "chair_dpo"},
+}
+WHOLE = {
+    **dict.fromkeys(("trl-sft", "trl-dpo"), "against_trl"),
+    **dict.fromkeys(("plan", "growth", "shards", "reads"), "store"),
+    "waiting": "waiting",
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("case", choices=CASES)
+    parser.add_argument("case", choices=AGAINST_PLAIN | WHOLE)
     parser.add_argument("--json", action="store_true", help="print one JSON document")
+    parser.add_argument("--rounds", type=int, default=3, help="timed runs of each side")
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument("--gains", action="store_true", help="time each gain on its own")
+    instead.add_argument("--memory", action="store_true", help="compare peaks of memory")
     arguments = parser.parse_args()
-    case = getattr(import_module(f"benchmarks.{CASES[arguments.case]}"), arguments.case)
-    result = {"case": arguments.case, **compare(case)}
-    if arguments.json:
-        print(json.dumps(result))
-    else:
-        print(
-            "{case} on {device}: plain {plain:.3g} rows/s, tuned {tuned:.3g} rows/s, "
-            "{ratio:.2f}x".format(**result)
-        )
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if arguments.case in WHOLE and (arguments.gains or arguments.memory):
+        parser.error(f"--gains and --memory are for {', '.join(AGAINST_PLAIN)}")
+    configure()
+    result = {"case": arguments.case, **_measure(arguments)}
+    print(json.dumps(result) if arguments.json else "\n".join(_lines(result)))
+
+
+def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
+    module = import_module(f"benchmarks.{(AGAINST_PLAIN | WHOLE)[arguments.case]}")
+    case = getattr(module, arguments.case.replace("-", "_"))
+    if arguments.case in WHOLE:
+        with TemporaryDirectory(prefix="vlmflow-benchmark-") as folder:
+            return case(Path(folder))
+    from benchmarks import harness
+
+    if arguments.memory:
+        return harness.memory(case)
+    return (harness.gains if arguments.gains else harness.compare)(case, arguments.rounds)
+
+
+def _lines(result: dict[str, Any], indent: str = "") -> Iterator[str]:
+    for name, value in result.items():
+        if isinstance(value, dict):
+            yield f"{indent}{name}:"
+            yield from _lines(value, f"{indent}  ")
+        else:
+            yield f"{indent}{name}: {f'{value:.4g}' if isinstance(value, float) else value}"
 
 
 if __name__ == "__main__":

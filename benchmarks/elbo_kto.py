@@ -4,21 +4,23 @@ Plain is the published method: each row padded to 4,096 tokens, a pass for each 
 logits, and in training activation checkpointing.
 """
 
-from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, LlamaConfig
+from torch.nn.functional import cross_entropy
+from transformers import AutoModelForCausalLM
 
-from benchmarks.harness import GradientsOnly, Work, random_network
+from benchmarks import shapes
+from benchmarks.harness import Case, GradientsOnly, Work, checkpointed, random_network, twin
 from vlmcore.config.elbo_kto import ElboKto
 from vlmcore.config.compute import Compute
 from vlmcore.data.examples import Example, Examples
 from vlmcore.kernels.kto import kto_loss
-from vlmcore.kernels.masks import mask_positions
+from vlmcore.kernels.masks import mask_count, mask_positions
 from vlmcore.models.llada import Llada
 from vlmcore.recipes.elbo_kto.estimates import Estimates
 from vlmcore.recipes.elbo_kto.objective import KtoObjective
@@ -39,54 +41,70 @@ LENGTHS = [
 ]
 
 
-def bref(device: torch.device) -> Iterator[Work]:
-    network, rows = _network(device), _rows()
-    # Padding makes every row cost the same, so a few of them give the plain rate.
-    few = rows[:2] if device.type == "cuda" else rows[:1]
-    yield Work(len(few), torch.no_grad()(lambda: [_plain_bound(network, r).item() for r in few]))
-
-    model, kernel = Llada(network).to(device), Estimates(DRAWS, MASK_ID)
-    pack_tokens = precompute_pack_tokens(Compute(), device.type == "cuda")
-    yield Work(len(rows), torch.no_grad()(lambda: kernel.compute(model, rows, pack_tokens)))
-
-
-def kto(device: torch.device) -> Iterator[Work]:
+def bref(device: torch.device) -> Case:
     network, rows = _network(device), _rows()
 
-    def plain() -> None:
-        network.zero_grad()
-        margin = _plain_bound(network, rows[0])[None] - rows[0]["given_b_ref"]
+    def plain(all_logits: bool) -> Work:
+        # Padding makes every row cost the same, so one of them gives the plain rate.
+        return Work(1, torch.no_grad()(lambda: _plain_bound(network, rows[3], all_logits).item()))
+
+    def tuned(**settings: Any) -> Work:
+        model, compute = Llada(twin(network)).to(device), Compute(**settings)
+        if compute.compile:
+            model.compile_blocks()
+        tokens = precompute_pack_tokens(compute, device.type == "cuda")
+        run = partial(Estimates(DRAWS, MASK_ID).compute, model, rows, tokens)
+        return Work(len(rows), torch.no_grad()(run), _flops(network, rows))
+
+    gains = {"head": lambda: plain(all_logits=False), "no padding": tuned}
+    return Case(network, plain(all_logits=True), PAD_TO, tuned, gains)
+
+
+def kto(device: torch.device) -> Case:
+    network, rows = _network(device), _rows()
+    stock, row = checkpointed(network), rows[3]
+
+    def plain(all_logits: bool) -> None:
+        margin = _plain_bound(stock, row, all_logits)[None] - row["given_b_ref"]
         kto_loss(margin, torch.tensor([True], device=device), 0.1)[0].backward()
 
-    network.train().activation_checkpointing_enable()
-    yield Work(1, plain)
-    network.activation_checkpointing_disable()
+    def tuned(**compute: Any) -> Work:
+        longest = max(row["tokens"] for row in rows)
+        engine = GradientsOnly(Llada(twin(network)), device, longest, False, **compute)
+        objective = KtoObjective(ElboKto(), MASK_ID, reference={})
+        builder = StepBuilder(objective, int(engine.compute.pack_tokens), False, 0, 1, 0)
+        step = builder.build(1, Examples.of(pa.Table.from_pylist(rows)))
 
-    engine = GradientsOnly(Llada(network), device, max(map(sum, LENGTHS)), dropout=False)
-    objective = KtoObjective(ElboKto(), MASK_ID, reference={})
-    builder = StepBuilder(objective, int(engine.compute.pack_tokens), False, 0, 1, 0)
-    step = builder.build(1, Examples.of(pa.Table.from_pylist(rows)))
+        def run() -> None:
+            engine.begin_step(len(step.packs))
+            objective.train(engine, step)
 
-    def tuned() -> None:
-        engine.begin_step(len(step.packs))
-        objective.train(engine, step)
+        return Work(len(rows), run)
 
-    yield Work(len(rows), tuned)
+    gains = {
+        "head": lambda: Work(1, partial(plain, all_logits=False)),
+        "no padding": lambda: tuned(activation_checkpointing=True),
+        "checkpointing": tuned,
+    }
+    return Case(network, Work(1, partial(plain, all_logits=True)), PAD_TO, tuned, gains)
 
 
 def _network(device: torch.device) -> Any:
-    """On a CPU it is narrower and shallower, and the head keeps its share of the weights."""
-    width, layers, vocabulary = (4096, 32, 126464) if device.type == "cuda" else (384, 1, 370)
-    config = LlamaConfig(
-        vocab_size=vocabulary,
-        hidden_size=width,
-        intermediate_size=3 * width,
-        num_hidden_layers=layers,
-        num_attention_heads=width // 128,
-        max_position_embeddings=PAD_TO,
-        use_cache=False,
-    )
+    config = shapes.llada(shapes.LLADA_8B.on(device, layers=1))
     return random_network(AutoModelForCausalLM, config, device).eval()
+
+
+def _flops(network: Any, rows: list[Example]) -> float:
+    """Of the layers' weights, attention, and the head at the masked positions."""
+    config, total = network.config, 0
+    weights = sum(weight.numel() for weight in network.model.layers.parameters())
+    for row in rows:
+        attention = 2 * row["tokens"] * config.hidden_size * config.num_hidden_layers
+        draws = range(1, DRAWS + 1)
+        masked = sum(mask_count(row["base"], draw, row["completion_length"]) for draw in draws)
+        total += DRAWS * row["tokens"] * (weights + attention)
+        total += masked * network.lm_head.weight.numel()
+    return 2 * total
 
 
 def _rows() -> list[Example]:
@@ -95,7 +113,7 @@ def _rows() -> list[Example]:
         masks = [start + mask_positions(base, draw + 1, length) for draw in range(DRAWS)]
         rows.append(
             {
-                "input_ids": generator.integers(1, 300, start + length + 1).tolist(),
+                "input_ids": generator.integers(1, shapes.WORDS, start + length + 1).tolist(),
                 **{"tokens": start + length + 1, "start": start, "completion_length": length},
                 **{"base": base, "prng": "splitmix", "desirable": base % 2 == 0},
                 **{"given_b_ref": -6.0 * length, "given_sums": [int(mask.sum()) for mask in masks]},
@@ -104,7 +122,7 @@ def _rows() -> list[Example]:
     return rows
 
 
-def _plain_bound(network: Any, row: Example) -> Tensor:
+def _plain_bound(network: Any, row: Example, all_logits: bool) -> Tensor:
     padding = row["input_ids"][-1:] * (PAD_TO - row["tokens"])
     ids, length = (
         torch.tensor(row["input_ids"] + padding, device=network.device),
@@ -115,6 +133,8 @@ def _plain_bound(network: Any, row: Example) -> Tensor:
         masked = torch.from_numpy(row["start"] + mask_positions(row["base"], draw + 1, length)).to(
             ids
         )
-        logits = network(ids.index_fill(0, masked, MASK_ID)[None], is_causal=False).logits[0]
-        bounds.append(length * logits.float().log_softmax(-1)[masked, ids[masked]].mean())
+        inputs, kept = ids.index_fill(0, masked, MASK_ID)[None], 0 if all_logits else masked
+        logits = network(inputs, is_causal=False, logits_to_keep=kept).logits[0]
+        at_masks = logits[masked] if all_logits else logits
+        bounds.append(-length * cross_entropy(at_masks.float(), ids[masked]))
     return torch.stack(bounds).mean()

@@ -1,16 +1,18 @@
-"""Timing, and what the cases share."""
+"""Timing a recipe's own code against its plain loop, and comparing their memory."""
 
 import gc
 import statistics
-import sys
-import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.profiler import ProfilerActivity, profile
 
+from benchmarks.timing import Stopwatch
 from vlmcore.config.compute import Compute
 from vlmcore.config.train import Train
 from vlmcore.hardware import find_hardware, local_device
@@ -18,45 +20,140 @@ from vlmcore.models.base import Model
 from vlmcore.train.engine import Engine
 from vlmcore.train.memory import Footprint, choose_for_training
 
-_REPEATS = 3
-
 
 @dataclass(frozen=True)
 class Work:
     rows: int
     run: Callable[[], object]
+    flops: float | None = None  # in its matrix products
 
 
-Case = Callable[[torch.device], Iterator[Work]]
-"""Yields the plain work, and then the tuned."""
+@dataclass(frozen=True)
+class Case:
+    """All its works share the weights of `network`."""
+
+    network: Any
+    plain: Work
+    plain_tokens: int  # in plain's largest pass
+    tuned: Callable[..., Work]  # takes settings of `compute`
+    gains: dict[str, Callable[[], Work]]  # each adds one gain to the one before, from plain on
+    others: dict[str, Callable[[], Work]] = field(default_factory=dict)  # more to set against plain
 
 
-def compare(case: Case) -> dict[str, Any]:
-    device = local_device()
-    torch.manual_seed(0)
-    (plain, plain_peak), (tuned, tuned_peak) = (_measure(work, device) for work in case(device))
-    result = {"device": "cpu", "plain": plain, "tuned": tuned, "ratio": tuned / plain}
-    if device.type == "cuda":
-        result["device"] = torch.cuda.get_device_name(device)
-        print(f"peak GiB: plain {plain_peak:.1f}, tuned {tuned_peak:.1f}", file=sys.stderr)
+Build = Callable[[torch.device], Case]
+
+
+def compare(build: Build, rounds: int) -> dict[str, Any]:
+    device, case = _start(build)
+    works = {"plain": case.plain, "tuned": case.tuned()}
+    works |= {name: make() for name, make in case.others.items()}
+    rates, by_wall = _rates(case, works, device, rounds)
+    result: dict[str, Any] = {"device": _name(device), **rates}
+    result["ratio"] = rates["tuned"] / rates["plain"]
+    result |= {f"ratio_{name}": rates[name] / rates["plain"] for name in case.others}
+    result["ratio_by_wall"] = by_wall["tuned"] / by_wall["plain"]
+    if flops := works["tuned"].flops:
+        reached = flops * rates["tuned"] / works["tuned"].rows
+        result["share_of_matmul_rate"] = reached / _matmul_rate(case.network.dtype, device)
     return result
 
 
-def _measure(work: Work, device: torch.device) -> tuple[float, float]:
-    """Rows a second, as the median of a few runs after a warm-up, and the GPU's peak GiB."""
-    gc.collect()
-    if on_gpu := device.type == "cuda":
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-    seconds = []
-    for _ in range(1 + _REPEATS):
-        started = time.perf_counter()
-        work.run()
-        if on_gpu:
+def gains(build: Build, rounds: int) -> dict[str, Any]:
+    """Each gain as a factor over all those before it. Fusion is `compute.compile`."""
+    device, case = _start(build)
+    works = {"plain": case.plain} | {name: make() for name, make in case.gains.items()}
+    works["fusion"] = case.tuned(compile=True)
+    works["fusion"].run()
+    rates = _rates(case, works, device, rounds)[0]
+    factors = {name: rates[name] / rates[before] for before, name in pairwise(rates)}
+    return {"device": _name(device), "gains": factors, "ratio": rates["fusion"] / rates["plain"]}
+
+
+def memory(build: Build) -> dict[str, Any]:
+    """The peak beside the weights, at plain's tokens a pass. It includes the gradients."""
+    device, case = _start(build)
+    works = {"plain": case.plain}
+    for name, checkpointing in (("tuned", True), ("tuned_without_checkpointing", False)):
+        works[name] = case.tuned(
+            pack_tokens=case.plain_tokens, activation_checkpointing=checkpointing
+        )
+    peaks = {name: _peak_bytes(case, work, device) / 2**20 for name, work in works.items()}
+    return {"device": _name(device), "tokens_a_pass": case.plain_tokens, "peak_mib": peaks}
+
+
+def _start(build: Build) -> tuple[torch.device, Case]:
+    device = local_device()
+    torch.manual_seed(0)
+    if device.type == "cpu":
+        torch.set_num_threads(1)
+    return device, build(device)
+
+
+def _rates(
+    case: Case, works: dict[str, Work], device: torch.device, rounds: int
+) -> list[dict[str, float]]:
+    """Rows a second by the device's clock, and by the wall's. The works take turns."""
+    times: dict[str, list[dict[str, float]]] = {name: [] for name in works}
+    warm_up = int(device.type == "cuda")  # a CPU needs none, and the median drops a slow start
+    for _ in range(warm_up + rounds):
+        for name, work in works.items():
+            _clear(case)
+            times[name].append(_seconds(work.run, device))
+    return [
+        {
+            name: work.rows / statistics.median(run[clock] for run in times[name][warm_up:])
+            for name, work in works.items()
+        }
+        for clock in (_clock(device), "wall")
+    ]
+
+
+def _seconds(run: Callable[[], object], device: torch.device) -> dict[str, float]:
+    with Stopwatch() as watch:
+        run()
+        if device.type == "cuda":
             torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - started)
-    peak = torch.cuda.max_memory_allocated() / 2**30 if on_gpu else 0.0
-    return work.rows / statistics.median(seconds[1:]), peak
+    return watch.seconds
+
+
+def _matmul_rate(dtype: torch.dtype, device: torch.device) -> float:
+    side, count = (8192, 200) if device.type == "cuda" else (2048, 2)
+    left, right, product = torch.randn(3, side, side, dtype=dtype, device=device)
+
+    def multiply() -> None:
+        for _ in range(count):
+            torch.mm(left, right, out=product)
+
+    seconds = statistics.median(_seconds(multiply, device)[_clock(device)] for _ in range(3))
+    return count * 2 * side**3 / seconds
+
+
+def _peak_bytes(case: Case, work: Work, device: torch.device) -> int:
+    _clear(case)
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work.run()
+        return torch.cuda.max_memory_allocated() - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
+        work.run()
+        _clear(case)
+    assert recorded.profiler and recorded.profiler.kineto_results
+    changes = [e for e in recorded.profiler.kineto_results.events() if e.name() == "[memory]"]
+    return max(accumulate(e.nbytes() for e in sorted(changes, key=lambda e: e.start_ns())))
+
+
+def _clear(case: Case) -> None:
+    case.network.zero_grad()
+    gc.collect()
+
+
+def _clock(device: torch.device) -> str:
+    return "wall" if device.type == "cuda" else "cpu"
+
+
+def _name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
 
 
 def random_network(auto_class: Any, config: Any, device: torch.device) -> Any:
@@ -66,20 +163,32 @@ def random_network(auto_class: Any, config: Any, device: torch.device) -> Any:
         return auto_class.from_config(config, dtype=dtype, attn_implementation="sdpa")
 
 
+def twin(network: Any) -> Any:
+    """Modules of its own around the same weights, so that each side can set itself up."""
+    return deepcopy(network, {id(weight): weight for weight in network.parameters()})
+
+
+def checkpointed(network: Any) -> Any:
+    own = twin(network).train()
+    own.activation_checkpointing_enable()
+    own.disable_input_require_grads()  # it would send gradients through frozen parts
+    return own
+
+
 class GradientsOnly(Engine):
     """Stops before the optimizer, as the plain loops do: its state would not fit one GPU."""
 
-    def __init__(self, model: Model, device: torch.device, longest: int, dropout: bool) -> None:
+    def __init__(
+        self, model: Model, device: torch.device, longest: int, dropout: bool, **compute: Any
+    ) -> None:
         dtype = "bfloat16" if device.type == "cuda" else "float32"
-        wanted = Compute(devices=1, offload=True)  # so that the estimate leaves that state out
+        wanted = Compute(devices=1, offload=True, **compute)  # the estimate leaves that state out
         footprint, hardware = Footprint.of(model, dtype), find_hardware(wanted)
         choice = choose_for_training(footprint, wanted, hardware, longest, images=False)
         super().__init__(model.to(device), Train(), choice.compute, device)
         self._wrapped = model
-        if choice.compute.activation_checkpointing:
-            model.checkpoint_activations()
+        model.set_up(choice.compute, device)
         model.start_training(dropout)
-        print(f"tuned: {choice.why}; {choice.compute!r}", file=sys.stderr)
 
     def begin_step(self, packs: int, rate_factor: float = 0) -> None:
         self._packs_left = packs

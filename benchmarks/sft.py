@@ -4,23 +4,26 @@ Plain is transformers' own loss on padded batches of 4, with all the logits and 
 checkpointing. Neither side is timed while it prepares pixels.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForImageTextToText, Qwen2_5_VLConfig
+from transformers import AutoModelForImageTextToText
 
-from benchmarks.harness import GradientsOnly, Work, random_network
+from benchmarks import shapes
+from benchmarks.harness import Case, GradientsOnly, Work, checkpointed, random_network, twin
+from benchmarks.shapes import IMAGE_ID
 from vlmcore.data.packing import pack_for_ranks
 from vlmcore.models.processing import Pixels, VisionPack
 from vlmcore.models.qwen import QwenVl, rotary_positions
 from vlmcore.recipes.sft.scoring import SftPack, score
 
-IMAGE_ID, PLAIN_BATCH = 1, 4
+PLAIN_BATCH = 4
 _PATCH_NUMBERS = 3 * 2 * 14 * 14
 
 
@@ -28,60 +31,51 @@ _PATCH_NUMBERS = 3 * 2 * 14 * 14
 class Row:
     ids: Tensor
     grid: tuple[int, int]  # in tokens
+    patches: Tensor
     answer_tokens: int
 
 
-def sft(device: torch.device) -> Iterator[Work]:
-    on_gpu = device.type == "cuda"
-    network = random_network(AutoModelForImageTextToText, qwen_config(on_gpu), device)
-    rows = _rows(16 if on_gpu else 4)
-    targets = sum(row.answer_tokens for row in rows)
+def sft(device: torch.device) -> Case:
+    config = shapes.qwen2_5_vl(shapes.QWEN2_5_VL_3B.on(device, layers=4))
+    network = random_network(AutoModelForImageTextToText, config, device)
+    rows, stock = _rows(16 if device.type == "cuda" else 4), checkpointed(network)
+    targets, lengths = sum(row.answer_tokens for row in rows), [len(row.ids) for row in rows]
     batches = [_padded(rows[i : i + PLAIN_BATCH]) for i in range(0, len(rows), PLAIN_BATCH)]
 
-    def plain() -> None:
-        network.zero_grad()
+    def plain(all_logits: bool) -> None:
         for batch in batches:
             inputs = {name: tensor.to(device) for name, tensor in batch.items()}
-            network(**inputs, num_items_in_batch=targets, use_cache=False).loss.backward()
+            if all_logits:
+                stock(**inputs, num_items_in_batch=targets, use_cache=False).loss.backward()
+            else:
+                (_entropy_at_targets(stock, **inputs) / targets).backward()
 
-    network.train().activation_checkpointing_enable()
-    yield Work(len(rows), plain)
-    network.activation_checkpointing_disable()
+    def tuned(**compute: Any) -> Work:
+        engine = GradientsOnly(QwenVl(twin(network)), device, max(lengths), True, **compute)
+        [groups] = pack_for_ranks(lengths, int(engine.compute.pack_tokens), ranks=1)
+        packs = [_packed([rows[index] for index in group]) for group in groups]
 
-    lengths = [len(row.ids) for row in rows]
-    engine = GradientsOnly(QwenVl(network), device, max(lengths), dropout=True)
-    [groups] = pack_for_ranks(lengths, int(engine.compute.pack_tokens), ranks=1)
-    packs = [_packed([rows[index] for index in group]) for group in groups]
+        def run() -> None:
+            engine.begin_step(len(packs))
+            for pack in packs:
+                engine.backward(engine.run(score, pack)[0].sum() / targets)
 
-    def tuned() -> None:
-        engine.begin_step(len(packs))
-        for pack in packs:
-            engine.backward(engine.run(score, pack)[0].sum() / targets)
+        return Work(len(rows), run)
 
-    yield Work(len(rows), tuned)
+    gains = {
+        "head": lambda: Work(len(rows), partial(plain, all_logits=False)),
+        "no padding": lambda: tuned(activation_checkpointing=True),
+        "checkpointing": tuned,
+    }
+    work = Work(len(rows), partial(plain, all_logits=True))
+    return Case(network, work, PLAIN_BATCH * max(lengths), tuned, gains)
 
 
-def qwen_config(real: bool) -> Any:
-    """On a CPU it is narrower and shallower, and the head keeps its share of the weights."""
-    width, layers, vocabulary = (2048, 36, 151936) if real else (256, 2, 1056)
-    tower_width, depth = (1280, 32) if real else (160, 2)
-    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}
-    text = {"vocab_size": vocabulary, "hidden_size": width, "num_hidden_layers": layers}
-    text |= {"intermediate_size": width * 43 // 8, "num_attention_heads": width // 128}
-    tower = {"hidden_size": tower_width, "depth": depth, "num_heads": tower_width // 80}
-    tower |= {"intermediate_size": tower_width * 171 // 64, "out_hidden_size": width}
-    return Qwen2_5_VLConfig(
-        text_config={
-            **text,
-            "num_key_value_heads": 2,
-            "rope_parameters": rope,
-            "bos_token_id": 2,
-            "eos_token_id": 2,
-        },
-        vision_config={**tower, "fullatt_block_indexes": [7, 15, 23, 31] if real else [1]},
-        image_token_id=IMAGE_ID,
-        tie_word_embeddings=True,
-    )
+def _entropy_at_targets(network: Any, labels: Tensor, **inputs: Tensor) -> Tensor:
+    states = network.model(**inputs, use_cache=False).last_hidden_state[:, :-1]
+    is_target = labels[:, 1:] >= 0
+    logits = network.lm_head(states[is_target]).float()
+    return cross_entropy(logits, labels[:, 1:][is_target], reduction="sum")
 
 
 def _rows(count: int) -> list[Row]:
@@ -90,16 +84,16 @@ def _rows(count: int) -> list[Row]:
     for image_tokens in generator.permutation(np.linspace(150, 1200, count)):
         height = round((image_tokens * 3 / 4) ** 0.5)
         grid, answer = (height, round(image_tokens / height)), int(generator.integers(20, 301))
-        text = generator.integers(3, 1000, 50 + answer)
+        text = generator.integers(3, shapes.WORDS, 50 + answer)
         ids = np.concatenate([text[:15], [IMAGE_ID] * (grid[0] * grid[1]), text[15:]])
-        rows.append(Row(torch.from_numpy(ids), grid, answer))
+        patches = torch.randn(4 * grid[0] * grid[1], _PATCH_NUMBERS)
+        rows.append(Row(torch.from_numpy(ids), grid, patches, answer))
     return rows
 
 
 def _pixels(rows: list[Row]) -> Pixels:
     grids = torch.tensor([[1, 2 * row.grid[0], 2 * row.grid[1]] for row in rows])
-    patches = torch.randn(int(grids.prod(1).sum()), _PATCH_NUMBERS)
-    return {"pixel_values": patches, "image_grid_thw": grids}
+    return {"pixel_values": torch.cat([row.patches for row in rows]), "image_grid_thw": grids}
 
 
 def _is_target(row: Row) -> Tensor:

@@ -2,8 +2,10 @@
 
 import gc
 import logging
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,8 +16,11 @@ from torch import nn
 
 from vlmcore.config.compute import Precompute
 from vlmcore.data.examples import Example, Examples, origin
+from vlmcore.data.packing import pack
 from vlmcore.errors import RunError, describe
+from vlmcore.models.base import Model
 from vlmcore.models.families import family_of
+from vlmcore.models.features import Features
 from vlmcore.models.source import Source
 from vlmcore.store.root import Store
 from vlmcore.store.tables import Table, Value, require_finite
@@ -52,6 +57,40 @@ class Kernel(ABC):
     def compute(self, model: Any, examples: Sequence[Example], pack_tokens: int) -> list[Value]: ...
 
 
+class PackKernel(Kernel):
+    """A kernel that takes its rows a pack at a time."""
+
+    def compute(self, model: Any, examples: Sequence[Example], pack_tokens: int) -> list[Value]:
+        values: dict[int, Value] = {}
+        for indexes, collated in packs_ahead(examples, self.cut(examples, pack_tokens), self.collate):
+            found = self.compute_pack(model, [examples[index] for index in indexes], collated)
+            values.update(zip(indexes, found, strict=True))
+        return [values[index] for index in range(len(examples))]
+
+    def cut(self, examples: Sequence[Example], pack_tokens: int) -> list[list[int]]:
+        return pack(list(map(self.tokens, examples)), pack_tokens)
+
+    @abstractmethod
+    def collate(self, rows: list[Example]) -> Any:
+        """A pack's inputs, on the host."""
+
+    @abstractmethod
+    def compute_pack(self, model: Any, rows: list[Example], collated: Any) -> list[Value]: ...
+
+
+def packs_ahead(
+    examples: Sequence[Example], packs: list[list[int]], collate: Callable[[list[Example]], Any]
+) -> Iterator[tuple[list[int], Any]]:
+    """Each pack's indexes and inputs. A thread decodes the next one's images meanwhile."""
+    with ThreadPoolExecutor(1) as thread:
+        futures = (thread.submit(collate, [examples[i] for i in indexes]) for indexes in packs)
+        following = next(futures, None)
+        for indexes in packs:
+            assert following
+            collated, following = following.result(), next(futures, None)
+            yield indexes, collated
+
+
 @dataclass(frozen=True)
 class TableJob:
     kernel: Kernel
@@ -60,6 +99,8 @@ class TableJob:
     examples: Examples
     table: Table
     merge: bool
+    features: Features | None = None
+    compile: bool = False
 
     @classmethod
     def of(
@@ -114,7 +155,12 @@ class TableJob:
         return shards
 
     def load(self, device: torch.device) -> nn.Module:
-        return self.kernel.load(self.source, self.dtype, self.merge).to(device)
+        model = self.kernel.load(self.source, self.dtype, self.merge).to(device)
+        if isinstance(model, Model):
+            model.keeper = self.features.keeper() if self.features else None
+            if self.compile:
+                model.compile_blocks()
+        return model
 
 
 class ShardComputer:
@@ -132,6 +178,7 @@ class ShardComputer:
         """Write one shard. Returns the rows that failed alone, of which `may_fail` are allowed."""
         values: dict[str, Value] = {}
         failed: dict[str, str] = {}
+        started = time.perf_counter()
         for group in self._groups(keys):
             waiting = [group]
             while waiting:
@@ -147,8 +194,11 @@ class ShardComputer:
                     if len(failed) > may_fail:
                         raise RunError(too_many_failed(failed.values()))
             on_rows(len(group))
+        log.info("computed %d rows in %.2f s", len(values), time.perf_counter() - started)
         if values:
             self.job.table.write(values, self.job.kernel.schema)
+        if isinstance(self.model, Model) and self.model.keeper:
+            self.model.keeper.finish()
         return failed
 
     def _groups(self, keys: Sequence[str]) -> Iterable[list[Example]]:

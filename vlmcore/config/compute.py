@@ -1,12 +1,13 @@
 """How the work is carried out. None of these settings changes a result."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from vlmcore.config.fields import Section
 
 Strategy = Literal["single", "ddp", "zero2", "zero3", "fsdp"]
+Share = Annotated[float, Field(gt=0, lt=1)]
 
 
 class Precompute(Section):
@@ -18,6 +19,8 @@ class Precompute(Section):
     """Further tries for a shard that fails."""
     max_failed_rows: NonNegativeInt = 0
     """The run goes on without up to this many rows that fail alone."""
+    image_features: bool | Literal["auto"] = "auto"
+    """Stores a frozen tower's output for each image. `auto` does so if the run would reuse it."""
 
 
 class Compute(Section):
@@ -27,12 +30,14 @@ class Compute(Section):
     """How training is spread over the devices. `auto` picks what fits in memory."""
     pack_tokens: PositiveInt | Literal["auto"] = "auto"
     """Tokens in one forward pass. A longer row gets a pass of its own."""
-    activation_checkpointing: bool | Literal["auto"] = "auto"
-    """Recomputes activations in the backward pass. `auto` does so when memory needs it."""
+    activation_checkpointing: bool | Share | Literal["auto"] = "auto"
+    """Recomputes activations in every layer, or in a share such as 0.5. `auto` does the least."""
     offload: bool | Literal["auto"] = "auto"
     """Keeps master weights and optimizer state in host memory. `auto` does so as a last resort."""
     compile: bool = False
     """Compiles the model's MLPs and norms with `torch.compile`."""
+    flex_attention: bool = False
+    """Trains `monet` and `chair_dpo` with FlexAttention on a GPU. It has not yet run on one."""
     loader_workers: NonNegativeInt | Literal["auto"] = "auto"
     """Processes for each rank that build packs ahead of the step."""
     stall_minutes: PositiveFloat | None = 60

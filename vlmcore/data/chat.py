@@ -6,7 +6,7 @@ cannot steer the template, and nothing has to search for where an answer starts.
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -23,6 +23,7 @@ PLAIN_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ 'Assistant:\n' }}{% endif %}"
 )
+_REMEMBERED_SKELETONS = 256
 _THINK_TAG = re.compile("(</?think>)")
 _MARKER = re.compile("\ue000(\\d+)\ue001")
 
@@ -62,6 +63,7 @@ class Chat:
     template: str
     typed_parts: bool = False
     more_control_ids: Iterable[int] = ()
+    _skeletons: dict[str, str] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def render(self, turns: Sequence[Turn], generation_prompt: bool = False) -> Rendered:
         hidden: list[tuple[int, int, str, bool]] = []
@@ -90,31 +92,20 @@ class Chat:
                     content.append({"type": "text", "text": text})
             flat = "".join(item.get("text", "") for item in content)
             messages.append({"role": turn.role, "content": content if self.typed_parts else flat})
-        try:
-            skeleton = self.tokenizer.apply_chat_template(
-                messages,
-                chat_template=self.template,
-                add_generation_prompt=generation_prompt,
-                tokenize=False,
-            )
-        except TemplateError as error:
-            raise RowError(f"the model's chat template refuses it: {error}") from error
-        return _fill(skeleton, hidden)
+        return _fill(self._skeleton(messages, generation_prompt), hidden)
 
     def tokenize(self, rendered: Rendered, add_special_tokens: bool = False) -> Tokens:
         """As the tokenizer would, except that a control token typed in a row stays text."""
         encoded = self._backend.encode(rendered.text, add_special_tokens=add_special_tokens)
         literal = [span for span in rendered.spans if span.literal]
-        ids, offsets = [], []
-        for token, (start, end) in zip(encoded.ids, encoded.offsets, strict=True):
-            spelled = [token]
-            if token in self.control_ids:
-                # A control token can swallow the white space beside it, which may be the row's.
-                first = end - len(rendered.text[start:end].lstrip())
-                if any(span.start <= first < span.end for span in literal if start < end):
-                    spelled = self._spell(rendered.text[start:end])
-            ids += spelled
-            offsets += [(start, end)] * len(spelled)
+        ids, offsets, control = encoded.ids, encoded.offsets, self.control_ids
+        for index in reversed([index for index, token in enumerate(ids) if token in control]):
+            start, end = offsets[index]
+            # A control token can swallow the white space beside it, which may be the row's.
+            first = end - len(rendered.text[start:end].lstrip())
+            if any(span.start <= first < span.end for span in literal if start < end):
+                ids[index : index + 1] = spelled = self._spell(rendered.text[start:end])
+                offsets[index : index + 1] = [(start, end)] * len(spelled)
         return Tokens(ids, offsets)
 
     def literal_ids(self, text: str) -> list[int]:
@@ -126,6 +117,23 @@ class Chat:
         special = {index for index, token in added.items() if token.special}
         # The unknown token is also what a rare character honestly becomes.
         return frozenset({*special, *self.more_control_ids} - {self.tokenizer.unk_token_id})
+
+    def _skeleton(self, messages: list[dict[str, Any]], generation_prompt: bool) -> str:
+        """With their text hidden, most rows are the same few conversations."""
+        shape = repr((messages, generation_prompt))
+        if shape not in self._skeletons:
+            if len(self._skeletons) == _REMEMBERED_SKELETONS:
+                self._skeletons.clear()
+            try:
+                self._skeletons[shape] = self.tokenizer.apply_chat_template(
+                    messages,
+                    chat_template=self.template,
+                    add_generation_prompt=generation_prompt,
+                    tokenize=False,
+                )
+            except TemplateError as error:
+                raise RowError(f"the model's chat template refuses it: {error}") from error
+        return self._skeletons[shape]
 
     @cached_property
     def _backend(self) -> Tokenizer:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from vlmcore.hashing import digest
 
@@ -68,7 +69,11 @@ class Examples:
 
     def in_canonical_order(self) -> "Examples":
         """Ordered by content, so that the order of a file's rows changes nothing."""
-        return self.select(np.argsort(self.column("identity"), kind="stable"))
+        return self.select(self.canonical_order())
+
+    def canonical_order(self) -> np.ndarray:
+        """The indexes that sort the rows by content. Equal rows keep their order."""
+        return pc.sort_indices(self.table["identity"].take(self.positions)).to_numpy().astype(int)
 
     def digest(self) -> str:
         return digest(self.column("identity").tolist())

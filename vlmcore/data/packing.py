@@ -44,7 +44,10 @@ def pack_for_ranks(
     if (not padded or count == ranks) and all(cost(p) <= budget or len(p) == 1 for p in even):
         packs = even
     packs.sort(key=cost, reverse=True)
-    return [packs[rank::ranks] for rank in range(ranks)]
+    # Dealt back and forth, so that no rank gets the heaviest of every round.
+    rounds = [packs[start : start + ranks] for start in range(0, count, ranks)]
+    rounds[1::2] = [dealt[::-1] for dealt in rounds[1::2]]
+    return [[dealt[rank] for dealt in rounds] for rank in range(ranks)]
 
 
 def _spread(lengths: Sequence[int], count: int) -> list[list[int]]:

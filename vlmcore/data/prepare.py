@@ -43,6 +43,7 @@ VERSION = 1
 ROWS, REJECTED, WATCHED = "rows.arrow", "rejected.jsonl", "watched.json"
 SECONDS_BEFORE_WORKERS = 5.0  # about what it costs to start them
 _CHUNK_ROWS = 64
+_BATCH_BYTES = 2**24  # a read by position walks the file's batches, so they should be few
 _UNSETTLED = ""  # stands among the watched files
 _MAX_WORKERS = 16
 
@@ -253,14 +254,13 @@ def _chunks(files: list[DataFile], encode: _ChunkEncoder, limit: int | None) -> 
 
 def _encode_all(encode: _ChunkEncoder, chunks: Iterator[_Chunk]) -> Iterator[_Encoded]:
     """In order. Small inputs end here before any worker would have started."""
-    started = time.monotonic()
+    started, workers = time.monotonic(), min(cpu_count(), _MAX_WORKERS)
     for chunk in chunks:
         yield encode(chunk)
-        if time.monotonic() - started >= SECONDS_BEFORE_WORKERS:
+        if workers > 1 and time.monotonic() - started >= SECONDS_BEFORE_WORKERS:
             break
     else:
         return
-    workers = min(cpu_count(), _MAX_WORKERS)
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(workers, context, _start_worker, (encode, os.getpid())) as pool:
         ahead: deque[Future[_Encoded]] = deque()
@@ -295,14 +295,22 @@ def _write(
         pa.ipc.new_file(folder / ROWS, encode.schema) as rows,
         (folder / REJECTED).open("w") as bad,
     ):
+        waiting: list[pa.RecordBatch] = []
+        size = 0
         for result in results:
-            rows.write_batch(result.batch)
+            if size >= _BATCH_BYTES:
+                rows.write_batch(pa.concat_batches(waiting))
+                waiting, size = [], 0
+            waiting.append(result.batch)
+            size += result.batch.get_total_buffer_size()
             bad.writelines(f"{json.dumps(row)}\n" for row in result.rejected)
             watched.update(result.watched)
             read = len(result.batch) + len(result.rejected)
             totals.update(read=read, rows=len(result.batch))
             totals.update({name: sum(result.batch[name].to_pylist()) for name in ("cut", "tokens")})
             on_rows(read)
+        if waiting:
+            rows.write_batch(pa.concat_batches(waiting))
     (folder / WATCHED).write_text(json.dumps(watched))
     seal(folder, **totals)
     return watched

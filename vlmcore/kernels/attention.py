@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Protocol, Self
 
 import torch
@@ -31,7 +31,7 @@ class Attention(Protocol):
 
 @dataclass(frozen=True)
 class Packed:
-    """Varlen flash attention on CUDA in bfloat16, and one sequence at a time elsewhere."""
+    """Varlen flash attention on CUDA in bfloat16, and elsewhere a call for each run of one length."""
 
     offsets: Tensor  # [sequences + 1], int32
     longest: int
@@ -45,9 +45,13 @@ class Packed:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
         if query.is_cuda and query.dtype == torch.bfloat16 and not call.dropout:
             return self._flash(query, key, value, call)
-        lengths = self.offsets.diff().tolist()
-        rows = zip(query.split(lengths), key.split(lengths), value.split(lengths), strict=True)
-        return torch.cat([self._one(q, k, v, call) for q, k, v in rows])
+        runs = [(len(list(run)), length) for length, run in groupby(self.offsets.diff().tolist())]
+        sizes = [count * length for count, length in runs]
+        outputs = [
+            self._alike(q.unflatten(0, run), k.unflatten(0, run), v.unflatten(0, run), call)
+            for run, q, k, v in zip(runs, *(x.split(sizes) for x in (query, key, value)), strict=True)
+        ]
+        return torch.cat([output.flatten(0, 1) for output in outputs])
 
     def _flash(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
         groups = query.shape[1] // key.shape[1]
@@ -64,12 +68,13 @@ class Packed:
         assert isinstance(output, Tensor)
         return output
 
-    def _one(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
-        if call.reach is None or len(query) <= call.reach + 1:
-            return attend(query, key, value, call, causal=self.causal)
-        visible = query.new_ones(len(query), len(query), dtype=torch.bool)
+    def _alike(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
+        length = query.shape[1]
+        if call.reach is None or length <= call.reach + 1:
+            return _attend_batch(query, key, value, call, None, self.causal)
+        visible = query.new_ones(length, length, dtype=torch.bool)
         visible = visible.triu(-call.reach).tril(0 if self.causal else call.reach)
-        return attend(query, key, value, call, visible)
+        return _attend_batch(query, key, value, call, visible, causal=False)
 
 
 def attend(
@@ -81,14 +86,21 @@ def attend(
     causal: bool = False,
 ) -> Tensor:
     """Attention within one sequence. `visible` is [queries, keys]."""
+    return _attend_batch(query[None], key[None], value[None], call, visible, causal).squeeze(0)
+
+
+def _attend_batch(
+    query: Tensor, key: Tensor, value: Tensor, call: Call, visible: Tensor | None, causal: bool
+) -> Tensor:
+    """Each is [sequences, tokens, heads, size]."""
     output = scaled_dot_product_attention(
-        query.transpose(0, 1)[None],
-        key.transpose(0, 1)[None],
-        value.transpose(0, 1)[None],
+        query.transpose(1, 2),
+        key.transpose(1, 2),
+        value.transpose(1, 2),
         attn_mask=visible,
         dropout_p=call.dropout,
         is_causal=causal,
         scale=call.scale,
-        enable_gqa=query.shape[1] != key.shape[1],
+        enable_gqa=query.shape[2] != key.shape[2],
     )
-    return output[0].transpose(0, 1)
+    return output.transpose(1, 2)

@@ -54,21 +54,21 @@ class Sight:
 
         def allowed(q: Tensor, k: Tensor) -> Tensor:
             same = groups[q] == groups[k]
-            hidden = torch.zeros_like(same)
+            hidden = torch.zeros_like(same)  # FlexAttention allows no change in place
             if not self.helper_images_visible:
-                hidden |= helper[k] & ~(same & (helper[q] | pad[q]))
+                hidden = hidden | (helper[k] & ~(same & (helper[q] | pad[q])))
             if self.hide_latents:
-                hidden |= pad[k] & ~(same & block[q])
+                hidden = hidden | (pad[k] & ~(same & block[q]))
             if self.hide_question_images:
-                hidden |= picture[k] & ~(picture[q] | pad[q])
+                hidden = hidden | (picture[k] & ~(picture[q] | pad[q]))
             if self.latents_see == "own_image":
-                hidden |= pad[q] & ~(same & (helper[k] | pad[k]))
+                hidden = hidden | (pad[q] & ~(same & (helper[k] | pad[k])))
             if self.observations_see == "no_question_images":
-                hidden |= observation[q] & picture[k]
+                hidden = hidden | (observation[q] & picture[k])
             if self.observations_see == "question_text_and_latents":
-                hidden |= observation[q] & ~(question[k] | pad[k] | (same & observation[k]))
+                hidden = hidden | (observation[q] & ~(question[k] | pad[k] | (same & observation[k])))
             if masked is not None:
-                hidden |= answer_text[q] & masked[k]
+                hidden = hidden | (answer_text[q] & masked[k])
             return ~hidden
 
         return allowed

@@ -1,5 +1,6 @@
 """What every model family gives the rest of vlmflow."""
 
+import math
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,8 +12,10 @@ from torch import nn
 from transformers import AutoConfig, AutoTokenizer
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from vlmcore.config.compute import Compute
 from vlmcore.config.train import Part
 from vlmcore.errors import InputError, describe
+from vlmcore.models.features import Keeper
 from vlmcore.models.overlays import apply_overlay, merge_lora
 from vlmcore.models.source import PROCESSOR_FILES, Source, files_in
 from vlmcore.models.tokens import add_rows
@@ -49,6 +52,8 @@ class Model(nn.Module):
         self.network = network
         self.in_lockstep = False  # whether other ranks expect every module to be called
         self.tuned_tokens: list[int] = []  # their rows train under LoRA too
+        self.keeper: Keeper | None = None  # stores the image features that it computes
+        self.flex_attention = False
         # Sharded or offloaded weights do not tell where the forward pass runs.
         self._anchor: torch.Tensor
         self.register_buffer("_anchor", torch.empty(0), persistent=False)
@@ -144,15 +149,18 @@ class Model(nn.Module):
 
     def blocks(self) -> Iterator[nn.Module]:
         """The repeated layers, which are the units of sharding."""
+        return (block for stack in self._blocks_by_stack() for block in stack)
+
+    def _blocks_by_stack(self) -> Iterator[list[nn.Module]]:
         names = set(self.network._no_split_modules or ())
         for module in self.network.modules():
             if isinstance(module, nn.ModuleList):
-                for block in module:
-                    if (
-                        isinstance(block, GradientCheckpointingLayer)
-                        or type(block).__name__ in names
-                    ):
-                        yield block
+                yield [
+                    block
+                    for block in module
+                    if isinstance(block, GradientCheckpointingLayer)
+                    or type(block).__name__ in names
+                ]
 
     def stacks(self) -> list[Stack]:
         """The layers that keep activations for the backward pass."""
@@ -173,11 +181,25 @@ class Model(nn.Module):
         named = self.network.named_parameters()
         return {self.part_of(name) for name, parameter in named if parameter.requires_grad}
 
-    def checkpoint_activations(self) -> None:
-        if self.network.supports_gradient_checkpointing:
-            self.network.activation_checkpointing_enable()
-            # Only reentrant checkpointing needs this hook, which sends gradients into frozen parts.
-            self.network.disable_input_require_grads()
+    def set_up(self, compute: Compute, device: torch.device) -> None:
+        """For training on `device`. `compute` has no `auto` left."""
+        if compute.activation_checkpointing:
+            self.checkpoint_activations(float(compute.activation_checkpointing))
+        if compute.compile:
+            self.compile_blocks()
+        self.flex_attention = compute.flex_attention and device.type == "cuda"
+
+    def checkpoint_activations(self, share: float) -> None:
+        """In each stack's first layers, which run again once the others have freed their memory."""
+        if not self.network.supports_gradient_checkpointing:
+            return
+        self.network.activation_checkpointing_enable()
+        # Only reentrant checkpointing needs this hook, which sends gradients into frozen parts.
+        self.network.disable_input_require_grads()
+        for stack in self._blocks_by_stack():
+            for block in stack[math.ceil(share * len(stack)) :]:
+                if isinstance(block, GradientCheckpointingLayer):
+                    block.gradient_checkpointing = False
 
     def compile_blocks(self) -> None:
         """Attention stays outside, since its arguments change with every pack."""

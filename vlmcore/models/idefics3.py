@@ -1,9 +1,10 @@
 """Idefics3, which SmolVLM is: a fixed count of tokens for an image and for each of its tiles."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import PIL.Image
+import torch
 
 from vlmcore.data.chat import Rendered
 from vlmcore.models.processing import Pixels, Processing
@@ -40,6 +41,9 @@ class Idefics3(VisionModel):
     @property
     def patches_a_token(self) -> int:
         return self.network.config.scale_factor**2
+
+    def joined(self, images: Sequence[Pixels]) -> Pixels:
+        return {"pixel_values": torch.cat([image["pixel_values"] for image in images], 1)}
 
     def blank_pixels(self) -> Pixels:
         return {"pixel_values": super().blank_pixels()["pixel_values"][None]}

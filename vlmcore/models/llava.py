@@ -1,6 +1,6 @@
 """LLaVA-1.5, with one square view of an image, and LLaVA-NeXT, which adds tiles."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -44,6 +44,10 @@ class Llava(VisionModel):
 
 class LlavaNext(Llava):
     processing_class = _ClipProcessing
+
+    def joined(self, images: Sequence[Pixels]) -> Pixels:
+        """Images differ in their count of tiles, and the model also takes all tiles in one list."""
+        return super().joined([x | {"pixel_values": x["pixel_values"][0]} for x in images])
 
     def blank_pixels(self) -> Pixels:
         config = self.network.config

@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import PIL.Image
@@ -17,10 +18,26 @@ from vlmcore.data.conversation import Conversation, ConversationFormat
 from vlmcore.data.images import ImageReader, StoredImage, load
 from vlmcore.data.rows import Turn
 from vlmcore.errors import InputError
+from vlmcore.models.features import Features, image_key
 from vlmcore.models.source import AddedToken
 
 Pixels = dict[str, Tensor]
 """The arguments of the stock model's `get_image_features`."""
+
+
+@dataclass(frozen=True)
+class Unseen:
+    """An image whose features were not stored when its pack was built."""
+
+    pixels: Pixels
+    tokens: int
+
+
+@dataclass(frozen=True)
+class PackImages:
+    keys: list[str]  # in the pack's order, with repeats
+    stored: dict[str, Tensor]
+    unseen: dict[str, Unseen]
 
 
 @dataclass(frozen=True)
@@ -32,6 +49,7 @@ class VisionPack:
     lengths: list[int]
     image_places: Tensor  # the indexes of the tokens that image features replace
     pixels: Pixels | None
+    images: PackImages | None = None  # instead of `pixels`, where features are stored
 
 
 class Processing(ABC):
@@ -49,8 +67,15 @@ class Processing(ABC):
         self.processor, self.config = processor, config
         self.tokenizer, self.image_id = processor.tokenizer, config.image_token_id
         self.length_limit: int = config.get_text_config().max_position_embeddings
+        self.features: Features | None = None
         self.apply(settings)
         self.reload_tokenizer()
+
+    def reading(self, features: Features | None) -> Self:
+        """A copy whose packs hold an image's stored features, where it has any, and no pixels."""
+        reading = copy(self)
+        reading.features = features
+        return reading
 
     def reload_tokenizer(self) -> None:
         """Call this after adding tokens to `tokenizer`."""
@@ -87,7 +112,7 @@ class Processing(ABC):
     def pixels(self, pictures: list[PIL.Image.Image]) -> Pixels:
         return dict(self.processor.image_processor(pictures, return_tensors="pt"))
 
-    def positions(self, sequences: Sequence[np.ndarray], pixels: Pixels | None) -> np.ndarray:
+    def positions(self, sequences: Sequence[np.ndarray], images: Sequence[StoredImage]) -> np.ndarray:
         return np.concatenate([np.arange(len(ids)) for ids in sequences])[None]
 
     def image_reader(self, data: Data) -> ImageReader:
@@ -104,15 +129,27 @@ class Processing(ABC):
         arrays = [
             np.asarray(ids, dtype=np.int64) for ids in sequences or [[self.format.end_id] * 2]
         ]
-        pixels = self.pixels([load(image) for image in images]) if images else None
+        has_pixels = images and not self.features
         input_ids = torch.from_numpy(np.concatenate(arrays))
         return VisionPack(
             input_ids=input_ids,
-            positions=torch.from_numpy(self.positions(arrays, pixels)),
+            positions=torch.from_numpy(self.positions(arrays, images)),
             lengths=[len(ids) for ids in arrays],
             image_places=(input_ids == self.image_id).nonzero()[:, 0],
-            pixels=pixels,
+            pixels=self.pixels([load(image) for image in images]) if has_pixels else None,
+            images=self._look_up(self.features, images) if self.features else None,
         )
+
+    def _look_up(self, features: Features, images: Sequence[StoredImage]) -> PackImages:
+        keys = list(map(image_key, images))
+        distinct, found = dict(zip(keys, images, strict=True)), PackImages(keys, {}, {})
+        for (key, image), own in zip(distinct.items(), features.find([*distinct]), strict=True):
+            if own is None:
+                tokens = self.image_ids(image["width"], image["height"]).count(self.image_id)
+                found.unseen[key] = Unseen(self.pixels([load(image)]), tokens)
+            else:
+                found.stored[key] = own
+        return found
 
     @property
     def stop_ids(self) -> list[int]:

@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
+from vlmcore.data.images import StoredImage
 from vlmcore.errors import InputError
 from vlmcore.models.attention import use_packed_attention
 from vlmcore.models.processing import Pixels, Processing
@@ -28,19 +30,24 @@ class QwenProcessing(Processing):
 
     @property
     def token_side(self) -> int:
-        return self.processor.image_processor.patch_size * self._merge
-
-    @property
-    def _merge(self) -> int:
-        return self.processor.image_processor.merge_size
+        images = self.processor.image_processor
+        return images.patch_size * images.merge_size
 
     def image_ids(self, width: int, height: int) -> list[int]:
-        patches = self.processor.image_processor.get_number_of_image_patches(height, width)
-        return [self.image_id] * (patches // self._merge**2)
+        rows, columns = self._grid(width, height)
+        return [self.image_id] * (rows * columns)
 
-    def positions(self, sequences: Sequence[np.ndarray], pixels: Pixels | None) -> np.ndarray:
-        grids = pixels["image_grid_thw"][:, 1:].numpy() // self._merge if pixels else ()
+    def positions(
+        self, sequences: Sequence[np.ndarray], images: Sequence[StoredImage]
+    ) -> np.ndarray:
+        grids = [self._grid(image["width"], image["height"]) for image in images]
         return rotary_positions([ids == self.image_id for ids in sequences], grids)
+
+    def _grid(self, width: int, height: int) -> tuple[int, int]:
+        """The rows and columns of an image's tokens."""
+        size, side = self.processor.image_processor.size, self.token_side
+        height, width = smart_resize(height, width, side, size.shortest_edge, size.longest_edge)
+        return height // side, width // side
 
 
 def rotary_positions(is_image: Sequence[np.ndarray], grids: Iterable[Sequence[int]]) -> np.ndarray:

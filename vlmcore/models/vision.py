@@ -7,16 +7,18 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from vlmcore.config.train import Part
 from vlmcore.errors import InputError, describe
 from vlmcore.kernels.attention import Attention, Packed
+from vlmcore.kernels.block_sparse import BlockSparse, RuledAttention
 from vlmcore.models.attention import use_packed_attention
 from vlmcore.models.base import Model, Stack
 from vlmcore.models.head import ChunkedHead
-from vlmcore.models.processing import Pixels, Processing, VisionPack
+from vlmcore.models.processing import PackImages, Pixels, Processing, Unseen, VisionPack
 from vlmcore.models.source import Source
 
 
@@ -104,21 +106,70 @@ class VisionModel(Model):
         side = self.network.config.vision_config.image_size
         return {"pixel_values": torch.ones(1, 3, side, side)}
 
+    def joined(self, images: Sequence[Pixels]) -> Pixels:
+        """Several images' pixels, as the input of one call."""
+        return {name: torch.cat([image[name] for image in images]) for name in images[0]}
+
     def embed(self, pack: VisionPack) -> Inputs:
         input_ids, positions, places = (
             x.to(self.device, non_blocking=True)
             for x in (pack.input_ids, pack.positions, pack.image_places)
         )
         embeds = self.network.get_input_embeddings()(input_ids)
-        # Sharded ranks wait for each other in the tower, and a tuned projector needs a gradient.
-        needs_blank = self.in_lockstep or (torch.is_grad_enabled() and self._tunes_vision)
-        if pack.pixels is None and not needs_blank:
+        found = self._stored_or_encoded(pack.images) if pack.images else self._encoded(pack.pixels)
+        if found is None:
             return Inputs(embeds, positions)
-        features, deepstack = self.image_features(pack.pixels or self.blank_pixels())
-        assert pack.pixels is None or len(features) == len(places), "tokens and features differ"
+        features, deepstack = found
+        assert not len(places) or len(features) == len(places), "tokens and features differ"
         embeds = embeds.index_copy(0, places, features[: len(places)].to(embeds.dtype))
         is_image = torch.zeros_like(input_ids, dtype=torch.bool).index_fill_(0, places, True)
         return Inputs(embeds, positions, is_image, [x[: len(places)] for x in deepstack])
+
+    def _encoded(self, pixels: Pixels | None) -> tuple[Tensor, list[Tensor]] | None:
+        # Sharded ranks wait for each other in the tower, and a tuned projector needs a gradient.
+        if pixels or self.in_lockstep or (torch.is_grad_enabled() and self._tunes_vision):
+            return self.image_features(pixels or self.blank_pixels())
+        return None
+
+    def _stored_or_encoded(self, images: PackImages) -> tuple[Tensor, list[Tensor]] | None:
+        assert not self._tunes_vision, "stored features need a frozen tower and projector"
+        found, unseen = dict(images.stored), dict(images.unseen)
+        for key in images.unseen:
+            if self.keeper and (recent := self.keeper.recent(key)) is not None:
+                found[key] = recent
+                del unseen[key]
+        for batch in self._tower_batches(unseen):
+            found |= self._encode_and_keep(batch)
+        if not images.keys:
+            return None
+        on_device = [found[key].to(self.device, non_blocking=True) for key in images.keys]
+        features, *deepstack = torch.cat(on_device, 1)
+        return features, deepstack
+
+    def _tower_batches(self, unseen: dict[str, Unseen]) -> list[dict[str, Unseen]]:
+        """Sharded ranks get equally many, so some may be empty."""
+        if self.device.type != "cpu":
+            return [unseen] if unseen or self.in_lockstep else []
+        # Alone, an image has the same bits whatever else is stored, so a resumed run has too.
+        count = torch.tensor(len(unseen))
+        if self.in_lockstep:
+            dist.all_reduce(count, dist.ReduceOp.MAX)
+        return [{key: image} for key, image in unseen.items()] + [{}] * (int(count) - len(unseen))
+
+    def _encode_and_keep(self, batch: dict[str, Unseen]) -> dict[str, Tensor]:
+        if not batch:
+            self.image_features(self.blank_pixels())
+            return {}
+        features, deepstack = self.image_features(self.joined([x.pixels for x in batch.values()]))
+        pieces = torch.stack([features, *deepstack]).split([x.tokens for x in batch.values()], 1)
+        found = dict(zip(batch, pieces, strict=True))
+        if self.keeper:
+            for key, own in found.items():
+                self.keeper.add(key, own)
+        return found
+
+    def ruled(self, attention: RuledAttention) -> Attention:
+        return BlockSparse(attention, self.device) if self.flex_attention else attention
 
     def causal(self, lengths: Sequence[int]) -> Attention:
         return Packed.of(lengths, causal=True, device=self.device)

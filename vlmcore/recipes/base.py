@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
 
@@ -14,6 +14,7 @@ from vlmcore.data.prepare import Encoder, Prepared
 from vlmcore.errors import InputError
 from vlmcore.hardware import Hardware, resolve_dtype
 from vlmcore.models.families import family_of
+from vlmcore.models.features import Features
 from vlmcore.models.source import Source
 from vlmcore.models.tuning import tune
 from vlmcore.precompute import Kernel, TableJob
@@ -58,6 +59,11 @@ class Recipe(ABC, Generic[ConfigT]):
     @cached_property
     def dtype(self) -> str:
         return resolve_dtype(self.config.model.dtype)
+
+    @cached_property
+    def features(self) -> Features | None:
+        """The table of image features, if this run keeps one."""
+        return None
 
     @property
     @abstractmethod
@@ -104,7 +110,7 @@ class Recipe(ABC, Generic[ConfigT]):
         self.source.require_readable()
         for step, kind in self.steps.items():
             if kind == "train":
-                self._footprint(step)
+                self.footprint(step)
 
     def usable(self, examples: Examples, step: str) -> Examples:
         """Without the rows that failed up to `step`. A later failure leaves its work as it was."""
@@ -120,7 +126,8 @@ class Recipe(ABC, Generic[ConfigT]):
     def table_job(
         self, kernel: Kernel, source: Source, examples: Examples, merge: bool = True
     ) -> TableJob:
-        return TableJob.of(self.store, kernel, source, self.dtype, examples, merge)
+        job = TableJob.of(self.store, kernel, source, self.dtype, examples, merge)
+        return replace(job, features=self.features, compile=self.config.compute.compile)
 
     def train_job(
         self, name: str, source: Source, objective: Objective, examples: Examples
@@ -138,6 +145,7 @@ class Recipe(ABC, Generic[ConfigT]):
             objective=objective,
             examples=examples.in_canonical_order(),
             held_out=self.held_out(name),
+            features=self.features,
         )
 
     def train_settings(self, step: str) -> Train:
@@ -146,10 +154,18 @@ class Recipe(ABC, Generic[ConfigT]):
     def choose_compute(self, step: str, hardware: Hardware) -> Choice:
         longest = int(self.prepared["train"].examples.column("tokens").max())
         return choose_for_training(
-            self._footprint(step), self.config.compute, hardware, longest, self.encoder.takes_images
+            self.footprint(step), self.config.compute, hardware, longest, self.encoder.takes_images
         )
 
-    def _footprint(self, step: str) -> Footprint:
-        skeleton = family_of(self.source).skeleton(self.source)
-        tune(skeleton, self.train_settings(step), self.config.seed)
-        return Footprint.of(skeleton, self.dtype)
+    def footprint(self, step: str) -> Footprint:
+        tuned = self.train_settings(step).model_dump_json(include={"lora", "parts"})
+        return _footprint(self.source.model_dump_json(), tuned, self.dtype)
+
+
+@lru_cache(maxsize=16)
+def _footprint(source_json: str, tuned_json: str, dtype: str) -> Footprint:
+    """A run asks for each stage several times, and a large model's skeleton takes seconds."""
+    source = Source.model_validate_json(source_json)
+    skeleton = family_of(source).skeleton(source)
+    tune(skeleton, Train.model_validate_json(tuned_json), seed=0)
+    return Footprint.of(skeleton, dtype)

@@ -3,6 +3,7 @@
 import shutil
 from typing import Any
 
+from vlmcore.config.train import Train
 from vlmcore.errors import InputError
 from vlmcore.hardware import Hardware
 from vlmcore.precompute import TableJob
@@ -10,7 +11,7 @@ from vlmcore.recipes.base import Recipe
 from vlmcore.store.files import size_of
 from vlmcore.store.root import Entry, Kind, Store
 from vlmcore.train.job import NotYetError
-from vlmcore.train.memory import GIB
+from vlmcore.train.memory import GIB, Footprint
 
 
 def plan_steps(recipe: Recipe[Any], hardware: Hardware) -> list[dict[str, Any]]:
@@ -28,6 +29,20 @@ def plan_steps(recipe: Recipe[Any], hardware: Hardware) -> list[dict[str, Any]]:
 
 def free_bytes(store: Store) -> int:
     return shutil.disk_usage(store.root).free
+
+
+def disk_needed(recipe: Recipe[Any]) -> int:
+    """The bytes that the run has still to write. A stage of unknown length counts as a long one."""
+    try:
+        steps = plan_steps(recipe, Hardware(count=1, memory=0))
+    except InputError:  # the step that it is about will report it, and the run ends there
+        return 0
+    needed = sum(step["disk_bytes"] for step in steps)
+    for step in steps:
+        if recipe.steps[name := step["name"]] == "train" and "steps" not in step:
+            settings = recipe.train_settings(name)
+            needed += _stage_bytes(recipe.footprint(name), settings, settings.keep_checkpoints + 1)
+    return needed
 
 
 def require_disk(steps: list[dict[str, Any]], store: Store) -> None:
@@ -90,18 +105,19 @@ def _plan_training(recipe: Recipe[Any], name: str, hardware: Hardware) -> dict[s
     }
     if job.is_finished():
         return plan | {"action": "reuse", "why": "this very model is stored"}
-    footprint = choice.footprint
-    # While a checkpoint is written, the one before it still has its optimizer state.
-    saves = job.schedule.saves
-    copies = 3 * min(saves, 2) + max(0, min(saves - 1, job.settings.keep_checkpoints) - 1)
-    final = (
-        4 * footprint.trained if job.settings.lora else footprint.weights * footprint.number_bytes
-    )
+    whole = _stage_bytes(choice.footprint, job.settings, job.schedule.saves)
     stored = [checkpoint.folder for checkpoint in job.checkpoints.all()]
-    plan["disk_bytes"] = max(0, 4 * footprint.trained * copies + final - sum(map(size_of, stored)))
+    plan["disk_bytes"] = max(0, whole - sum(map(size_of, stored)))
     if stored:
         return plan | {"action": "resume", "why": f"its newest checkpoint is {stored[-1].name}"}
     return plan | {"action": "compute", "why": _why_new(recipe.store, "models", job.entry)}
+
+
+def _stage_bytes(footprint: Footprint, settings: Train, saves: int) -> int:
+    # While a checkpoint is written, the one before it still has its optimizer state.
+    copies = 3 * min(saves, 2) + max(0, min(saves - 1, settings.keep_checkpoints) - 1)
+    final = 4 * footprint.trained if settings.lora else footprint.weights * footprint.number_bytes
+    return 4 * footprint.trained * copies + final
 
 
 def _why_new(store: Store, kind: Kind, entry: Entry) -> str:

@@ -1,9 +1,10 @@
 """What the vision-language recipes share."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
 
+import pyarrow.compute as pc
 import torch
 
 from vlmcore.config.vision import VisionConfig
@@ -15,12 +16,15 @@ from vlmcore.data.sources import DataFile
 from vlmcore.errors import InputError
 from vlmcore.hardware import local_device
 from vlmcore.models.families import family_of
+from vlmcore.models.features import Features
 from vlmcore.models.generation import generate
 from vlmcore.models.processing import Processing, VisionPack
 from vlmcore.models.vision import VisionModel
 from vlmcore.recipes.base import Recipe, Request
+from vlmcore.recipes.planning import disk_needed
 
 VisionConfigT = TypeVar("VisionConfigT", bound=VisionConfig)
+_WORTH_STORING = 1.5  # times that the run reads an image, on average
 
 
 class VisionRecipe(Recipe[VisionConfigT]):
@@ -37,6 +41,31 @@ class VisionRecipe(Recipe[VisionConfigT]):
     @cached_property
     def processing(self) -> Processing:
         return self.family.read_processing(self.source)
+
+    @cached_property
+    def packing(self) -> Processing:
+        """`processing` for the prepared rows, whose images' features may be stored."""
+        return self.processing.reading(self.features)
+
+    @cached_property
+    def features(self) -> Features | None:
+        wanted = self.config.precompute.image_features
+        if wanted == "auto":
+            images = pc.list_flatten(self.prepared["train"].examples.table["images"])
+            distinct = pc.count_distinct(pc.struct_field(images, "digest")).as_py()
+            wanted = self.passes() * len(images) >= _WORTH_STORING * max(1, distinct)
+        if not (wanted and self.keeps_its_tower()):
+            return None
+        return Features(self.store, self.source, self.dtype, partial(disk_needed, self))
+
+    def passes(self) -> float:
+        """At least how often the run reads a training row: to precompute, and to train."""
+        return 2
+
+    def keeps_its_tower(self) -> bool:
+        """Whether every model of the run has the tower and projector of `source`."""
+        stages = [step for step, kind in self.steps.items() if kind == "train"]
+        return all(set(self.train_settings(step).parts) == {"language_model"} for step in stages)
 
     @property
     def max_length(self) -> int:

@@ -5,8 +5,10 @@ Scalars, lists and the index are Arrow. Tensors are safetensors. Both are read m
 
 import logging
 import math
+import os
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,7 @@ from safetensors.torch import save_file
 from vlmcore.errors import DamagedError, RowError
 from vlmcore.hashing import digest, digest_bytes
 from vlmcore.store.arrow import read_arrow, write_arrow
-from vlmcore.store.files import check, entries, remove, seal, staged
+from vlmcore.store.files import check, remove, seal, staged
 from vlmcore.store.root import Entry
 
 Value = dict[str, Any]
@@ -28,11 +30,33 @@ _INDEX = [("key", pa.string()), ("tensors", pa.map_(pa.string(), pa.string()))]
 log = logging.getLogger(__name__)
 
 
+class _Index:
+    """Rows are numbered through the shards, since a tuple for each would double the memory."""
+
+    def __init__(self) -> None:
+        self.numbers: dict[str, int] = {}
+        self.shards: list[Path] = []
+        self.starts = [0]
+        self.seen: set[str] = set()  # with the shards that are too shallow
+        self.size = 0
+
+    def add(self, shard: Path, keys: list[str]) -> None:
+        for number, key in enumerate(keys, self.starts[-1]):
+            self.numbers.setdefault(key, number)
+        self.shards.append(shard)
+        self.starts.append(self.starts[-1] + len(keys))
+
+    def place(self, key: str) -> tuple[Path, int]:
+        which = bisect_right(self.starts, self.numbers[key]) - 1
+        return self.shards[which], self.numbers[key] - self.starts[which]
+
+
 class Table:
     """`depth` is how many draws or samples a value must hold. A deeper shard serves too."""
 
     def __init__(self, entry: Entry, depth: int = 1) -> None:
         self.entry, self.depth = entry, depth
+        self._known, self._is_current = _Index(), False
 
     def shard_folder(self, keys: Iterable[str]) -> Path:
         return self.entry.folder / "shards" / digest([self.depth, *keys])[:20]
@@ -61,41 +85,55 @@ class Table:
 
     def refresh(self) -> None:
         """Notice the shards that other processes have written."""
-        self.__dict__.pop("_index", None)
+        self._is_current = False
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return self._index.size
 
     def __contains__(self, key: str) -> bool:
-        return key in self._index
+        return key in self._index.numbers
 
     def __getitem__(self, key: str) -> Value:
-        if key not in self._index:
+        if key not in self:
             raise DamagedError(
                 f"{self.entry.folder} has no value for row {key}. Run again to compute it."
             )
-        shard, position = self._index[key]
+        shard, position = self._index.place(key)
         value = _values(shard).slice(position, 1).to_pylist()[0]
         del value["key"]
         for name, checksum in value.pop("tensors"):
             value[name] = _read_tensor(shard, f"{key}/{name}", checksum)
         return value
 
-    @cached_property
-    def _index(self) -> dict[str, tuple[Path, int]]:
-        index: dict[str, tuple[Path, int]] = {}
-        _values.cache_clear()
-        for shard in entries(self.entry.folder / "shards"):
-            if not shard.is_dir():
-                continue
-            try:
-                # Tensors can be terabytes, so each is checked when it is read.
-                depth = check(shard, read=VALUES)["depth"]
-            except DamagedError as error:
-                log.warning("%s. Its rows will be computed again.", error)
-                remove(shard)
-                continue
-            if depth >= self.depth:
-                for position, key in enumerate(_values(shard)["key"].to_pylist()):
-                    index.setdefault(key, (shard, position))
-        return index
+    @property
+    def _index(self) -> _Index:
+        """Only new shards are read, unless one has gone."""
+        if not self._is_current:
+            folder = self.entry.folder / "shards"
+            names = _shard_names(folder)
+            if not self._known.seen <= names:
+                self._known = _Index()
+            if names and not self._known.seen:  # a repaired shard has its old name
+                _values.cache_clear()
+            for name in sorted(names - self._known.seen):
+                self._take_in(folder / name)
+            self._is_current = True
+        return self._known
+
+    def _take_in(self, shard: Path) -> None:
+        try:
+            # Tensors can be terabytes, so each is checked when it is read.
+            manifest = check(shard, read=VALUES)
+        except DamagedError as error:
+            log.warning("%s. Its rows will be computed again.", error)
+            remove(shard)
+            return
+        if manifest["depth"] >= self.depth:
+            self._known.add(shard, read_arrow(shard / VALUES)["key"].to_pylist())
+        self._known.seen.add(shard.name)
+        self._known.size += sum(facts["bytes"] for facts in manifest["files"].values())
 
 
 def require_finite(value: Value) -> None:
@@ -114,7 +152,18 @@ def _is_finite(field: Any) -> bool:
 
 @lru_cache(maxsize=8192)
 def _values(shard: Path) -> pa.Table:
-    return read_arrow(shard / VALUES)
+    try:
+        return read_arrow(shard / VALUES)
+    except FileNotFoundError:
+        raise DamagedError(f"{shard} has been removed. Run again to compute its rows.") from None
+
+
+def _shard_names(folder: Path) -> set[str]:
+    try:
+        with os.scandir(folder) as found:
+            return {item.name for item in found if item.is_dir() and not item.name.startswith(".")}
+    except FileNotFoundError:
+        return set()
 
 
 def _read_tensor(shard: Path, name: str, checksum: str) -> torch.Tensor:

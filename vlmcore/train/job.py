@@ -14,6 +14,7 @@ from vlmcore.data.schedule import Schedule
 from vlmcore.errors import DamagedError, InputError, RunError
 from vlmcore.models.export import write_merged
 from vlmcore.models.families import family_of
+from vlmcore.models.features import Features
 from vlmcore.models.overlays import write_adapter
 from vlmcore.models.source import Source, resolve_model
 from vlmcore.store.checkpoints import Checkpoints
@@ -43,6 +44,7 @@ class TrainJob:
     examples: Examples  # in canonical order
     held_out: Examples | None
     given: Source | None = None  # a finished model that stands for this stage
+    features: Features | None = None
 
     @cached_property
     def entry(self) -> Entry:

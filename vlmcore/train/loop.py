@@ -5,10 +5,12 @@ import math
 import resource
 import time
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -19,6 +21,7 @@ from vlmcore.hashing import seed_from
 from vlmcore.models.base import Model
 from vlmcore.models.families import family_of
 from vlmcore.models.tuning import trainable, tune
+from vlmcore.store.background import Background
 from vlmcore.store.checkpoints import MOMENTS, WEIGHTS, Checkpoint
 from vlmcore.store.files import TEMPORARY, remove
 from vlmcore.train.engine import Engine
@@ -26,6 +29,8 @@ from vlmcore.train.job import TrainJob
 from vlmcore.train.native import FullySharded, Replicated
 from vlmcore.train.objective import Step
 from vlmcore.train.steps import StepBuilder
+
+_LARGEST_SNAPSHOT = 2**33  # bytes. A scheduler's limit on memory cannot be seen from here.
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +52,13 @@ class Trainer:
         model = family_of(job.source).load(job.source, job.dtype)
         job.objective.adapt(model)
         self.tuning = tune(model, job.settings, job.seed)
-        _prepare_model(model, compute, job.objective.dropout, resumed)
+        model.keeper = job.features.keeper() if job.features else None
+        if resumed:
+            _load_weights(model, resumed)
+        model.set_up(compute, device)
+        model.start_training(job.objective.dropout)
+        self._checkpoint_bytes = 12 * sum(weight.numel() for weight in trainable(model).values())
+        self._saving = Background()
         self.engine = engine_class(compute.strategy)(model, job.settings, compute, device)
         self.builder = StepBuilder(
             job.objective,
@@ -67,16 +78,27 @@ class Trainer:
         numbers = range(self.step + 1, (until or schedule.steps) + 1)
         plan = [(number, schedule.rows_of(number)) for number in numbers]
         started = time.perf_counter()
-        for step in self.builder.ahead(self.job.examples, plan):
-            self._take(step, started)
-            if schedule.is_due(self.step, settings.eval_every):
-                self._record({"eval": _finite(self._evaluate()), "held_out": self.job.held_out_key})
-            if schedule.is_due(self.step, settings.save_every) or self.step == schedule.steps:
-                self._save()
-            started = time.perf_counter()
+        try:
+            for step in self.builder.ahead(self.job.examples, plan):
+                self._take(step, started)
+                if (keeper := self.engine.model.keeper) and schedule.is_due(self.step, "epoch"):
+                    keeper.flush()
+                if schedule.is_due(self.step, settings.eval_every):
+                    metrics = _finite(self._evaluate())
+                    self._record({"eval": metrics, "held_out": self.job.held_out_key})
+                if schedule.is_due(self.step, settings.save_every) or self.step == schedule.steps:
+                    self._save()
+                started = time.perf_counter()
+        finally:
+            self._finish_writing()
+
+    def _finish_writing(self) -> None:
+        self._saving.wait()
+        if keeper := self.engine.model.keeper:
+            keeper.finish()
 
     def _take(self, step: Step, started: float) -> None:
-        engine, settings = self.engine, self.job.settings
+        engine, settings, arrived = self.engine, self.job.settings, time.perf_counter()
         # Seeding each step makes dropout resume exactly, with no generator state to save.
         torch.manual_seed(seed_from(self.job.seed, step.number, engine.rank))
         factor = self.schedule.rate_factor(step.number)
@@ -95,7 +117,8 @@ class Trainer:
             "peak_memory_gib": peak / 2**30,
             "skipped_steps": self.skipped,
         }
-        self._record({"train": _finite(metrics)} | ({"skipped_rows": rows} if rows else {}))
+        entry = {"train": _finite(metrics), "busy_seconds": time.perf_counter() - arrived}
+        self._record(entry | ({"skipped_rows": rows} if rows else {}))
         if self.skipped_in_a_row >= settings.max_skipped_steps:
             raise RunError(
                 f"the loss or gradient was not finite in {self.skipped_in_a_row} steps in a row. "
@@ -107,6 +130,7 @@ class Trainer:
         assert held_out is not None
         count = math.ceil(len(held_out) / self.job.settings.global_batch)
         plan = [(0, rows) for rows in np.array_split(np.arange(len(held_out)), count)]
+        self._finish_writing()  # loader processes are forked, and a writer might hold a lock
         self.engine.model.eval()
         with torch.no_grad():
             metrics = self.job.objective.evaluate(self.engine, self.builder.ahead(held_out, plan))
@@ -118,21 +142,29 @@ class Trainer:
             self.job.curves.append({"step": self.step, "time": time.time(), **entry})
 
     def _save(self) -> None:
+        """A checkpoint that the host has room to copy is written while training goes on."""
+        tensors: dict[str, Iterable[tuple[str, torch.Tensor]]]
         tensors = {kind: self.engine.state(kind) for kind in (WEIGHTS, *MOMENTS)}
         if self.engine.rank != 0:
             for gathering in tensors.values():
                 deque(gathering, maxlen=0)
             return
-        self.job.checkpoints.write(
-            self.step,
-            tensors,
-            base=self.job.source.model_dump(mode="json"),
-            dtype=self.job.dtype,
-            skipped=self.skipped,
-            skipped_in_a_row=self.skipped_in_a_row,
-            **asdict(self.tuning),
-        )
-        self.job.checkpoints.prune(self.step, self.job.settings.keep_checkpoints)
+        job, step = self.job, self.step
+        fields = {"base": job.source.model_dump(mode="json"), "dtype": job.dtype}
+        counts = {"skipped": self.skipped, "skipped_in_a_row": self.skipped_in_a_row}
+
+        def write() -> None:
+            job.checkpoints.write(step, tensors, **fields, **counts, **asdict(self.tuning))
+            job.checkpoints.prune(step, job.settings.keep_checkpoints)
+
+        self._saving.wait()
+        room = min(_LARGEST_SNAPSHOT, psutil.virtual_memory().available // 4)
+        if step == self.schedule.steps or self._checkpoint_bytes > room:
+            write()
+            return
+        for kind, named in tensors.items():
+            tensors[kind] = [(name, tensor.to("cpu", copy=True)) for name, tensor in named]
+        self._saving.start(write)
 
     def _find_checkpoint(self) -> Checkpoint | None:
         """Rank 0 chooses, and clears away what a killed run wrote after it."""
@@ -165,19 +197,12 @@ class Trainer:
         self.engine.restore_update_count(self.step - self.skipped)
 
 
-def _prepare_model(
-    model: Model, compute: Compute, dropout: bool, resumed: Checkpoint | None
-) -> None:
-    if resumed:  # into the model itself; the float32 masters follow once they exist
-        weights = trainable(model)
-        with torch.no_grad():
-            for name, tensor in resumed.tensors():
-                weights[name].copy_(tensor)
-    if compute.activation_checkpointing:
-        model.checkpoint_activations()
-    if compute.compile:
-        model.compile_blocks()
-    model.start_training(dropout)
+@torch.no_grad()
+def _load_weights(model: Model, checkpoint: Checkpoint) -> None:
+    """Into the model itself. The float32 masters follow once they exist."""
+    weights = trainable(model)
+    for name, tensor in checkpoint.tensors():
+        weights[name].copy_(tensor)
 
 
 def _finite(metrics: dict[str, float]) -> dict[str, float]:

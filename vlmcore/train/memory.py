@@ -1,8 +1,9 @@
 """Estimates what a model needs of a device, to settle the `auto` values of `compute`."""
 
+import math
 from dataclasses import dataclass
 from itertools import product
-from typing import Self
+from typing import Any, Self
 
 from vlmcore.config.compute import Compute, Strategy
 from vlmcore.errors import InputError
@@ -12,6 +13,7 @@ from vlmcore.models.base import Model, Stack
 GIB = 2**30
 _USABLE = 0.88  # the rest goes to the CUDA context, communication buffers and fragmentation
 _HEAD_BYTES = 3 * GIB  # one chunk of logits, its softmax and its gradient
+_SHARES = (0.25, 0.5, 0.75)  # of the layers, to checkpoint before all of them are
 _EFFICIENT_PACK = {"gpu": 4096, "cpu": 1024}
 _LARGEST_PACK = {"gpu": 16384, "cpu": 2048}
 
@@ -48,10 +50,12 @@ class Footprint:
             return weights + (2 * gradients + optimizer) // ranks
         return (weights + 2 * gradients + optimizer) // ranks + 2 * self.gathered * size
 
-    def token_bytes(self, checkpointing: bool) -> int:
-        kept = sum(
-            s.layers * (s.input_numbers if checkpointing else s.all_numbers) for s in self.stacks
-        )
+    def token_bytes(self, checkpointing: float) -> int:
+        """With that share of the layers checkpointed."""
+        kept = 0
+        for stack in self.stacks:
+            again = math.ceil(checkpointing * stack.layers)
+            kept += again * stack.input_numbers + (stack.layers - again) * stack.all_numbers
         return self.number_bytes * (kept + 2 * max(stack.all_numbers for stack in self.stacks))
 
 
@@ -79,9 +83,13 @@ def choose_for_training(
     checkpointings = _options(compute.activation_checkpointing)
     for offload, checkpointing, strategy in product(offloads, checkpointings, strategies):
         state = footprint.state_bytes(strategy, hardware.count, offload) + _HEAD_BYTES
-        room = int((hardware.memory * _USABLE - state) / footprint.token_bytes(checkpointing))
-        if fits := room >= max(longest, smallest):
+        spare, least = hardware.memory * _USABLE - state, max(longest, smallest)
+        if fits := spare >= least * footprint.token_bytes(checkpointing):
             break
+    if checkpointing and compute.activation_checkpointing == "auto":
+        enough = (share for share in _SHARES if spare >= least * footprint.token_bytes(share))
+        checkpointing = next(enough, True)
+    room = int(spare / footprint.token_bytes(checkpointing))
     tokens = compute.pack_tokens
     if tokens == "auto":
         tokens = max(512, min(_LARGEST_PACK[kind], room // 512 * 512))
@@ -105,8 +113,8 @@ def choose_for_training(
     return Choice(compute.model_copy(update=settled), footprint, needed, fits, why)
 
 
-def _options(setting: bool | str) -> list[bool]:
-    return [False, True] if setting == "auto" else [bool(setting)]
+def _options(setting: float | str) -> list[Any]:
+    return [False, True] if isinstance(setting, str) else [setting]
 
 
 def precompute_pack_tokens(compute: Compute, on_gpu: bool) -> int:

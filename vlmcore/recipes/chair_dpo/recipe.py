@@ -110,7 +110,7 @@ class ChairDpoRecipe(VisionRecipe[ChairDpoConfig]):
 
     def choose_compute(self, step: str, hardware: Hardware) -> Choice:
         longest = int(self._preferences["train"].column("tokens").max())  # with sampled answers
-        footprint = self._footprint(step)
+        footprint = self.footprint(step)
         return choose_for_training(footprint, self.config.compute, hardware, longest, images=True)
 
     def scoring(self) -> Evaluation:
@@ -169,7 +169,7 @@ class ChairDpoRecipe(VisionRecipe[ChairDpoConfig]):
     @property
     def _sampler(self) -> Sampler:
         method = self.method
-        return Sampler(self.processing, method.temperature, method.max_new_tokens, self.config.seed)
+        return Sampler(self.packing, method.temperature, method.max_new_tokens, self.config.seed)
 
     def _objective(self) -> DpoObjective:
         return DpoObjective(self.method, self._sampler, self.vocabulary, self._reference().table)
@@ -190,7 +190,7 @@ class ChairDpoRecipe(VisionRecipe[ChairDpoConfig]):
     def _reference(self) -> TableJob:
         rows = Examples.joined([preferences.with_answers(r) for r in self._preferences.values()])
         return self.table_job(
-            Reference(self.processing), self.source, self.usable(rows, "reference")
+            Reference(self.packing), self.source, self.usable(rows, "reference")
         )
 
     def _trials(self) -> dict[str, TableJob]:
@@ -213,7 +213,7 @@ class ChairDpoRecipe(VisionRecipe[ChairDpoConfig]):
         """The prepared rows that this run uses."""
         rows = {split: found.examples for split, found in self.prepared.items()}
         if "eval" in rows:
-            by_content = np.argsort(rows["eval"].column("identity"), kind="stable")
+            by_content = rows["eval"].canonical_order()
             rows["eval"] = rows["eval"].select(np.sort(by_content[: self.method.eval_rows]))
         failed = self.failed_rows.get("detect", ())
         return {split: preferences.without_images(own, failed) for split, own in rows.items()}

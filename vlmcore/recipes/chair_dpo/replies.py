@@ -62,7 +62,7 @@ def log_probs(model: VisionModel, replies: ReplyPack, inputs: Inputs | None = No
         x.to(model.device, non_blocking=True)
         for x in (replies.before, pack.input_ids[sum(pack.lengths) :], replies.counts)
     )
-    attention = Branched(pack.lengths, replies.counts.tolist(), model.device)
+    attention = model.ruled(Branched(pack.lengths, replies.counts.tolist(), model.device))
     states = model.decode(inputs or model.embed(pack), attention).last
     by_token, _ = model.head(states[before], tokens)
     return segment_sums(by_token, counts.flatten()).view_as(counts)

@@ -1,6 +1,5 @@
 """What `sample`, `score`, `reference` and `evaluate` store for each row."""
 
-from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,10 +8,10 @@ from torch import nn
 
 from vlmcore.data.examples import Example, Examples
 from vlmcore.data.packing import pack
-from vlmcore.models.processing import Processing
+from vlmcore.models.processing import Processing, VisionPack
 from vlmcore.models.source import Source
 from vlmcore.models.vision import VisionModel
-from vlmcore.precompute import Kernel
+from vlmcore.precompute import Kernel, PackKernel
 from vlmcore.recipes.chair_dpo.encoder import IDS, TEXTS, answer_ids
 from vlmcore.recipes.chair_dpo.replies import ReplyPack, Sampler, log_probs, prompt_pack
 from vlmcore.recipes.chair_dpo.vocabulary import Vocabulary
@@ -22,36 +21,29 @@ _NUMBERS = pa.list_(pa.float64())
 _CACHED_PACKS = 4  # a token at a time is only fast in large batches
 
 
-class _PackKernel(Kernel):
-    generates = False
+class _Generating(PackKernel):
+    def __init__(self, sampler: Sampler) -> None:
+        self.sampler = sampler
 
-    def compute(self, model: Any, examples: Sequence[Example], pack_tokens: int) -> list[Value]:
-        # In generation, each row takes a cache as long as the longest.
-        budget = pack_tokens * (_CACHED_PACKS if self.generates else 1)
-        values: dict[int, Value] = {}
-        for indexes in pack(list(map(self.tokens, examples)), budget, padded=self.generates):
-            found = self.compute_pack(model, [examples[index] for index in indexes])
-            values.update(zip(indexes, found, strict=True))
-        return [values[index] for index in range(len(examples))]
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.sampler.settings
 
-    @abstractmethod
-    def compute_pack(self, model: VisionModel, rows: list[Example]) -> list[Value]: ...
+    def cut(self, examples: Sequence[Example], pack_tokens: int) -> list[list[int]]:
+        """Each row takes a cache as long as the longest."""
+        return pack(list(map(self.tokens, examples)), _CACHED_PACKS * pack_tokens, padded=True)
 
 
-class Samples(_PackKernel):
+class Samples(_Generating):
     """Answers as text, and as the tokens that a file with that text would give."""
 
     name = "chair_samples"
     version = 1
     schema = pa.schema([("answers", TEXTS), ("answer_ids", pa.list_(IDS))])
-    generates = True
 
     def __init__(self, sampler: Sampler, answers: int) -> None:
-        self.sampler, self.depth = sampler, answers
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return self.sampler.settings
+        super().__init__(sampler)
+        self.depth = answers
 
     def tokens(self, example: Example) -> int:
         return (example["prompt_length"] + self.sampler.max_new_tokens) * self.depth
@@ -59,9 +51,11 @@ class Samples(_PackKernel):
     def value_bytes(self, examples: Examples) -> Iterable[int]:
         return [64 + 9 * self.sampler.max_new_tokens * self.depth] * len(examples)
 
-    def compute_pack(self, model: VisionModel, rows: list[Example]) -> list[Value]:
-        processing = self.sampler.processing
-        prompts, keys = prompt_pack(processing, rows), [row["prompt_key"] for row in rows]
+    def collate(self, rows: list[Example]) -> VisionPack:
+        return prompt_pack(self.sampler.processing, rows)
+
+    def compute_pack(self, model: VisionModel, rows: list[Example], prompts: VisionPack) -> list[Value]:
+        processing, keys = self.sampler.processing, [row["prompt_key"] for row in rows]
         return [
             {"answers": texts, "answer_ids": [answer_ids(processing, text) for text in texts]}
             for texts in self.sampler.draw(
@@ -98,7 +92,7 @@ class Mentions(Kernel):
         ]
 
 
-class Reference(_PackKernel):
+class Reference(PackKernel):
     """Each answer's summed log-probability."""
 
     name = "chair_reference"
@@ -108,14 +102,17 @@ class Reference(_PackKernel):
     def __init__(self, processing: Processing) -> None:
         self.processing = processing
 
-    def compute_pack(self, model: VisionModel, rows: list[Example]) -> list[Value]:
-        found = log_probs(model, ReplyPack.of(self.processing, rows, targets=False))
+    def collate(self, rows: list[Example]) -> ReplyPack:
+        return ReplyPack.of(self.processing, rows, targets=False)
+
+    def compute_pack(self, model: VisionModel, rows: list[Example], replies: ReplyPack) -> list[Value]:
+        found = log_probs(model, replies)
         return [
             {"log_probs": _of_answers(*pair)} for pair in zip(found.tolist(), rows, strict=True)
         ]
 
 
-class Trials(_PackKernel):
+class Trials(_Generating):
     """A model's own answer to a held-out row, and how likely it finds the row's replies."""
 
     name = "chair_trials"
@@ -123,20 +120,14 @@ class Trials(_PackKernel):
     schema = pa.schema(
         [("answer", pa.string()), ("target_log_prob", pa.float64()), ("log_probs", _NUMBERS)]
     )
-    generates = True
-
-    def __init__(self, sampler: Sampler) -> None:
-        self.sampler = sampler
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return self.sampler.settings
 
     def value_bytes(self, examples: Examples) -> Iterable[int]:
         return [100 + 5 * self.sampler.max_new_tokens] * len(examples)
 
-    def compute_pack(self, model: VisionModel, rows: list[Example]) -> list[Value]:
-        replies = ReplyPack.of(self.sampler.processing, rows, targets=True)
+    def collate(self, rows: list[Example]) -> ReplyPack:
+        return ReplyPack.of(self.sampler.processing, rows, targets=True)
+
+    def compute_pack(self, model: VisionModel, rows: list[Example], replies: ReplyPack) -> list[Value]:
         found, answers = self.sampler.score_and_answer(
             model, replies, [r["prompt_key"] for r in rows]
         )

@@ -54,17 +54,18 @@ class KtoObjective(Objective):
     def train(self, engine: Engine, step: Step) -> dict[str, float]:
         """z0 needs the whole step's margins. Given them, d loss / d b is a constant for each draw.
 
-        So a step of several packs is scored without gradient first, and then one pack's graph
-        is alive at a time.
+        So all packs but one are scored without gradient first, and one pack's graph is alive at
+        a time.
         """
-        one_pass = len(step.packs) == 1
-        with torch.set_grad_enabled(one_pass):
-            scores = [engine.run(estimate, pack.draws) for pack in step.packs]
+        first, *others = step.packs
+        with torch.no_grad():
+            scores = [engine.run(estimate, pack.draws) for pack in others]
+        scores.insert(0, engine.run(estimate, first.draws))
         b = self._gather(engine, step, scores).requires_grad_()
         loss, metrics = self._loss(b.mean(1), step.examples)
         slope = torch.autograd.grad(loss, b)[0].flatten().float()
         for pack, score in zip(step.packs, scores, strict=True):
-            if not one_pass:
+            if not score.requires_grad:
                 score = engine.run(estimate, pack.draws)
             weights = slope[pack.places] if len(pack.places) else slope.new_zeros(1)
             engine.backward(score @ weights.to(engine.device, non_blocking=True))

@@ -104,7 +104,7 @@ class ElboKtoRecipe(Recipe[ElboKtoConfig]):
     def _kept(self) -> Examples:
         """Each class's share of the training rows, chosen by the seed and not by their order."""
         rows, method = self.prepared["train"].examples, self.config.elbo_kto
-        by_content = np.argsort(rows.column("identity"), kind="stable")
+        by_content = rows.canonical_order()
         desirable = rows.column("desirable")[by_content]
         kept = []
         for label, share in ((True, method.keep_desirable), (False, method.keep_undesirable)):

@@ -14,7 +14,7 @@ from vlmcore.data.packing import pack
 from vlmcore.hashing import digest
 from vlmcore.kernels.latent_visibility import Role
 from vlmcore.models.vision import Inputs, VisionModel
-from vlmcore.precompute import Kernel, TableJob
+from vlmcore.precompute import Kernel, TableJob, packs_ahead
 from vlmcore.recipes.answers import matches
 from vlmcore.recipes.base import SAMPLES, Evaluation
 from vlmcore.recipes.monet.generation import as_text, generate, uses_latents
@@ -69,8 +69,8 @@ class Answers(Kernel):
         rows = [*examples, *(self.held_out[index[key]] for key in sorted(absent - {None}))]
         latents: dict[str, Tensor] = {}
         packs = []
-        for indexes in pack([row["tokens"] for row in rows], pack_tokens):
-            vision, structure = self.view.pack([rows[index] for index in indexes])
+        cut = pack(list(map(self.tokens, rows)), pack_tokens)
+        for indexes, (vision, structure) in packs_ahead(rows, cut, self.view.pack):
             inputs = model.embed(vision)  # once, for the donors' latents and for both answers
             counts = structure.counts(structure.where(Role.LATENT))
             own = Rollout(model, inputs, structure).latents.split(counts)

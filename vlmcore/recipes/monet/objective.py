@@ -92,7 +92,7 @@ class MonetObjective(Objective):
         if not (self.teacher and examples):
             return MonetPack(batch)
         if self.online:
-            return MonetPack(batch, self._kernel.view.pack(examples))
+            return MonetPack(batch, self._kernel.collate(examples))
         stored = [self.teacher.table[example["key"]]["states"] for example in examples]
         return MonetPack(replace(batch, teacher=torch.cat(stored, 1)))
 
@@ -121,6 +121,7 @@ class MonetObjective(Objective):
         # This comes in the empty step that precedes training, so it cannot disturb dropout's seed.
         if self.online and self.teacher and self._frozen is None:
             self._frozen = self.teacher.load(engine.device)
+            self._frozen.keeper = engine.model.keeper  # they have the same tower
         if pack.for_teacher:
             with torch.no_grad():
                 states = self._kernel.states(self._frozen, *pack.for_teacher)

@@ -88,10 +88,13 @@ class MonetRecipe(VisionRecipe[MonetConfig]):
     def train_settings(self, step: str) -> Train:
         return self.config.stage_settings(step)
 
+    def keeps_its_tower(self) -> bool:
+        return super().keeps_its_tower() and not any(self._given.values())
+
     def training(self, step: str) -> TrainJob:
         method, rows = self.config.monet, self._as_read_by(step, self.prepared["train"].examples)
         objective = MonetObjective(
-            self.views[step],
+            self._packing(step),
             self.base.processing,
             method.emphasis(step),
             method.only_predict_observations,
@@ -117,7 +120,7 @@ class MonetRecipe(VisionRecipe[MonetConfig]):
         if not (held_out := self.held_out(step)):
             return {}
         limit = self.config.monet.max_new_tokens
-        kernel = Answers(self.views["stage3"], self.base.processing, limit, held_out)
+        kernel = Answers(self._packing("stage3"), self.base.processing, limit, held_out)
         rows = self.usable(with_donors(held_out), step)
         return {"answers": self.table_job(kernel, self._model_of("stage3"), rows, merge=False)}
 
@@ -140,7 +143,7 @@ class MonetRecipe(VisionRecipe[MonetConfig]):
     def choose_compute(self, step: str, hardware: Hardware) -> Choice:
         if self.config.monet.teacher == "stored" or step == "stage1":
             return super().choose_compute(step, hardware)
-        footprint = self._footprint(step)
+        footprint = self.footprint(step)
         teacher = footprint.weights * footprint.number_bytes  # whole, on every rank
         choice = super().choose_compute(
             step, replace(hardware, memory=max(0, hardware.memory - teacher))
@@ -209,6 +212,9 @@ class MonetRecipe(VisionRecipe[MonetConfig]):
             if found != wanted:
                 raise InputError(f"its {name} is {found}, and that of model.path is {wanted}")
 
+    def _packing(self, step: str) -> View:
+        return replace(self.views[step], processing=self.packing)
+
     def _model_of(self, stage: str) -> Source:
         job = self.training(stage)
         if self.has_stand_ins and not job.is_finished():
@@ -220,7 +226,7 @@ class MonetRecipe(VisionRecipe[MonetConfig]):
         state_bytes = text.hidden_size * getattr(torch, self.dtype).itemsize
         kind, stage = (Representations, "stage1") if step == "teacher_reps" else (Latents, "stage2")
         kernel = kind(
-            *(self.views[step], self.base.processing, self.layers),
+            *(self._packing(step), self.base.processing, self.layers),
             *(self._align_at(_STUDENT[step]), method.latent_size, state_bytes),
         )
         rows = [self.usable(self._as_read_by(step, self.prepared["train"].examples), step)]

@@ -35,6 +35,7 @@ class Rollout:
         )
         deepstack = [layer.detach() for layer in inputs.deepstack]
         self._inputs = replace(inputs, embeds=inputs.embeds.clone(), deepstack=deepstack)
+        self._images = structure.where(Role.QUESTION_IMAGE, Role.HELPER_IMAGE)
         self._cached = [0] * len(structure.lengths)
         self.cache = Cache(structure.lengths, new_tokens, model.device)
         places = structure.latent_places()
@@ -43,9 +44,7 @@ class Rollout:
                 latents = self._indexes([Span(row, end, end + 1) for row, end in ends.items()])
                 self._inputs.embeds[self._on_device(latents)] = self.advance(ends)
             else:
-                model.decode(
-                    self._inputs.select(self._on_device(torch.tensor([0]))), model.causal([1])
-                )
+                model.decode(self._select(torch.tensor([0])), model.causal([1]))
         self._latent_indexes = structure.where(Role.LATENT)
         self.latents = self._inputs.embeds[self._on_device(self._latent_indexes)]
         self._tails = [Span(r, own[0], structure.lengths[r]) for r, own in enumerate(places) if own]
@@ -57,14 +56,14 @@ class Rollout:
         spans = [Span(row, self._cached[row], end) for row, end in ends.items()]
         for row, end in ends.items():
             self._cached[row] = end
-        inputs = self._inputs.select(self._on_device(self._indexes(spans)))
+        inputs = self._select(self._indexes(spans))
         states = self._model.decode(inputs, self.cache.spans(spans, self._rule)).last
         last = torch.tensor([span.end - span.start for span in spans]).cumsum(0) - 1
         return states[self._on_device(last)]
 
     def replay(self, latents: Tensor, layers: Sequence[int], at: Tensor) -> States:
         """One pass over `tail` with these latents as inputs. `at` indexes the whole pack."""
-        inputs = self._inputs.select(self._on_device(self.tail))
+        inputs = self._select(self.tail)
         embeds = inputs.embeds.index_copy(0, self.in_tail(self._latent_indexes), latents)
         attention = self.cache.spans(self._tails, self._rule, write=False)
         return self._model.decode(
@@ -74,6 +73,13 @@ class Rollout:
     def in_tail(self, indexes: Tensor) -> Tensor:
         """Where these tokens of the pack lie in `tail`, on the device."""
         return self._on_device(torch.searchsorted(self.tail, indexes))
+
+    def _select(self, indexes: Tensor) -> Inputs:
+        """To pick out image tokens the host must wait for the device, and a latent step has none."""
+        inputs = self._inputs
+        if not torch.isin(indexes, self._images).any():
+            inputs = Inputs(inputs.embeds, inputs.positions)
+        return inputs.select(self._on_device(indexes))
 
     def _indexes(self, spans: Sequence[Span]) -> Tensor:
         return torch.cat(

@@ -52,5 +52,6 @@ class Structure:
         )
 
     def attention(self, model: VisionModel) -> Attention:
-        rule = self.rule(model.device)
-        return Restricted(self.lengths, rule, model.device) if rule else model.causal(self.lengths)
+        if rule := self.rule(model.device):
+            return model.ruled(Restricted(self.lengths, rule, model.device))
+        return model.causal(self.lengths)

@@ -11,12 +11,11 @@ import torch
 from torch import Tensor
 
 from vlmcore.data.examples import Example, Examples
-from vlmcore.data.packing import pack
 from vlmcore.kernels.latent_losses import pooled
 from vlmcore.kernels.latent_visibility import Role
 from vlmcore.models.processing import VisionPack
 from vlmcore.models.vision import VisionModel
-from vlmcore.precompute import Kernel
+from vlmcore.precompute import PackKernel
 from vlmcore.recipes.monet.rollout import Rollout
 from vlmcore.recipes.monet.structure import Structure
 from vlmcore.recipes.monet.views import View
@@ -30,7 +29,7 @@ ALIGNED = {  # the student's positions, by `align_at`
 
 
 @dataclass(frozen=True)
-class Teacher(Kernel):
+class Teacher(PackKernel):
     """A row's value is `states`: [layers, the student's aligned positions, width]."""
 
     version = 1
@@ -58,12 +57,11 @@ class Teacher(Kernel):
         positions = examples.column(column).astype(np.int64) * each
         return 256 + positions * len(self.layers) * self.state_bytes
 
-    def compute(self, model: Any, examples: Sequence[Example], pack_tokens: int) -> list[Value]:
-        values: dict[int, Value] = {}
-        for indexes in pack([example["tokens"] for example in examples], pack_tokens):
-            rows = self.states(model, *self.view.pack([examples[index] for index in indexes]))
-            values |= {i: {"states": states.cpu()} for i, states in zip(indexes, rows, strict=True)}
-        return [values[index] for index in range(len(examples))]
+    def collate(self, rows: list[Example]) -> tuple[VisionPack, Structure]:
+        return self.view.pack(rows)
+
+    def compute_pack(self, model: VisionModel, rows: list[Example], collated: Any) -> list[Value]:
+        return [{"states": states.cpu()} for states in self.states(model, *collated)]
 
     @abstractmethod
     def states(self, model: VisionModel, pack: VisionPack, structure: Structure) -> list[Tensor]:

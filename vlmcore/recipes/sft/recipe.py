@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from vlmcore.config.sft import SftConfig
 from vlmcore.data.examples import origin
+from vlmcore.data.schedule import Schedule
 from vlmcore.errors import InputError
 from vlmcore.precompute import TableJob
 from vlmcore.recipes.answers import matches
@@ -35,11 +36,15 @@ class SftRecipe(VisionRecipe[SftConfig]):
         if self.config.sft.router_loss_weight and not hasattr(language_model, "num_experts"):
             raise InputError("sft.router_loss_weight: this model is not a mixture of experts")
 
+    def passes(self) -> float:
+        schedule = Schedule(self.config.train, len(self.prepared["train"].examples), seed=0)
+        return schedule.steps / schedule.steps_per_epoch
+
     def tables(self, step: str) -> dict[str, TableJob]:
         if not (held_out := self.held_out(step)):
             return {}
         method = self.config.sft
-        kernel = Scores(self.processing, method.max_new_tokens if method.generate else None)
+        kernel = Scores(self.packing, method.max_new_tokens if method.generate else None)
         return {
             "before": self.table_job(kernel, self.source, held_out),
             "after": self.table_job(
@@ -48,7 +53,7 @@ class SftRecipe(VisionRecipe[SftConfig]):
         }
 
     def training(self, step: str) -> TrainJob:
-        objective = SftObjective(self.config.sft, self.processing)
+        objective = SftObjective(self.config.sft, self.packing)
         return self.train_job(step, self.source, objective, self.prepared["train"].examples)
 
     def evaluation(self) -> Evaluation:

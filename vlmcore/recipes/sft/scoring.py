@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 
 from vlmcore.data.examples import Example
-from vlmcore.data.packing import pack
 from vlmcore.kernels.logprobs import segment_sums
 from vlmcore.kernels.routing import balance_loss
 from vlmcore.models.generation import generate
 from vlmcore.models.processing import Processing, VisionPack
 from vlmcore.models.vision import Inputs, VisionModel
-from vlmcore.precompute import Kernel
+from vlmcore.precompute import PackKernel
 from vlmcore.store.tables import Value
 
 _ANSWERS_AT_ONCE = 64  # each takes a cache as long as the longest
@@ -66,7 +65,7 @@ def summarise(totals: Mapping[str, float], average: str) -> dict[str, float]:
     return {"loss": loss, "token_accuracy": totals["right"] / totals["targets"]}
 
 
-class Scores(Kernel):
+class Scores(PackKernel):
     """A frozen model's loss on each row and, with `max_new_tokens`, its greedy last answer."""
 
     name = "sft_scores"
@@ -85,18 +84,15 @@ class Scores(Kernel):
     def settings(self) -> dict[str, Any]:
         return {"sft.max_new_tokens": self.max_new_tokens}
 
-    def compute(self, model: Any, examples: Sequence[Example], pack_tokens: int) -> list[Value]:
-        values: dict[int, Value] = {}
-        for indexes in pack([example["tokens"] for example in examples], pack_tokens):
-            rows = [examples[index] for index in indexes]
-            sft = SftPack.of(self.processing, rows)
-            inputs = model.embed(sft.pack)  # once, for the loss and for the answers
-            entropy, right, _ = score(model, sft, inputs=inputs)
-            columns = entropy.tolist(), right.int().tolist(), sft.counts.tolist()
-            found = zip(*columns, self._answers(model, rows, inputs), strict=True)
-            for index, row in zip(indexes, found, strict=True):
-                values[index] = dict(zip(self.schema.names, row, strict=True))
-        return [values[index] for index in range(len(examples))]
+    def collate(self, rows: list[Example]) -> SftPack:
+        return SftPack.of(self.processing, rows)
+
+    def compute_pack(self, model: VisionModel, rows: list[Example], sft: SftPack) -> list[Value]:
+        inputs = model.embed(sft.pack)  # once, for the loss and for the answers
+        entropy, right, _ = score(model, sft, inputs=inputs)
+        columns = entropy.tolist(), right.int().tolist(), sft.counts.tolist()
+        found = zip(*columns, self._answers(model, rows, inputs), strict=True)
+        return [dict(zip(self.schema.names, row, strict=True)) for row in found]
 
     def _answers(self, model: VisionModel, rows: list[Example], inputs: Inputs) -> list[str | None]:
         if self.max_new_tokens is None:

@@ -1,0 +1,69 @@
+"""Made-up rows for real models, and running vlmflow on them."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import PIL.Image
+
+from vlmcore.config.loading import build_config
+from vlmcore.recipes.base import Recipe
+from vlmcore.recipes.registry import open_recipe
+from vlmcore.store.root import Store
+
+MODERNBERT, SMOLVLM = "answerdotai/ModernBERT-base", "HuggingFaceTB/SmolVLM-256M-Instruct"
+_WORDS = "the a small red old stands beside under near and with room street light wall".split()
+
+
+def sentence(generator: random.Random, words: int) -> str:
+    """Of `words` words on average, each of them one token."""
+    return " ".join(generator.choices(_WORDS, k=generator.randint(words // 2, words * 3 // 2)))
+
+
+def write_picture(path: Path, seed: int) -> None:
+    """Smooth like a photograph, and of a COCO photograph's size."""
+    colours = np.random.default_rng(seed).integers(0, 256, (30, 40, 3), dtype=np.uint8)
+    PIL.Image.fromarray(colours).resize((640, 480)).save(path)
+
+
+def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w") as file:
+        file.writelines(f"{json.dumps(row)}\n" for row in rows)
+    return path
+
+
+def text_settings(folder: Path, count: int, words: int) -> dict[str, Any]:
+    """`elbo_kto` on ModernBERT-base, with `words` in a prompt and as many in a completion."""
+    generator = random.Random(0)
+    rows = (
+        {"prompt": f"{number} {sentence(generator, words)}", "label": number % 2 == 0}
+        | {"completion": sentence(generator, words)}
+        for number in range(count)
+    )
+    return {
+        "recipe": "elbo_kto",
+        "model": {"path": MODERNBERT},
+        "data": {"train": str(write_rows(folder / "text.jsonl", rows))},
+        "store": {"path": str(folder / "store")},
+    }
+
+
+def opened(settings: dict[str, Any]) -> Recipe[Any]:
+    config = build_config(settings)
+    return open_recipe(config, Store(config.store.folder))
+
+
+def command(folder: Path, *arguments: object) -> dict[str, Any]:
+    """The report of the real command, with its store and servers under `folder`."""
+    environment = os.environ | {"VLMFLOW_HOME": str(folder / "home")}
+    for name in ("PREFECT_API_URL", "PREFECT_HOME", "MLFLOW_TRACKING_URI"):
+        environment.pop(name, None)
+    line = [sys.executable, "-m", "vlmflow", *map(str, arguments), "--json"]
+    return json.loads(subprocess.check_output(line, env=environment))
