@@ -58,7 +58,9 @@ def dpo(device: torch.device) -> Case:
 
     def plain(all_logits: bool = True, live_reference: bool = True) -> Work:
         summed = partial(_plain_log_probs, stock, all_logits=all_logits)
-        stored = [_without_adapters(stock, summed, batch) for batch in batches if not live_reference]
+        stored = [
+            _without_adapters(stock, summed, batch) for batch in batches if not live_reference
+        ]
 
         def run() -> None:
             for index, batch in enumerate(batches):

@@ -16,8 +16,8 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks import shapes
 from benchmarks.harness import Case, GradientsOnly, Work, checkpointed, random_network, twin
-from vlmcore.config.elbo_kto import ElboKto
 from vlmcore.config.compute import Compute
+from vlmcore.config.elbo_kto import ElboKto
 from vlmcore.data.examples import Example, Examples
 from vlmcore.kernels.kto import kto_loss
 from vlmcore.kernels.masks import mask_count, mask_positions

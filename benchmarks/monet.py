@@ -96,14 +96,19 @@ def _plain_loss(network: Any, stock: Any, batch: Batch, all_logits: bool) -> Ten
     pixels = {name: tensor.to(device) for name, tensor in pack.pixels.items()}
     images = network.model.get_image_features(**pixels, return_dict=True)
     embeds = network.get_input_embeddings()(ids)
-    embeds = embeds.index_copy(0, pack.image_places.to(device), torch.cat(images.pooler_output))[None]
+    embeds = embeds.index_copy(0, pack.image_places.to(device), torch.cat(images.pooler_output))[
+        None
+    ]
     deepstack = [torch.cat(layer) for layer in images.deepstack_features]
     indexes, pads = torch.arange(len(ids), device=device), structure.where(Role.LATENT)
     mask = visible(structure.rule(device), indexes[:, None], indexes[None])[None, None]
 
     def with_images(end: int) -> dict[str, Any]:
         """They all precede the first latent."""
-        return {"visual_pos_masks": (ids == IMAGE_ID)[None, :end], "deepstack_visual_embeds": deepstack}
+        return {
+            "visual_pos_masks": (ids == IMAGE_ID)[None, :end],
+            "deepstack_visual_embeds": deepstack,
+        }
 
     decoder = network.get_decoder()
     cache, done = DynamicCache(config=decoder.config), 0
@@ -131,7 +136,9 @@ def _plain_loss(network: Any, stock: Any, batch: Batch, all_logits: bool) -> Ten
     )
     last, targets, weights = output.last_hidden_state[0], batch.targets, batch.weights.to(device)
     logits = stock.lm_head(last)[targets - 1] if all_logits else stock.lm_head(last[targets - 1])
-    entropy = cross_entropy(logits.float(), ids[targets], reduction="none") @ weights / weights.sum()
+    entropy = (
+        cross_entropy(logits.float(), ids[targets], reduction="none") @ weights / weights.sum()
+    )
     at = structure.where(*_OBSERVED).to(device)
     student = torch.cat([states[:, at] for states in output.hidden_states]).float()
     gap = 1 - cosine_similarity(student, batch.teacher.to(device).float(), -1).mean()

@@ -18,7 +18,7 @@ from vlmcore.recipes.registry import open_recipe
 from vlmcore.store.root import Store
 
 MODERNBERT, SMOLVLM = "answerdotai/ModernBERT-base", "HuggingFaceTB/SmolVLM-256M-Instruct"
-_WORDS = "the a small red old stands beside under near and with room street light wall".split()
+_WORDS = ["the", "a", "small", "red", "old", "stands", "beside", "near", "and", "room", "wall"]
 
 
 def sentence(generator: random.Random, words: int) -> str:

@@ -39,7 +39,9 @@ def _grow(folder: Path, count: int) -> dict[str, Any]:
     recipe = opened(text_settings(folder, count, words=8))
     with Stopwatch() as preparing:
         recipe.prepared = prepare(recipe.store, recipe.config.data, recipe.encoder)
-    _fill(recipe.tables("bref")["bref"].table, iter(recipe.prepared["train"].examples.column("key")))
+    _fill(
+        recipe.tables("bref")["bref"].table, iter(recipe.prepared["train"].examples.column("key"))
+    )
     with Stopwatch() as indexing:
         missing = recipe.tables("bref")["bref"].missing()
     assert not missing and len(recipe.prepared["train"].examples) == count

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 
 class Stopwatch:
-    """`seconds` holds the `wall` time, and the `cpu` time of this process and its ended children."""
+    """`seconds` holds `wall` time, and the `cpu` time of this process and its ended children."""
 
     def __enter__(self) -> Self:
         self._started = _now()

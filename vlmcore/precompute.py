@@ -62,7 +62,9 @@ class PackKernel(Kernel):
 
     def compute(self, model: Any, examples: Sequence[Example], pack_tokens: int) -> list[Value]:
         values: dict[int, Value] = {}
-        for indexes, collated in packs_ahead(examples, self.cut(examples, pack_tokens), self.collate):
+        for indexes, collated in packs_ahead(
+            examples, self.cut(examples, pack_tokens), self.collate
+        ):
             found = self.compute_pack(model, [examples[index] for index in indexes], collated)
             values.update(zip(indexes, found, strict=True))
         return [values[index] for index in range(len(examples))]

@@ -28,5 +28,11 @@ def test_ranks_differ_by_at_most_one_sequence(lengths, ranks):
     assert max(loads) - min(loads) <= max(lengths, default=0)
 
 
+def test_no_rank_gets_the_heaviest_pack_of_every_round():
+    lengths = [100, 90, 80, 70]
+    by_rank = pack_for_ranks(lengths, 100, 2)
+    assert [sum(lengths[index] for [index] in mine) for mine in by_rank] == [170, 170]
+
+
 def test_padded_batches_group_like_lengths():
     assert pack([50, 5, 49, 6, 4], 100, padded=True) == [[0, 2], [3, 1, 4]]

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from tests.support.runs import kto_rows, kto_settings, prepared
@@ -45,6 +46,16 @@ def test_rows_are_tokenised_once_and_again_after_damage(tmp_path, llada):
     (first.folder / prepare.ROWS).unlink()
     again = prepared(settings).prepared["train"]
     assert not again.reused and list(again.examples) == expected
+
+
+def test_rows_are_the_same_in_batches_of_any_size(tmp_path, llada, monkeypatch):
+    rows = kto_rows(200)
+    whole = prepared(kto_settings(tmp_path / "a", llada, rows)).prepared["train"].examples
+    monkeypatch.setattr(prepare, "_BATCH_BYTES", 1)
+    split = prepared(kto_settings(tmp_path / "b", llada, rows)).prepared["train"].examples
+    assert (whole.table["key"].num_chunks, split.table["key"].num_chunks) == (1, 4)
+    assert list(split) == list(whole)
+    assert np.array_equal(split.canonical_order(), split.column("identity").argsort(kind="stable"))
 
 
 def test_limit_takes_the_first_rows(tmp_path, llada):

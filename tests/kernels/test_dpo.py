@@ -55,13 +55,14 @@ def separate_attention(states, prompts, branches, call):
         max_size=3,
     ),
     st.none() | st.integers(0, 4),
+    st.sampled_from([Branched.__call__, Branched._by_copies]),  # the second is a GPU's way
 )
-def test_branched_attention_equals_separate_sequences(rows, reach):
+def test_branched_attention_equals_separate_sequences(rows, reach, way):
     torch.manual_seed(0)
     prompts, branches = zip(*rows, strict=True)
     tokens, call = sum(prompts) + sum(map(sum, branches)), Call(0, 0.3, reach)
     states = [torch.randn(tokens, heads, 8, requires_grad=True) for heads in (4, 2, 2)]
-    found = Branched(prompts, branches, CPU)(*states, call)
+    found = way(Branched(prompts, branches, CPU), *states, call)
     expected = separate_attention(states, prompts, branches, call)
     upstream = torch.randn_like(found)
     torch.testing.assert_close(

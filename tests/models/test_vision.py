@@ -18,6 +18,7 @@ from vlmcore.errors import InputError
 from vlmcore.kernels import attention
 from vlmcore.kernels.visibility import Restricted
 from vlmcore.models.families import family_of
+from vlmcore.models.features import Features
 from vlmcore.models.generation import generate
 from vlmcore.models.source import Source
 from vlmcore.recipes.base import Request
@@ -63,6 +64,25 @@ def cases(tmp_path_factory, vlm):
 @pytest.fixture(params=[pytest.param(f, marks=pytest.mark.xdist_group(f)) for f in FAMILIES])
 def case(request, cases):
     return cases(request.param)
+
+
+@torch.no_grad()
+def test_stored_features_equal_the_towers(case):
+    """Computed alone as on a CPU, or together as on a GPU, and then read back."""
+    features, model = Features(case.recipe.store, case.recipe.source, "float32", int), case.model
+    expected = vars(model.embed(case.pack().pack))
+    first = SftPack.of(case.processing.reading(features), case.examples).pack
+    together = model._encode_and_keep(first.images.unseen)
+    model.keeper = keeper = features.keeper()
+    try:
+        torch.testing.assert_close(vars(model.embed(first)), expected)
+    finally:
+        model.keeper = None
+    keeper.finish()
+    second = SftPack.of(case.processing.reading(features), case.examples).pack
+    assert len(second.images.stored) == 3 and not second.images.unseen and second.pixels is None
+    torch.testing.assert_close(second.images.stored, together)
+    torch.testing.assert_close(vars(model.embed(second)), expected)
 
 
 def test_token_ids_equal_the_real_processors(case):

@@ -1,6 +1,5 @@
 """The batched gradient against a plain twin, and what may and may not reach the weights."""
 
-import inspect
 from dataclasses import replace
 from functools import cache
 
@@ -226,9 +225,9 @@ def test_each_image_is_encoded_once_a_step(qwen):
 
 
 def test_the_benchmarks_two_sides_take_the_same_gradient():
-    found = []
-    for work in benchmark(CPU):
+    case, found = benchmark(CPU), []
+    for work in (case.plain, case.tuned()):
+        case.network.zero_grad()
         work.run()
-        held = inspect.getclosurevars(work.run).nonlocals
-        found.append(gradients(held.get("network") or held["engine"].model.network))
+        found.append(gradients(case.network))
     assert_same_gradient(*found)

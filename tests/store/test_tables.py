@@ -64,6 +64,31 @@ def test_damage_is_never_read_as_a_value(name, where, truncate):
         assert_holds(table, 4)
 
 
+def test_an_open_table_follows_shards_that_come_go_and_are_repaired(tmp_path):
+    table, other = open_table(tmp_path), open_table(tmp_path)
+    for number in (1, 2):
+        other.write({str(number): value(number)}, SCHEMA)
+        table.refresh()
+        assert_holds(table, number)
+    files.remove(table.shard_folder(["1"]))
+    table.refresh()
+    assert "1" not in table and table.size == files.size_of(table.shard_folder(["2"])) - (
+        (table.shard_folder(["2"]) / files.MANIFEST).stat().st_size
+    )
+    other.write({"1": value(5)}, SCHEMA)
+    table.refresh()
+    assert table["1"]["b"] == value(5)["b"]
+
+
+@pytest.mark.parametrize("others", ["23", "32"])
+def test_a_row_in_two_shards_has_one_value_for_every_reader(tmp_path, others):
+    table = open_table(tmp_path)
+    for other in others:
+        table.write({"1": value(int(other)), other: value(0)}, SCHEMA)
+        assert other in table
+    assert table["1"]["b"] == open_table(tmp_path)["1"]["b"]
+
+
 def test_a_missing_value_is_an_error(tmp_path):
     with pytest.raises(DamagedError, match="no value for row 9"):
         open_table(tmp_path)["9"]

@@ -1,4 +1,5 @@
 import math
+import threading
 
 import pytest
 import torch
@@ -84,7 +85,10 @@ def test_bfloat16_keeps_updates_that_it_cannot_represent(tmp_path, llada):
 
 @pytest.mark.parametrize(
     "change",
-    ["pack_tokens=40", "activation_checkpointing=true", "loader_workers=2", "offload=true"],
+    [
+        *("pack_tokens=40", "loader_workers=2", "offload=true"),
+        *("activation_checkpointing=true", "activation_checkpointing=0.5"),
+    ],
 )
 @pytest.mark.parametrize("model", ["modernbert", "bert"])
 def test_compute_settings_do_not_change_the_maths(tmp_path, request, model, change):
@@ -95,16 +99,39 @@ def test_compute_settings_do_not_change_the_maths(tmp_path, request, model, chan
     assert_same_training(changed.weights(), plain.weights(), starting_weights(plain.recipe), 0.02)
 
 
-def test_activation_checkpointing_really_recomputes(tmp_path, llada):
+@pytest.mark.parametrize(("share", "expected"), [("true", [2, 2]), ("0.5", [2, 1])])
+def test_activation_checkpointing_really_recomputes(tmp_path, llada, share, expected):
     running = trainer(
-        ready(tmp_path, llada, "compute.activation_checkpointing=true", "train.lora.r=2")
+        ready(tmp_path, llada, f"compute.activation_checkpointing={share}", "train.lora.r=2")
     )
-    calls = []
-    running.engine.model.network.model.layers[0].mlp.register_forward_pre_hook(
-        lambda *_: calls.append(1)
-    )
+    calls, mlps = [], [layer.mlp for layer in running.engine.model.network.model.layers]
+    for mlp in mlps:
+        mlp.register_forward_pre_hook(lambda module, _: calls.append(module))
     running.train(until=1)
-    assert len(calls) == 2
+    assert list(map(calls.count, mlps)) == expected
+
+
+def test_a_checkpoint_that_is_written_late_holds_its_own_step(tmp_path, llada):
+    changes = ("train.save_every=1", "train.keep_checkpoints=3")
+    prompt, late = (ready(tmp_path / name, llada, *changes) for name in ("prompt", "late"))
+    trainer(prompt).train(until=1)
+    running, stepped = trainer(late), threading.Event()
+    start, step = running._saving.start, running.engine.optimizer.step
+    running._saving.start = lambda write: start(lambda: stepped.wait(60) and write())
+    running.engine.optimizer.step = lambda: (step(), running.step == 1 and stepped.set())
+    running.train()
+    found, expected = (
+        dict(r.training("train").checkpoints.at(1).tensors()) for r in (late, prompt)
+    )
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
+def test_a_checkpoint_that_cannot_be_written_fails_the_run(tmp_path, llada):
+    recipe = ready(tmp_path, llada, "train.save_every=1")
+    running = trainer(recipe)
+    recipe.training("train").checkpoints.folder.write_text("in the way")
+    with pytest.raises(OSError, match="checkpoints"):
+        running.train(until=1)
 
 
 def first_moment_norm(recipe):

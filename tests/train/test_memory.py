@@ -37,6 +37,12 @@ def test_what_cannot_fit_says_so_and_offload_helps():
     assert choose(1, 8).fits and choose(1, 8).compute.offload and not choose(1, 1).compute.offload
 
 
+def test_checkpointing_more_layers_leaves_room_for_larger_packs():
+    choices = [choose(1, 25, 0.01, activation_checkpointing=x).compute for x in (False, 0.5, True)]
+    assert choices[0].pack_tokens < choices[1].pack_tokens < choices[2].pack_tokens
+    assert choices[1].activation_checkpointing == 0.5
+
+
 def test_the_users_own_choices_stand():
     own = {"strategy": "fsdp", "pack_tokens": 777, "activation_checkpointing": True}
     assert choose(2, 1, **own).compute.model_dump(include=set(own)) == own

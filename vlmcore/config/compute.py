@@ -20,7 +20,7 @@ class Precompute(Section):
     max_failed_rows: NonNegativeInt = 0
     """The run goes on without up to this many rows that fail alone."""
     image_features: bool | Literal["auto"] = "auto"
-    """Stores a frozen tower's output for each image. `auto` does so if the run would reuse it."""
+    """Stores a frozen tower's output for each image. `auto`: on a CPU, if the run reuses it."""
 
 
 class Compute(Section):
@@ -31,7 +31,7 @@ class Compute(Section):
     pack_tokens: PositiveInt | Literal["auto"] = "auto"
     """Tokens in one forward pass. A longer row gets a pass of its own."""
     activation_checkpointing: bool | Share | Literal["auto"] = "auto"
-    """Recomputes activations in every layer, or in a share such as 0.5. `auto` does the least."""
+    """Recomputes activations in all layers, or a share such as 0.5. `auto`: all, if it must."""
     offload: bool | Literal["auto"] = "auto"
     """Keeps master weights and optimizer state in host memory. `auto` does so as a last resort."""
     compile: bool = False

@@ -31,7 +31,7 @@ class Attention(Protocol):
 
 @dataclass(frozen=True)
 class Packed:
-    """Varlen flash attention on CUDA in bfloat16, and elsewhere a call for each run of one length."""
+    """Varlen flash attention on CUDA in bfloat16. Elsewhere, a call a run of equal lengths."""
 
     offsets: Tensor  # [sequences + 1], int32
     longest: int
@@ -49,7 +49,9 @@ class Packed:
         sizes = [count * length for count, length in runs]
         outputs = [
             self._alike(q.unflatten(0, run), k.unflatten(0, run), v.unflatten(0, run), call)
-            for run, q, k, v in zip(runs, *(x.split(sizes) for x in (query, key, value)), strict=True)
+            for run, q, k, v in zip(
+                runs, *(x.split(sizes) for x in (query, key, value)), strict=True
+            )
         ]
         return torch.cat([output.flatten(0, 1) for output in outputs])
 

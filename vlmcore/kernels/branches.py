@@ -47,7 +47,9 @@ class Branched:
             x.to(self._device, non_blocking=True)
             for x in (piece, torch.tensor(self._prompt_of)[piece])
         )
-        return lambda q, k: (k <= q) & ((piece[k] == piece[q]) | (piece[k] == prompt[q])), len(piece)
+        return lambda q, k: (k <= q) & ((piece[k] == piece[q]) | (piece[k] == prompt[q])), len(
+            piece
+        )
 
     def _by_pieces(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
         """Each prompt attends once, and lends its keys and values to its branches."""

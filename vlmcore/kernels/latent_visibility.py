@@ -66,7 +66,9 @@ class Sight:
             if self.observations_see == "no_question_images":
                 hidden = hidden | (observation[q] & picture[k])
             if self.observations_see == "question_text_and_latents":
-                hidden = hidden | (observation[q] & ~(question[k] | pad[k] | (same & observation[k])))
+                hidden = hidden | (
+                    observation[q] & ~(question[k] | pad[k] | (same & observation[k]))
+                )
             if masked is not None:
                 hidden = hidden | (answer_text[q] & masked[k])
             return ~hidden

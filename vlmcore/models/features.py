@@ -7,7 +7,7 @@ missing or damaged is computed again, and one that does not fit the disk is not 
 import logging
 import shutil
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import pyarrow as pa
 from torch import Tensor
@@ -38,7 +38,7 @@ class Features:
     ) -> None:
         description = {"name": "image_features", "version": VERSION, "model.dtype": dtype}
         self.table = Table(store.entry("tables", description | source.fingerprints))
-        self._store, self._disk_needed = store, disk_needed
+        self._store, self._disk_needed = store, cache(disk_needed)
 
     def find(self, keys: list[str]) -> list[Tensor | None]:
         if not all(key in self.table for key in keys):

@@ -112,7 +112,9 @@ class Processing(ABC):
     def pixels(self, pictures: list[PIL.Image.Image]) -> Pixels:
         return dict(self.processor.image_processor(pictures, return_tensors="pt"))
 
-    def positions(self, sequences: Sequence[np.ndarray], images: Sequence[StoredImage]) -> np.ndarray:
+    def positions(
+        self, sequences: Sequence[np.ndarray], images: Sequence[StoredImage]
+    ) -> np.ndarray:
         return np.concatenate([np.arange(len(ids)) for ids in sequences])[None]
 
     def image_reader(self, data: Data) -> ImageReader:

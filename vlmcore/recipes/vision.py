@@ -51,12 +51,16 @@ class VisionRecipe(Recipe[VisionConfigT]):
     def features(self) -> Features | None:
         wanted = self.config.precompute.image_features
         if wanted == "auto":
-            images = pc.list_flatten(self.prepared["train"].examples.table["images"])
-            distinct = pc.count_distinct(pc.struct_field(images, "digest")).as_py()
-            wanted = self.passes() * len(images) >= _WORTH_STORING * max(1, distinct)
+            # A GPU may well run a tower faster than a disk takes its output.
+            wanted = not torch.cuda.device_count() and self.features_pay()
         if not (wanted and self.keeps_its_tower()):
             return None
         return Features(self.store, self.source, self.dtype, partial(disk_needed, self))
+
+    def features_pay(self) -> bool:
+        images = pc.list_flatten(self.prepared["train"].examples.table["images"])
+        distinct = pc.count_distinct(pc.struct_field(images, "digest")).as_py()
+        return self.passes() * len(images) >= _WORTH_STORING * max(1, distinct)
 
     def passes(self) -> float:
         """At least how often the run reads a training row: to precompute, and to train."""

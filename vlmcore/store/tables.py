@@ -41,10 +41,12 @@ class _Index:
         self.size = 0
 
     def add(self, shard: Path, keys: list[str]) -> None:
-        for number, key in enumerate(keys, self.starts[-1]):
-            self.numbers.setdefault(key, number)
         self.shards.append(shard)
         self.starts.append(self.starts[-1] + len(keys))
+        for number, key in enumerate(keys, self.starts[-2]):
+            # Of two shards with one row, every process takes the same, whichever it met first.
+            if self.numbers.setdefault(key, number) != number and shard < self.place(key)[0]:
+                self.numbers[key] = number
 
     def place(self, key: str) -> tuple[Path, int]:
         which = bisect_right(self.starts, self.numbers[key]) - 1
@@ -102,7 +104,8 @@ class Table:
             )
         shard, position = self._index.place(key)
         value = _values(shard).slice(position, 1).to_pylist()[0]
-        del value["key"]
+        found = value.pop("key")
+        assert found == key, "the index and the shard disagree"
         for name, checksum in value.pop("tensors"):
             value[name] = _read_tensor(shard, f"{key}/{name}", checksum)
         return value

@@ -13,7 +13,6 @@ from vlmcore.models.base import Model, Stack
 GIB = 2**30
 _USABLE = 0.88  # the rest goes to the CUDA context, communication buffers and fragmentation
 _HEAD_BYTES = 3 * GIB  # one chunk of logits, its softmax and its gradient
-_SHARES = (0.25, 0.5, 0.75)  # of the layers, to checkpoint before all of them are
 _EFFICIENT_PACK = {"gpu": 4096, "cpu": 1024}
 _LARGEST_PACK = {"gpu": 16384, "cpu": 2048}
 
@@ -83,13 +82,9 @@ def choose_for_training(
     checkpointings = _options(compute.activation_checkpointing)
     for offload, checkpointing, strategy in product(offloads, checkpointings, strategies):
         state = footprint.state_bytes(strategy, hardware.count, offload) + _HEAD_BYTES
-        spare, least = hardware.memory * _USABLE - state, max(longest, smallest)
-        if fits := spare >= least * footprint.token_bytes(checkpointing):
+        room = int((hardware.memory * _USABLE - state) / footprint.token_bytes(checkpointing))
+        if fits := room >= max(longest, smallest):
             break
-    if checkpointing and compute.activation_checkpointing == "auto":
-        enough = (share for share in _SHARES if spare >= least * footprint.token_bytes(share))
-        checkpointing = next(enough, True)
-    room = int(spare / footprint.token_bytes(checkpointing))
     tokens = compute.pack_tokens
     if tokens == "auto":
         tokens = max(512, min(_LARGEST_PACK[kind], room // 512 * 512))

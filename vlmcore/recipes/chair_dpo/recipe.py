@@ -189,9 +189,7 @@ class ChairDpoRecipe(VisionRecipe[ChairDpoConfig]):
 
     def _reference(self) -> TableJob:
         rows = Examples.joined([preferences.with_answers(r) for r in self._preferences.values()])
-        return self.table_job(
-            Reference(self.packing), self.source, self.usable(rows, "reference")
-        )
+        return self.table_job(Reference(self.packing), self.source, self.usable(rows, "reference"))
 
     def _trials(self) -> dict[str, TableJob]:
         if not self.held_out("evaluate"):

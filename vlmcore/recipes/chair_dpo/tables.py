@@ -54,7 +54,9 @@ class Samples(_Generating):
     def collate(self, rows: list[Example]) -> VisionPack:
         return prompt_pack(self.sampler.processing, rows)
 
-    def compute_pack(self, model: VisionModel, rows: list[Example], prompts: VisionPack) -> list[Value]:
+    def compute_pack(
+        self, model: VisionModel, rows: list[Example], prompts: VisionPack
+    ) -> list[Value]:
         processing, keys = self.sampler.processing, [row["prompt_key"] for row in rows]
         return [
             {"answers": texts, "answer_ids": [answer_ids(processing, text) for text in texts]}
@@ -105,7 +107,9 @@ class Reference(PackKernel):
     def collate(self, rows: list[Example]) -> ReplyPack:
         return ReplyPack.of(self.processing, rows, targets=False)
 
-    def compute_pack(self, model: VisionModel, rows: list[Example], replies: ReplyPack) -> list[Value]:
+    def compute_pack(
+        self, model: VisionModel, rows: list[Example], replies: ReplyPack
+    ) -> list[Value]:
         found = log_probs(model, replies)
         return [
             {"log_probs": _of_answers(*pair)} for pair in zip(found.tolist(), rows, strict=True)
@@ -127,7 +131,9 @@ class Trials(_Generating):
     def collate(self, rows: list[Example]) -> ReplyPack:
         return ReplyPack.of(self.sampler.processing, rows, targets=True)
 
-    def compute_pack(self, model: VisionModel, rows: list[Example], replies: ReplyPack) -> list[Value]:
+    def compute_pack(
+        self, model: VisionModel, rows: list[Example], replies: ReplyPack
+    ) -> list[Value]:
         found, answers = self.sampler.score_and_answer(
             model, replies, [r["prompt_key"] for r in rows]
         )

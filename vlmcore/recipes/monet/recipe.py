@@ -88,6 +88,10 @@ class MonetRecipe(VisionRecipe[MonetConfig]):
     def train_settings(self, step: str) -> Train:
         return self.config.stage_settings(step)
 
+    def features_pay(self) -> bool:
+        """An online teacher is chosen to spare the disk."""
+        return self.config.monet.teacher == "stored" and super().features_pay()
+
     def keeps_its_tower(self) -> bool:
         return super().keeps_its_tower() and not any(self._given.values())
 

@@ -75,7 +75,7 @@ class Rollout:
         return self._on_device(torch.searchsorted(self.tail, indexes))
 
     def _select(self, indexes: Tensor) -> Inputs:
-        """To pick out image tokens the host must wait for the device, and a latent step has none."""
+        """Picking out image tokens makes the host wait for the device. A latent step has none."""
         inputs = self._inputs
         if not torch.isin(indexes, self._images).any():
             inputs = Inputs(inputs.embeds, inputs.positions)

@@ -1,0 +1,52 @@
+"""The settings that a GPU leaves off by default: each must equal the default."""
+
+import pytest
+import torch
+
+from tests.kernels.test_block_sparse import KINDS, ruled
+from tests.support.chair import chair_settings
+from tests.support.monet import monet_settings
+from tests.support.runs import carry_out
+from tests.support.vision import write_own_qwen
+from vlmcore.kernels.attention import Call
+from vlmcore.kernels.block_sparse import BlockSparse
+
+pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("gpu")]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_flex_attention_and_its_gradient_equal_the_plain_twin(kind):
+    torch.manual_seed(0)
+    device, call = torch.device("cuda"), Call(0, 0.3)
+    plain = ruled(kind, device)
+    states = [
+        (torch.randn(plain.as_rule()[1], heads, 128, device=device) / 2).bfloat16().requires_grad_()
+        for heads in (16, 2, 2)
+    ]
+    found, expected = BlockSparse(plain, device)(*states, call), plain(*states, call)
+    upstream = torch.randn_like(found)
+    torch.testing.assert_close(
+        [found, *torch.autograd.grad(found, states, upstream)],
+        [expected, *torch.autograd.grad(expected, states, upstream)],
+        atol=0.08,
+        rtol=0.03,
+    )
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        *("compute.flex_attention=true", "precompute.image_features=true"),
+        *("compute.activation_checkpointing=0.5", "compute.compile=true"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("settings", "step"), [(monet_settings, "stage2"), (chair_settings, "train")]
+)
+def test_a_run_follows_the_default(tmp_path, settings, step, change):
+    model, common = write_own_qwen(tmp_path / "model", width=128), "model.dtype=bfloat16"
+    expected = carry_out(settings(tmp_path / "a", model), common, until=step)
+    found = carry_out(settings(tmp_path / "b", model), common, change, until=step)
+    assert expected.recipe.features is None
+    for name, tolerance in (("loss", 0.05), ("grad_norm", 0.2)):
+        assert found.curve(name, step) == pytest.approx(expected.curve(name, step), tolerance)
