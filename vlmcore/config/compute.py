@@ -1,7 +1,7 @@
 """How the work is carried out. None of these settings changes a result."""
 
 import re
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -15,6 +15,7 @@ from pydantic import (
 from vlmcore.config.fields import Section
 
 Strategy = Literal["single", "ddp", "zero2", "zero3", "fsdp"]
+Share = Annotated[float, Field(gt=0, lt=1)]
 
 
 class Precompute(Section):
@@ -26,6 +27,8 @@ class Precompute(Section):
     """Further tries for a shard that fails."""
     max_failed_rows: NonNegativeInt = 0
     """The run goes on without up to this many rows that fail alone."""
+    image_features: bool | Literal["auto"] = "auto"
+    """Stores a frozen tower's output for each image. `auto`: on a CPU, if the run reuses it."""
 
 
 class Slurm(Section):
@@ -83,12 +86,14 @@ class Compute(Section):
     """How training is spread over the devices. `auto` picks what fits in memory."""
     pack_tokens: PositiveInt | Literal["auto"] = "auto"
     """Tokens in one forward pass. A longer row gets a pass of its own."""
-    activation_checkpointing: bool | Literal["auto"] = "auto"
-    """Recomputes activations in the backward pass. `auto` does so when memory needs it."""
+    activation_checkpointing: bool | Share | Literal["auto"] = "auto"
+    """Recomputes activations in all layers, or a share such as 0.5. `auto`: all, if it must."""
     offload: bool | Literal["auto"] = "auto"
     """Keeps master weights and optimizer state in host memory. `auto` does so as a last resort."""
     compile: bool = False
     """Compiles the model's MLPs and norms with `torch.compile`."""
+    flex_attention: bool = False
+    """Trains `monet` and `chair_dpo` with FlexAttention on a GPU. It has not yet run on one."""
     loader_workers: NonNegativeInt | Literal["auto"] = "auto"
     """Processes for each rank that build packs ahead of the step."""
     stall_minutes: PositiveFloat | None = 60

@@ -1,8 +1,9 @@
 """Estimates what a model needs of a device, to settle the `auto` values of `compute`."""
 
+import math
 from dataclasses import dataclass
 from itertools import product
-from typing import Self
+from typing import Any, Self
 
 from vlmcore.config.compute import Compute, Strategy
 from vlmcore.errors import InputError
@@ -48,10 +49,12 @@ class Footprint:
             return weights + (2 * gradients + optimizer) // ranks
         return (weights + 2 * gradients + optimizer) // ranks + 2 * self.gathered * size
 
-    def token_bytes(self, checkpointing: bool) -> int:
-        kept = sum(
-            s.layers * (s.input_numbers if checkpointing else s.all_numbers) for s in self.stacks
-        )
+    def token_bytes(self, checkpointing: float) -> int:
+        """With that share of the layers checkpointed."""
+        kept = 0
+        for stack in self.stacks:
+            again = math.ceil(checkpointing * stack.layers)
+            kept += again * stack.input_numbers + (stack.layers - again) * stack.all_numbers
         return self.number_bytes * (kept + 2 * max(stack.all_numbers for stack in self.stacks))
 
 
@@ -105,8 +108,8 @@ def choose_for_training(
     return Choice(compute.model_copy(update=settled), footprint, needed, fits, why)
 
 
-def _options(setting: bool | str) -> list[bool]:
-    return [False, True] if setting == "auto" else [bool(setting)]
+def _options(setting: float | str) -> list[Any]:
+    return [False, True] if isinstance(setting, str) else [setting]
 
 
 def precompute_pack_tokens(compute: Compute, on_gpu: bool) -> int:
