@@ -10,9 +10,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from http.client import HTTPConnection, HTTPException
+from threading import Event
 from urllib.parse import urlsplit
 
 from tasks.addresses import PASSWORD_VARIABLE, USER, Served, serving_lease
@@ -32,25 +33,50 @@ def prefect_server() -> Iterator[Callable[[], None]]:
         yield require_server
         return
     os.environ["PREFECT_UI_URL"] = Served.read().prefect_ui  # where this run will show later
-    starting = starting_lease().acquire()
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port, descriptor = listener.getsockname()[1], listener.fileno()
-        os.environ["PREFECT_API_URL"] = f"http://127.0.0.1:{port}/api"
-        log = home() / "prefect-server.log"
-        environment = {"PREFECT_UI_ENABLED": "false"}
-        server = Child(__name__, [descriptor], log, environment, pass_fds=[descriptor])
-
-    def start() -> None:
-        with starting:
-            wait_until_up(server, f"http://127.0.0.1:{port}/api/health")
-
-    # In a thread, so that the lock is not held while this process downloads a model.
-    with ThreadPoolExecutor(1) as thread, server:
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as thread:
+        server = _Embedded(listener)
+        os.environ["PREFECT_API_URL"] = server.api
+        # In a thread, so that the lock is not held while this process downloads a model.
+        thread.submit(server.keep_up)
         try:
-            yield thread.submit(start).result
+            yield server.started.result
         finally:
             _flush_clients()
             del os.environ["PREFECT_API_URL"]
+            server.over.set()
+
+
+class _Embedded:
+    """A server that dies is started again on the same socket, where requests wait meanwhile."""
+
+    def __init__(self, listener: socket.socket) -> None:
+        self._listener = listener
+        self.api = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
+        self.started: Future[None] = Future()
+        self.over = Event()
+
+    def keep_up(self) -> None:
+        try:
+            while not self.over.is_set():
+                self._run_one()
+        except Exception as error:
+            self._listener.close()  # so that requests fail, and do not wait
+            if not self.started.done():
+                self.started.set_exception(error)
+
+    def _run_one(self) -> None:
+        descriptor, log = self._listener.fileno(), home() / "prefect-server.log"
+        environment = {"PREFECT_UI_ENABLED": "false"}
+        with (
+            starting_lease().acquire() as starting,
+            Child(__name__, [descriptor], log, environment, pass_fds=[descriptor]) as server,
+        ):
+            wait_until_up(server, f"{self.api}/health", give_up=self.over.is_set)
+            starting.release()
+            if not self.started.done():
+                self.started.set_result(None)
+            while server.process.poll() is None and not self.over.wait(0.5):
+                pass
             server.process.terminate()
             with suppress(subprocess.TimeoutExpired):
                 server.process.wait(10)
@@ -93,9 +119,9 @@ def require_server() -> None:
             raise RunError(f"the Prefect server at {address} gave {cause}") from None
 
 
-def wait_until_up(server: Child, health_url: str) -> None:
+def wait_until_up(server: Child, health_url: str, give_up: Callable[[], bool] = bool) -> None:
     deadline = time.monotonic() + _START_SECONDS
-    while not _answers(health_url):
+    while not (give_up() or _answers(health_url)):
         if server.process.poll() is not None or time.monotonic() > deadline:
             raise RunError(f"a server did not start. See {server.log}")
         time.sleep(0.1)
@@ -111,7 +137,7 @@ def _flush_clients() -> None:
 
 def _answers(url: str) -> bool:
     address = urlsplit(url)
-    connection = HTTPConnection(address.netloc, timeout=5)
+    connection = HTTPConnection(address.netloc, timeout=1)
     try:
         connection.request("GET", address.path)
         return connection.getresponse().status == 200

@@ -4,12 +4,13 @@ import logging
 import time
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from threading import RLock
 from typing import Any, Self
 
+from httpx import HTTPError
 from prefect import get_client
 from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId, TaskRunFilter
 from prefect.events.worker import EventsWorker
@@ -25,12 +26,13 @@ from tasks.watchdog import Watchdog
 from vlmcore.config.loading import build_config
 from vlmcore.config.run import Config
 from vlmcore.data.sources import find_files
-from vlmcore.errors import InputError, RunError, VlmflowError, describe
+from vlmcore.errors import InputError, RunError, VlmflowError, describe, disk_remedy
 from vlmcore.hardware import find_hardware
 from vlmcore.hashing import digest
 from vlmcore.recipes.base import Recipe
 from vlmcore.recipes.registry import RECIPES, open_recipe, recipe_of
 from vlmcore.store.leases import Lease
+from vlmcore.store.leftovers import remove_leftovers
 from vlmcore.store.root import Store
 from vlmcore.store.runs import DONE, INTERRUPTED, RunRecord, Runs, StepRecord
 
@@ -156,7 +158,10 @@ class Run:
                 self._observers.finish()
                 interrupted = not isinstance(error, Exception | None)
                 self.mirror.finish(hurried=interrupted or self.notice.received.is_set())
-        self._wait_for_prefect()
+        with suppress(OSError):  # the run's own outcome matters more
+            remove_leftovers(self.store, self.record.entries)
+        with suppress(HTTPError):
+            self._wait_for_prefect()
         if failure and isinstance(error, Exception) and failure is not error:
             raise failure from error
         return failure is None
@@ -168,7 +173,7 @@ class Run:
             failure = error
         elif not isinstance(error, Exception):
             failure = RunError(INTERRUPTED)
-        elif isinstance(error, OSError):
+        elif isinstance(error, OSError) or disk_remedy(error):
             failure = RunError(describe(error))
         else:
             path = self.folder / "traceback.txt"

@@ -66,6 +66,7 @@ class Ranks(Child):
         arguments = [
             *("--nnodes", meeting.nodes, "--node-rank", meeting.index),
             *("--nproc-per-node", hardware.count, "--rdzv-id", run),
+            *("--log-dir", os.devnull),  # else it leaves a temporary folder behind
             *("--master-addr", meeting.address, "--master-port", meeting.port),
             *("--module", "tasks.rank", store, run, step, causes_of(folder, step)),
         ]

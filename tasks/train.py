@@ -26,6 +26,10 @@ from vlmcore.store.runs import StepRecord
 from vlmcore.train.job import TrainJob
 
 _SAVING_SECONDS = 300  # a scheduler's SIGKILL usually comes sooner
+_KILLED = (
+    "a rank was killed, perhaps because the machine ran out of memory. The same command continues "
+    "from the last checkpoint"
+)
 
 log = logging.getLogger(__name__)
 
@@ -135,7 +139,7 @@ def _attempt(
         raise RunError(f"SIGUSR2 stopped {step.name}. The same command continues from there.")
     if job.is_finished():
         return None
-    cause = next((entry["cause"] for entry in causes.read()), "a rank was killed")
+    cause = next((entry["cause"] for entry in causes.read()), _KILLED)
     return f"{step.name} failed: {cause.rstrip('.')}. The log is {ranks.log}"
 
 

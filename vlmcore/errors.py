@@ -1,6 +1,15 @@
 """The failures that a user can act on. Each is shown as one message, without a traceback."""
 
+import errno
+import os
 import re
+
+_MAKE_ROOM = "Free some space (`vlmflow store gc` may), and the same command continues."
+_DISK_REMEDIES = {
+    errno.ENOSPC: _MAKE_ROOM,
+    errno.EDQUOT: _MAKE_ROOM,
+    errno.EROFS: "Make the folder writable, and the same command continues.",
+}
 
 
 class VlmflowError(Exception):
@@ -27,8 +36,16 @@ class DamagedError(RunError):
 
 def describe(error: BaseException) -> str:
     """The message to show for any exception."""
-    known = isinstance(error, VlmflowError)
-    return redact(str(error) if known else f"{type(error).__name__}: {error}".removesuffix(": "))
+    if isinstance(error, VlmflowError):
+        return redact(str(error))
+    cause = redact(f"{type(error).__name__}: {error}".removesuffix(": "))
+    return f"{cause}. {remedy}" if (remedy := disk_remedy(error)) else cause
+
+
+def disk_remedy(error: BaseException) -> str | None:
+    """What to do, if the disk is at fault. safetensors keeps only the error's text."""
+    text = str(error)
+    return next((x for number, x in _DISK_REMEDIES.items() if os.strerror(number) in text), None)
 
 
 def redact(text: str) -> str:

@@ -17,7 +17,7 @@ from torch import nn
 from vlmcore.config.compute import Precompute
 from vlmcore.data.examples import Example, Examples, origin
 from vlmcore.data.packing import pack
-from vlmcore.errors import RunError, describe
+from vlmcore.errors import DamagedError, RunError, describe, disk_remedy
 from vlmcore.models.base import Model
 from vlmcore.models.families import family_of
 from vlmcore.models.features import Features
@@ -224,9 +224,11 @@ class ShardComputer:
                 for value in values:
                     require_finite(value)
                 return {e["key"]: value for e, value in zip(examples, values, strict=True)}
-            except torch.AcceleratorError:
-                raise  # the device is lost to this process, whatever the row
+            except (torch.AcceleratorError, DamagedError):
+                raise  # whatever the row
             except Exception as error:
+                if disk_remedy(error):
+                    raise
                 longest = max(example["tokens"] for example in examples)
                 if not is_out_of_memory(error) or self.pack_tokens <= longest:
                     log.exception("computing %d rows failed", len(examples))

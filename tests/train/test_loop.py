@@ -153,11 +153,13 @@ def test_a_non_finite_step_is_skipped_logged_and_counted(tmp_path, llada):
     recipe = ready(tmp_path, llada, "train.save_every=1", "train.keep_checkpoints=3")
     running = trainer(recipe)
     spoil(running, [2])
-    running.train()
+    running.train(until=2)
     job = recipe.training("train")
-    first, second, third = (dict(job.checkpoints.at(step).tensors()) for step in (1, 2, 3))
-    torch.testing.assert_close(second, first, atol=0, rtol=0)
-    assert all(w.isfinite().all() and not torch.equal(w, second[name]) for name, w in third.items())
+    second = dict(running.engine.state("weights"))
+    torch.testing.assert_close(second, dict(job.checkpoints.at(1).tensors()), atol=0, rtol=0)
+    running.train()
+    first, third = (dict(checkpoint.tensors()) for checkpoint in job.checkpoints.all())
+    assert all(w.isfinite().all() and not torch.equal(w, first[name]) for name, w in third.items())
     assert curve(recipe, "skipped_steps") == [0, 1, 1]
     rows = job.examples.select(job.schedule.rows_of(2)).column("row")
     assert job.curves.read()[1]["skipped_rows"] == [f"train.jsonl row {row}" for row in rows]
@@ -168,3 +170,15 @@ def test_several_non_finite_steps_in_a_row_stop_the_run(tmp_path, llada):
     spoil(running, [1, 3, 4, 5], math.nan)
     with pytest.raises(RunError, match=r"3 steps in a row. Step 5 held train.jsonl row"):
         running.train()
+    assert [found.manifest["step"] for found in running.job.checkpoints.all()] == [2]
+
+
+def test_a_step_that_is_not_finite_only_once_loses_nothing(tmp_path, llada):
+    whole = carry_out(kto_settings(tmp_path / "whole", llada))
+    recipe = ready(tmp_path / "broken", llada)
+    running, faults = trainer(recipe), [math.nan]
+    backward = running.engine.backward
+    running.engine.backward = lambda loss: backward(loss + faults.pop() if faults else loss)
+    running.train()
+    assert not faults and curve(recipe, "skipped_steps") == [0, 0, 0]
+    torch.testing.assert_close(final_weights(recipe), whole.weights(), atol=0, rtol=0)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import cache, partial
 
 import pyarrow as pa
+from safetensors import SafetensorError
 from torch import Tensor
 
 from vlmcore.data.images import StoredImage, identities
@@ -76,9 +77,9 @@ class Keeper:
         return self._unwritten.get(key, self._last_shard.get(key))
 
     def add(self, key: str, features: Tensor) -> None:
-        if self._is_full:
+        if self._is_full or not (features := features.cpu()).isfinite().all():
             return
-        self._unwritten[key] = features.cpu()
+        self._unwritten[key] = features
         self._size += features.nbytes
         if self._size >= _SHARD_BYTES:
             self.flush()
@@ -95,7 +96,7 @@ class Keeper:
     def _write(self, shard: dict[str, Tensor]) -> None:
         """The table takes at most half of the disk that the run would leave free."""
         self._table.refresh()
-        new = {k: x for k, x in shard.items() if k not in self._table and x.isfinite().all()}
+        new = {key: features for key, features in shard.items() if key not in self._table}
         size = sum(features.nbytes for features in new.values())
         spare = shutil.disk_usage(self._store.root).free - self._disk_needed
         if self._table.size + size > spare - size:
@@ -103,7 +104,7 @@ class Keeper:
         elif new:
             try:
                 self._table.write({key: {"features": x} for key, x in new.items()}, pa.schema([]))
-            except OSError as error:  # a quota, which the free space does not show
+            except (OSError, SafetensorError) as error:  # a quota, which free space does not show
                 self._stop(str(error))
 
     def _stop(self, why: str) -> None:

@@ -31,7 +31,7 @@ def staged(destination: Path) -> Iterator[Path]:
         yield draft
         publish(draft, destination)
     finally:
-        _delete(draft)
+        delete(draft)
 
 
 def publish(draft: Path, destination: Path) -> None:
@@ -53,7 +53,7 @@ def remove(path: Path) -> None:
         path.rename(doomed)
     except FileNotFoundError:
         return
-    _delete(doomed)
+    delete(doomed)
 
 
 def entries(folder: Path) -> list[Path]:
@@ -139,7 +139,7 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _delete(path: Path) -> None:
+def delete(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path, ignore_errors=True)
     else:

@@ -72,7 +72,8 @@ class Store:
             if (remembered := read_manifest(note))["stamp"] == state:
                 return remembered["digest"]
         found = digest_file(path)
-        write_manifest(note, {"path": str(path.resolve()), "stamp": state, "digest": found})
+        with suppress(FileNotFoundError):  # a run that ended has cleared the draft away
+            write_manifest(note, {"path": str(path.resolve()), "stamp": state, "digest": found})
         return found
 
     def close(self) -> None:

@@ -88,7 +88,11 @@ class Trainer:
                     metrics = _finite(self._evaluate())
                     self._record({"eval": metrics, "held_out": self.job.held_out_key})
                 stop = self.engine.max(int(should_stop())) or self.step == schedule.steps
-                if stop or schedule.is_due(self.step, settings.save_every):
+                # If these steps go on to stop the run, a resume must take them again.
+                is_due = (
+                    schedule.is_due(self.step, settings.save_every) and not self.skipped_in_a_row
+                )
+                if stop or is_due:
                     self._save()
                 if stop and self.step < schedule.steps:
                     break
@@ -103,11 +107,8 @@ class Trainer:
 
     def _take(self, step: Step, started: float) -> None:
         engine, settings, arrived = self.engine, self.job.settings, time.perf_counter()
-        # Seeding each step makes dropout resume exactly, with no generator state to save.
-        torch.manual_seed(seed_from(self.job.seed, step.number, engine.rank))
         factor = self.schedule.rate_factor(step.number)
-        engine.begin_step(len(step.packs), factor)
-        metrics = self.job.objective.train(engine, step)
+        metrics = self._update(step, factor)
         self.step = step.number
         rows = [] if math.isfinite(engine.grad_norm) else list(map(origin, step.examples))
         self.skipped += bool(rows)
@@ -128,6 +129,18 @@ class Trainer:
                 f"the loss or gradient was not finite in {self.skipped_in_a_row} steps in a row. "
                 f"Step {self.step} held {', '.join(rows[:8])}. Try a lower train.learning_rate."
             )
+
+    def _update(self, step: Step, rate_factor: float) -> dict[str, float]:
+        """A step that is not finite is tried again, since a device's fault may pass."""
+        for _ in range(2):
+            # Seeding each step makes dropout resume exactly, with no generator state to save.
+            torch.manual_seed(seed_from(self.job.seed, step.number, self.engine.rank))
+            self.engine.begin_step(len(step.packs), rate_factor)
+            metrics = self.job.objective.train(self.engine, step)
+            if math.isfinite(self.engine.grad_norm):
+                break
+            log.warning("step %d was not finite", step.number)
+        return metrics
 
     def _evaluate(self) -> dict[str, float]:
         held_out = self.job.held_out
@@ -186,9 +199,7 @@ class Trainer:
 
     def _allocate_optimizer_state(self) -> None:
         """Through an empty step at rate 0, so that there is always state to save or fill in."""
-        empty = self.builder.build(0, self.job.examples.select(slice(0)))
-        self.engine.begin_step(len(empty.packs), 0.0)
-        self.job.objective.train(self.engine, empty)
+        self._update(self.builder.build(0, self.job.examples.select(slice(0))), rate_factor=0.0)
         self.engine.restore_update_count(0)
 
     def _resume(self, checkpoint: Checkpoint) -> None:
@@ -196,6 +207,11 @@ class Trainer:
             checkpoint.manifest[name] for name in ("step", "skipped", "skipped_in_a_row")
         )
         log.info("resuming after step %d", self.step)
+        if not math.isfinite(self.engine.grad_norm):  # so there is no state to fill in
+            raise RunError(
+                f"the model of step {self.step} is not finite even with no rows. Try another "
+                "device, or a lower train.learning_rate."
+            )
         for kind in (WEIGHTS, *MOMENTS):
             self.engine.restore(kind, checkpoint.tensors(kind))
         self.engine.restore_update_count(self.step - self.skipped)

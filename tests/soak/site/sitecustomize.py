@@ -1,0 +1,60 @@
+"""Loaded into each process of a soak run. It holds one at the chosen moment for a fault to strike.
+
+The test writes `armed.json`. The process that reaches that moment claims it by renaming the file,
+and waits until the test deletes it.
+"""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+FOLDER = Path(os.environ["SOAK_FOLDER"])
+MODULE = sys.orig_argv[sys.orig_argv.index("-m") + 1] if "-m" in sys.orig_argv else "command"
+counts, lasting = {}, []
+
+
+def reach(event):
+    """The armed moment, once its fault has struck, if this is it."""
+    try:
+        moment = json.loads((FOLDER / "armed.json").read_text())
+        step = "prepare" if MODULE == "command" else sys.argv[3]
+        if (moment["step"], moment["event"]) != (step, event):
+            return None
+        if event == "compute" and os.environ.get("RANK", moment["rank"]) != moment["rank"]:
+            return None
+        counts[moment["id"]] = counts.get(moment["id"], 0) + 1
+        if counts[moment["id"]] < moment["count"]:
+            return None
+        claim = (FOLDER / "armed.json").rename(FOLDER / f"reached-{os.getpid()}")
+    except FileNotFoundError:
+        return None
+    while claim.exists():
+        time.sleep(0.01)
+    return moment
+
+
+def on_audit(event, arguments):
+    if event in ("open", "os.rename") and "/.tmp-" in str(arguments[0]):
+        reach("write")
+
+
+def on_forward(module, _inputs, output):
+    if not isinstance(module, torch.nn.Linear) or not torch.is_tensor(output):
+        return None
+    moment = lasting[0] if lasting else reach("compute")
+    effect = moment and moment["effect"]
+    if effect == "lasting nan":
+        lasting[:] = [moment]
+    if effect == "out of memory":
+        torch.empty(2**60, dtype=torch.uint8)  # the allocator's own error
+    return output * float("nan") if effect in ("nan", "lasting nan") else None
+
+
+if MODULE in ("command", "tasks.worker", "tasks.rank"):
+    sys.addaudithook(on_audit)
+if MODULE in ("tasks.worker", "tasks.rank"):
+    import torch
+
+    torch.nn.modules.module.register_module_forward_hook(on_forward)

@@ -1,0 +1,54 @@
+"""A small run of each recipe. A recipe that is listed here goes through every fault."""
+
+from tests.support.chair import chair_settings, question, write_detector
+from tests.support.monet import monet_rows, monet_settings
+from tests.support.runs import kto_rows, kto_settings, write_rows
+from tests.support.vision import turn, write_pictures
+
+
+def elbo_kto(folder, models):
+    settings = kto_settings(folder, models("llada"))
+    settings["data"]["eval"] = str(write_rows(folder / "eval.jsonl", kto_rows(6, seed=1)))
+    return settings
+
+
+def sft(folder, models):
+    write_pictures(folder)
+    rows = [
+        {"messages": [turn("user", *[n] * (n < 3), f"What is {n}?"), turn("assistant", f"a {n}")]}
+        for n in range(6)
+    ]
+    file = str(write_rows(folder / "train.jsonl", rows))
+    return {
+        "recipe": "sft",
+        "model": {"path": str(models("own:qwen3_vl")), "dtype": "float32"},
+        "data": {"train": file, "eval": file},
+        "train": {"global_batch": 3, "learning_rate": 1e-3},
+        "sft": {"max_new_tokens": 4},
+    }
+
+
+def monet(folder, models):
+    settings = monet_settings(folder, models("own:qwen3_vl"))
+    settings["data"]["eval"] = str(write_rows(folder / "eval.jsonl", monet_rows()[:2]))
+    settings["train"]["epochs"] = None
+    return settings
+
+
+def chair_dpo(folder, models):
+    rows = list(map(question, range(7)))
+    settings = chair_settings(folder, models("own:qwen3_vl"), rows[:5], rows[5:])
+    detector = str(write_detector(folder / "detector"))
+    settings["chair_dpo"] |= {"objects": None, "detector": detector, "detector_threshold": 0.1}
+    settings["chair_dpo"] |= {"keep_ties": True, "max_new_tokens": 8}
+    return settings
+
+
+def settings_of(recipe, folder, models, strategy):
+    settings = globals()[recipe](folder, models)
+    settings["train"] |= {"max_steps": 16, "save_every": 3, "max_skipped_steps": 1}
+    devices = 1 if strategy == "single" else 2
+    return settings | {
+        "precompute": {"shard_rows": 2},
+        "compute": {"devices": devices, "strategy": strategy, "pack_tokens": 512},
+    }

@@ -1,0 +1,63 @@
+"""Every recipe under faults. `make soak` runs the long form."""
+
+from contextlib import closing
+from itertools import count
+
+import pytest
+import torch
+
+from tests.soak.machine import Server
+from tests.soak.subjects import settings_of
+from tests.soak.trial import Trial
+from tests.support.cli import write_config
+from tests.support.runs import assert_same_training
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(7200)]
+
+CASES = [
+    ("monet", "single"),
+    ("chair_dpo", "single"),
+    ("elbo_kto", "ddp"),
+    ("sft", "zero2"),
+    ("sft", "single"),
+    ("elbo_kto", "single"),
+]
+SHORT_FORM, SHORT_FAULTS = ("sft", "single"), 6
+FAULTS_A_TRIAL = 16
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with closing(Server(tmp_path_factory.mktemp("prefect"))) as running:
+        yield running
+
+
+@pytest.mark.parametrize(("recipe", "strategy"), CASES)
+def test_no_fault_loses_anything(recipe, strategy, request, tmp_path, server, vlm, llada):
+    total, seed = map(request.config.getoption, ("--faults", "--soak-seed"))
+    if not total and (recipe, strategy) != SHORT_FORM:
+        pytest.skip("only `make soak` runs it")
+    wanted = -(-total // len(CASES)) or SHORT_FAULTS
+    (inputs := tmp_path / "inputs").mkdir()
+    models = lambda name: llada if name == "llada" else vlm(name)  # noqa: E731
+    config = write_config(inputs, settings_of(recipe, inputs, models, strategy))
+    with closing(Trial(tmp_path / "unbroken", config, server, seed)) as trial:
+        expected = trial.run(0)
+
+    struck = []
+    for number in count():
+        shared = None if number % 3 == 1 else server
+        trial = Trial(
+            tmp_path / str(number), config, shared, f"{seed} {recipe} {strategy} {number}"
+        )
+        with closing(trial):
+            found = trial.run(min(FAULTS_A_TRIAL, wanted - len(struck) + 2))
+        for weights in (found, *trial.twins):
+            if trial.is_exact:
+                torch.testing.assert_close(weights, expected, atol=0, rtol=0)
+            else:
+                assert_same_training(weights, expected, tolerance=1e-4)
+        struck += trial.struck
+        request.node.user_properties += [("fault", fault) for fault in trial.struck]
+        if len(struck) >= wanted:
+            return

@@ -1,0 +1,184 @@
+"""One run from an empty store to its end, through a seeded series of faults."""
+
+import json
+import os
+import re
+import subprocess
+import time
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+from random import Random
+
+import psutil
+from safetensors.torch import load_file
+
+from tests.soak import faults
+from tests.soak.machine import Disk
+from tests.support.cli import COMMAND, is_gone, wait_for
+from vlmcore.errors import DamagedError
+from vlmcore.recipes.registry import RECIPES
+from vlmcore.store.leases import Lease
+from vlmcore.store.root import Store
+from vlmcore.store.runs import DONE, Runs
+from vlmcore.store.upkeep import collect_garbage
+
+MOST_EVENTS = {"prepare": {"write": 12}, "train": {"write": 16, "compute": 150}}
+ON_A_DEVICE = {"write": 6, "compute": 15}
+
+
+class Trial:
+    """Without a `server`, each command starts its embedded one."""
+
+    def __init__(self, folder, config, server, seed):
+        self.folder, self.inputs, self.server = folder, config.parent, server
+        (folder / "tmp").mkdir(parents=True)
+        self.random, self.disk = Random(seed), Disk(folder / "disk")
+        self.store = self.disk.folder / "store"
+        self._settings = json.loads(config.read_text())
+        self._arguments = [*COMMAND, "run", "--json", config, f"store.path={self.store}"]
+        self._environment = os.environ | {"TMPDIR": str(folder / "tmp"), "SOAK_FOLDER": str(folder)}
+        self._environment |= {"PREFECT_API_URL": server.api} if server else {}
+        self._twin, self._started, self._most = None, 0, 0
+        self.struck, self.is_exact, self.twins = [], True, []
+
+    def run(self, most_faults):
+        """Returns the weights that the run ends with."""
+        self._most = most_faults
+        plan, damaged = deque(self._plan()), 0
+        while True:
+            fault, undo = self._attempt(plan)
+            report, said = self._ending(self.command, self._started - bool(self._twin))
+            if undo:
+                undo()
+            self._require_nothing_running()
+            if self.command.returncode == 0:
+                self._require_no_temporary_files()
+                return weights_of(report)
+            if damaged and re.search(faults.DAMAGED, said):
+                damaged -= 1
+            elif not (fault and fault.message == faults.KILLED):
+                assert fault and re.search(fault.message, said), f"{self.struck}: {said}"
+                if fault.needs != "mounts":
+                    self._require_no_temporary_files()
+            while len(self.struck) + len(plan) < self._most and self.random.random() < 0.4:
+                if name := faults.damage(self.store, self.random):
+                    self.struck.append((name, "between commands"))
+                    damaged += 1
+
+    def start_twin(self, overrides):
+        self._twin = (self._start(overrides, {}), overrides)
+        known = {record.flow_run for record in Runs(Store(self.store)).all()}
+        wait_for(lambda: {r.flow_run for r in Runs(Store(self.store)).all()} - known, every=0.2)
+
+    def close(self):
+        faults.kill(*self._processes())
+        self.disk.close()
+
+    def _plan(self):
+        steps = RECIPES[self._settings["recipe"]].steps
+        have = {None, "shared server" if self.server else "own server"}
+        have |= {"mounts"} if self.disk.is_mounted else set()
+        have |= {"images"} if any(self.inputs.glob("*.png")) else set()
+        possible, plan = [fault for fault in faults.LIVE if fault.needs in have], []
+        weights = [0.3 if fault.ends_trial else 1 for fault in possible]
+        for fault in self.random.choices(possible, weights, k=-(-self._most * 3 // 4)):
+            step = self.random.choice([name for name, kind in steps.items() if kind in fault.kinds])
+            events = MOST_EVENTS.get(steps[step], ON_A_DEVICE)
+            event = "compute" if fault.effect else self.random.choice(list(events))
+            moment = {"id": len(plan), "step": step, "event": event, "effect": fault.effect}
+            moment["count"] = self.random.randint(1, events[event])
+            moment["rank"] = str(self.random.randrange(self._settings["compute"]["devices"]))
+            plan.append((fault, moment))
+        return sorted(plan, key=lambda p: (list(steps).index(p[1]["step"]), p[0].ends_trial))
+
+    def _attempt(self, plan):
+        """Run the command until it ends, or a fault strikes that may end it."""
+        hooks = [str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")]
+        self._twin = None
+        self.command = self._start((), {"PYTHONPATH": os.pathsep.join(filter(None, hooks))})
+        self._arm(plan)
+        while self.command.poll() is None:
+            time.sleep(0.1)
+            if claim := next(self.folder.glob("reached-*"), None):
+                fault, moment = plan.popleft()
+                self.struck.append((fault.name, f"{moment['step']}, in mid-{moment['event']}"))
+                self.is_exact &= not fault.regroups
+                undo = fault.strike(self, psutil.Process(int(claim.name.partition("-")[2])))
+                claim.unlink()
+                if fault.ends_trial:
+                    self._finish_beside_twin()
+                elif fault.message:
+                    return fault, undo
+                else:
+                    self._arm(plan)
+            elif plan and self._has_passed(plan[0][1]["step"]):
+                with suppress(FileNotFoundError):  # it has been reached after all
+                    (self.folder / "armed.json").unlink()
+                    plan.popleft()
+                    self._arm(plan)
+        return None, None
+
+    def _arm(self, plan):
+        if plan:
+            (self.folder / "draft.json").write_text(json.dumps(plan[0][1]))
+            (self.folder / "draft.json").replace(self.folder / "armed.json")
+
+    def _has_passed(self, step):
+        running = [r for r in Runs(Store(self.store)).all() if r.state == "running"]
+        return any(record.step(step).state in DONE for record in running)
+
+    def _finish_beside_twin(self):
+        twin, overrides = self._twin
+        while twin.poll() is None or self.command.poll() is None:
+            with suppress(DamagedError):  # a damaged run record stops it, as it should
+                collect_garbage(Store(self.store))
+            time.sleep(0.3)
+        report, said = self._ending(twin, self._started)
+        assert twin.returncode == 0 or re.search(faults.DAMAGED, said), f"{self.struck}: {said}"
+        if twin.returncode == 0 and not overrides:
+            self.twins.append(weights_of(report))
+
+    def _start(self, overrides, environment):
+        self._started += 1
+        with (
+            (self.folder / f"{self._started}.json").open("w") as output,
+            (self.folder / f"{self._started}.log").open("w") as log,
+        ):
+            arguments = [*self._arguments, *overrides]
+            return subprocess.Popen(
+                arguments, env=self._environment | environment, stdout=output, stderr=log
+            )
+
+    def _ending(self, command, number):
+        """Its report, and its message."""
+        status, log = command.wait(300), (self.folder / f"{number}.log").read_text()
+        assert "Traceback" not in log and status in (0, 1, 2, -9), f"{self.struck}: {log}"
+        if status == -9:
+            return None, ""
+        report = json.loads((self.folder / f"{number}.json").read_text())
+        return report, report["error"] or ""
+
+    def _processes(self):
+        """Those that this trial's commands started, which carry its folder's name."""
+        return [
+            process
+            for process in psutil.process_iter(["environ"])
+            if (process.info["environ"] or {}).get("SOAK_FOLDER") == str(self.folder)
+            if not is_gone(process)
+        ]
+
+    def _require_nothing_running(self):
+        wait_for(lambda: not self._processes(), seconds=30, every=0.1)
+        for path in self.store.glob("leases/*"):
+            with Lease(path) as lease:
+                assert lease.try_acquire(), f"{self.struck}: {path} is held"
+
+    def _require_no_temporary_files(self):
+        left = [*self.store.rglob(".tmp-*"), *(self.folder / "tmp").iterdir()]
+        assert not left, f"{self.struck}: {left}"
+
+
+def weights_of(report):
+    files = Path(report["model"]).glob("*.safetensors")
+    return {name: weight for file in files for name, weight in load_file(file).items()}
