@@ -34,6 +34,7 @@ lint: install
 
 docs: install
 	$(BIN)/python docs/config_reference.py > docs/config.md
+	$(BIN)/python docs/config_schema.py > docs/config.schema.json
 
 screenshots: install
 	SCREENSHOTS=docs/images $(BIN)/pytest tests/operate/test_browser.py --basetemp /tmp/vlmflow-manual

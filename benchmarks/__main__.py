@@ -19,7 +19,7 @@ AGAINST_PLAIN = {
 WHOLE = {
     **dict.fromkeys(("trl-sft", "trl-dpo"), "against_trl"),
     **dict.fromkeys(("plan", "growth", "shards", "reads"), "store"),
-    "waiting": "waiting",
+    **dict.fromkeys(("waiting", "tasks"), "overheads"),
 }
 
 

@@ -15,6 +15,7 @@ import PIL.Image
 from vlmcore.config.loading import build_config
 from vlmcore.recipes.base import Recipe
 from vlmcore.recipes.registry import open_recipe
+from vlmcore.store.journal import Journal
 from vlmcore.store.root import Store
 
 MODERNBERT, SMOLVLM = "answerdotai/ModernBERT-base", "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -60,10 +61,27 @@ def opened(settings: dict[str, Any]) -> Recipe[Any]:
     return open_recipe(config, Store(config.store.folder))
 
 
+def environment(folder: Path) -> dict[str, str]:
+    """With the store and the servers under `folder`."""
+    foreign = ("PREFECT_API_URL", "PREFECT_HOME", "MLFLOW_TRACKING_URI")
+    own = {name: value for name, value in os.environ.items() if name not in foreign}
+    return own | {"VLMFLOW_HOME": str(folder / "home")}
+
+
 def command(folder: Path, *arguments: object) -> dict[str, Any]:
-    """The report of the real command, with its store and servers under `folder`."""
-    environment = os.environ | {"VLMFLOW_HOME": str(folder / "home")}
-    for name in ("PREFECT_API_URL", "PREFECT_HOME", "MLFLOW_TRACKING_URI"):
-        environment.pop(name, None)
+    """The report of the real command."""
     line = [sys.executable, "-m", "vlmflow", *map(str, arguments), "--json"]
-    return json.loads(subprocess.check_output(line, env=environment))
+    return json.loads(subprocess.check_output(line, env=environment(folder)))
+
+
+def step_named(report: dict[str, Any], name: str) -> dict[str, Any]:
+    return next(step for step in report["steps"] if step["name"] == name)
+
+
+def training_seconds(step: dict[str, Any]) -> dict[str, float]:
+    """`all` from the first optimizer step's start to the last one's end, and `busy` within them."""
+    points = Journal(Path(step["output"]).with_name("metrics.jsonl")).read()
+    return {
+        "all": points[-1]["time"] - points[0]["time"] + points[0]["busy_seconds"],
+        "busy": sum(point["busy_seconds"] for point in points),
+    }

@@ -17,12 +17,19 @@ A run is one YAML file. Only `recipe`, `model.path` and `data.train` are require
 path starts at the file's folder. In a `KEY=VALUE` override it starts at the working folder:
 
 ```sh
-vlmflow run run.yaml train.learning_rate=2e-5 train.lora.r=8 'data.train=[a.jsonl, b.csv]'
+vlmflow plan run.yaml train.learning_rate=2e-5 train.lora.r=8 'data.train=[train.csv, more.jsonl]'
 ```
 
 `train.lora=null` removes a section. An unknown key is an error that suggests the nearest one.
 A key that only some recipes have, or whose default differs between them, names the recipes.
 Each of `monet.stage1` to `monet.stage3` also takes every key of `train`, for that stage alone.
+
+An editor with the YAML language server completes and checks keys by
+[the JSON Schema](config.schema.json), if the file's first line names it:
+
+```yaml
+# yaml-language-server: $schema=path/to/vlmflow/docs/config.schema.json
+```
 """
 
 

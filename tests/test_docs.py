@@ -1,15 +1,19 @@
 """The manual and the examples say what the code does."""
 
+import json
 import re
 import runpy
 from pathlib import Path
 
+import jsonschema
 import pytest
+from ruamel.yaml import YAML
 
-from vlmcore.config.loading import load_config
+from vlmcore.config.loading import build_config, load_config
 
 ROOT = Path(__file__).parents[1]
 CONFIGS = sorted([*ROOT.glob("examples/*.yaml"), *ROOT.glob("vlmflow/demos/*/config.yaml")])
+SCHEMA = ROOT / "docs/config.schema.json"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
@@ -19,9 +23,20 @@ def test_the_config_reference_is_current_and_explains_every_key():
     assert "|  |" not in page
 
 
+def test_the_json_schema_is_current_and_finds_mistakes():
+    page = runpy.run_path(str(ROOT / "docs/config_schema.py"))["page"]()
+    assert page == SCHEMA.read_text(), "run `make docs`"
+    settings = {"recipe": "sft", "model": {"path": "m"}, "data": {"train": "a"}, "train": None}
+    jsonschema.validate(settings, json.loads(page))
+    for mistake in ({"train": {"epoch": 1}}, {"seed": "one"}, {"monet": {}}, {"recipe": "dpo"}):
+        with pytest.raises(jsonschema.ValidationError):
+            jsonschema.validate(settings | mistake, json.loads(page))
+
+
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: str(path.relative_to(ROOT)))
 def test_an_example_is_a_valid_config(path):
     config = load_config(path)
+    jsonschema.validate(YAML(typ="safe").load(path), json.loads(SCHEMA.read_text()))
     if "demos" in path.parts:
         assert config.recipe == path.parent.name
         assert all(Path(file).is_file() for file in (*config.data.train, *config.data.eval))
@@ -33,3 +48,12 @@ def test_a_pages_links_and_examples_exist(page):
     targets = [page.parent / link for link in re.findall(r"\]\((?!http)([^)#]+)", text)]
     targets += [ROOT / path for path in re.findall(r"(?<![\w/])examples/[\w.-]+\.yaml", text)]
     assert [target for target in targets if not target.exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_a_pages_yaml_is_a_valid_config_or_part_of_one(page):
+    least = {"recipe": "sft", "model": {"path": "m"}, "data": {"train": "a"}}
+    for block in re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL):
+        settings = YAML(typ="safe").load(block) or {}
+        data = least["data"] | settings.get("data", {})
+        assert build_config(least | settings | {"data": data}).data.train

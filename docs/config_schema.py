@@ -1,0 +1,49 @@
+"""Prints docs/config.schema.json, for editors, from the config classes. `make docs` runs it."""
+
+import json
+
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
+from pydantic_core.core_schema import BeforeValidatorFunctionSchema, ModelSchema
+
+from vlmcore.config.fields import as_list
+from vlmcore.config.loading import CONFIGS
+
+
+class AsTyped(GenerateJsonSchema):
+    """It also allows what the validators take: one item for a list, and an empty section."""
+
+    def function_before_schema(self, schema: BeforeValidatorFunctionSchema) -> JsonSchemaValue:
+        found = super().function_before_schema(schema)
+        if schema["function"]["function"] is as_list:
+            return {"anyOf": [found, found["items"], {"type": "null"}]}
+        return found
+
+    def model_schema(self, schema: ModelSchema) -> JsonSchemaValue:
+        found = super().model_schema(schema)
+        return found if "required" in found else found | {"type": ["object", "null"]}
+
+    def field_title_should_be_set(self, schema: object) -> bool:
+        return False
+
+
+def page() -> str:
+    classes = [(config, "validation") for config in CONFIGS.values()]
+    references, definitions = models_json_schema(classes, schema_generator=AsTyped)
+    schema = {
+        "$schema": AsTyped.schema_dialect,
+        "title": "A vlmflow run",
+        "required": ["recipe"],
+        "properties": {"recipe": {"enum": list(CONFIGS)}},
+        "allOf": [
+            {
+                "if": {"properties": {"recipe": {"const": recipe}}},
+                "then": references[config, "validation"],
+            }
+            for recipe, config in CONFIGS.items()
+        ],
+    }
+    return json.dumps(schema | definitions, indent=1) + "\n"
+
+
+if __name__ == "__main__":
+    print(page(), end="")

@@ -1,0 +1,101 @@
+"""Every command in the manual is run, unless its block says that it needs a GPU."""
+
+import csv
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+from ruamel.yaml import YAML
+from typer.main import get_command
+
+from tests.support.cli import report, vlmflow
+from tests.support.runs import carry_out, write_rows
+from tests.support.serving import Serving
+from tests.support.vision import write_pictures
+from tests.test_docs import PAGES, ROOT
+from vlmcore.config.loading import load_config
+from vlmflow._cli import DEMOS, app
+
+README = (ROOT / "README.md").read_text()
+
+
+def commands():
+    """In the order of the pages, each once."""
+    found = []
+    for page in PAGES:
+        for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL):
+            if not re.match(r"# needs .*GPU", block):
+                found += [tuple(shlex.split(line, comments=True)) for line in block.splitlines()]
+    return list(dict.fromkeys(filter(None, found)))
+
+
+def of(program):
+    return [words[1:] for words in commands() if words[0] == program]
+
+
+def write_readme_folder(folder, model):
+    """The README's `run.yaml` with a small model, and the files that the commands name."""
+    settings = YAML(typ="safe").load(re.search(r"```yaml\n(.*?)```", README, re.DOTALL)[1])
+    YAML(typ="safe").dump(settings | {"model": {"path": str(model)}}, folder / "run.yaml")
+    write_pictures(folder)
+    (folder / "photo.jpg").write_bytes((folder / "0.png").read_bytes())
+    rows = [{"image": f"{n}.png", "question": "What is it?", "answer": f"a {n}"} for n in range(3)]
+    for name in ("train.csv", "test.csv"):
+        with (folder / name).open("w") as file:
+            csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])
+    write_rows(folder / "more.jsonl", rows)
+    write_rows(folder / "captions.jsonl", [{"caption": "A cat.", "objects": ["cat"]}])
+    (folder / "synonyms.txt").write_text("cat, kitten\n")
+
+
+def test_no_command_is_of_a_kind_that_is_not_run():
+    assert {words[0] for words in commands()} == {"make", "source", "python", "vlmflow"}
+    assert of("source") == [(".venv/bin/activate",)]
+    for targets in of("make"):  # `make test` is what runs this, and test_install.py the demo
+        subprocess.run(["make", "--dry-run", *targets], cwd=ROOT, check=True, capture_output=True)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_the_commands_and_flags_in_a_pages_text_exist(page):
+    for mention in re.findall(r"(?m)(?:`|^)vlmflow ([a-z]+(?: [^`#\n]*)?)(?:`|$)", code_of(page)):
+        command, words = get_command(app), mention.split()
+        while words and hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
+        flags = {flag for parameter in command.params for flag in parameter.opts}
+        assert set(re.findall(r"--[a-z-]+", mention)) <= flags, mention
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"```sh\n.*?```|`vlmflow [^`]+`", page.read_text(), re.DOTALL))
+
+
+@pytest.mark.slow
+def test_the_benchmark_command_runs():
+    for arguments in of("python"):
+        line = [sys.executable, *arguments, "--rounds=1"]
+        assert b'"ratio"' in subprocess.check_output(line, cwd=ROOT)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1500)
+def test_the_vlmflow_commands_run(tmp_path, vlm, llada):
+    write_readme_folder(tmp_path, vlm("own:qwen3_vl"))
+    [serve] = [words for words in of("vlmflow") if words[0] == "serve"]
+    with Serving(tmp_path, *serve[1:]):
+        run = report("demo", f"model.path={llada}", "train.max_steps=2")["run"]
+        for words in of("vlmflow"):
+            if words != serve:
+                done = vlmflow(*(run if word == "RUN" else word for word in words), cwd=tmp_path)
+                assert done.stdout, words
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["sft", "monet", "chair_dpo"])
+def test_a_demos_steps_run_on_a_small_model(recipe, vlm):
+    changes = [f"model.path={vlm('idefics3')}", "train.max_steps=1", f"{recipe}.max_new_tokens=2"]
+    changes += ["chair_dpo.keep_ties=true"] * (recipe == "chair_dpo")
+    config = load_config(DEMOS / recipe / "config.yaml", changes)
+    outcome = carry_out(config.model_dump(mode="json"))
+    assert outcome.trained and outcome.recipe.evaluation().metrics
