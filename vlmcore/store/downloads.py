@@ -37,7 +37,7 @@ def fetch_folder(store: Store, address: str, choose: Callable[[list[str]], list[
     entry = store.entry("downloads", {"name": address, "files": versions})
     folder = entry.folder / "files"
     with store.lease(f"downloading/{entry.key}").acquire():
-        if any((stamp(folder / name) or [None])[0] != s.size for name, s in wanted.items()):
+        if any((stamp(folder / name) or [-1])[0] != s.size for name, s in wanted.items()):
             log.info("downloading %s", address)
             entry.create()
             remove(folder)

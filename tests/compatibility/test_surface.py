@@ -1,0 +1,85 @@
+"""The public surface is `surface.txt`. A line may be added to it, and never changed or removed."""
+
+import inspect
+import json
+from pathlib import Path
+
+from typer.main import get_command
+from typer.testing import CliRunner
+
+import vlmflow
+from tests.support.runs import write_rows
+from vlmcore.config.loading import CONFIGS, section_of
+from vlmflow._cli import app
+
+SURFACE = Path(__file__).with_name("surface.txt")
+_BY_DATA = ("settings", "compute")  # these hold config keys
+
+
+def python_names():
+    for name in vlmflow.__all__:
+        yield f"python {name}"
+        if inspect.isfunction(function := getattr(vlmflow, name)):
+            for place, argument in enumerate(inspect.signature(function).parameters.values()):
+                where = "keyword" if argument.kind == argument.KEYWORD_ONLY else place
+                yield f"python {name} {where} {argument.replace(annotation=argument.empty)}"
+
+
+def flags(command, path="command"):
+    for place, parameter in enumerate(command.params):
+        where = place if parameter.param_type_name == "argument" else "option"
+        yield f"{path} {where} {'/'.join(parameter.opts)}"
+    for name, inner in getattr(command, "commands", {}).items():
+        yield from flags(inner, f"{path} {name}")
+
+
+def config_keys(section, prefix):
+    for name, field in section.model_fields.items():
+        if inner := section_of(field.annotation):
+            yield from config_keys(inner, f"{prefix}{name}.")
+        elif field.is_required():
+            yield f"{prefix}{name}"
+        else:
+            yield f"{prefix}{name}={json.dumps(field.get_default(call_default_factory=True))}"
+
+
+def json_keys(value, prefix):
+    if isinstance(value, list):
+        for item in value:
+            yield from json_keys(item, f"{prefix[:-1]}[].")
+    for key, inner in value.items() if isinstance(value, dict) else ():
+        yield prefix + key
+        if key not in _BY_DATA:
+            yield from json_keys(inner, f"{prefix}{key}.")
+
+
+def reports(folder):
+    """`run` and `retry` print what `status RUN` does, and `sweep` adds to `compare`."""
+    store = ["--store", folder / "store"]
+    captions = write_rows(folder / "captions.jsonl", [{"caption": "A cat.", "objects": ["dog"]}])
+    commands = {
+        "status": ["status", *store],
+        "status RUN": ["status", "stored-270f", *store],
+        "plan": ["plan", folder / "run.yaml"],
+        "compare": ["compare", "stored-270f", *store],
+        "generate": ["generate", folder / "model", "hi", "--max-new-tokens=2", *store],
+        "export": ["export", folder / "model", folder / "exported", *store],
+        "chair": ["chair", captions],
+        "store ls": ["store", "ls", *store],
+        "store verify": ["store", "verify", *store],
+        "store gc": ["store", "gc", "--dry-run", *store],
+        "failure": ["status", "no-such-run", *store],
+    }
+    for name, arguments in commands.items():
+        printed = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
+        yield from json_keys(json.loads(printed.stdout), f"json {name} .")
+
+
+def test_the_public_surface_is_as_declared(stored, tmp_path):
+    found = {*python_names(), *flags(get_command(app)), *reports(stored)}
+    for recipe, config in CONFIGS.items():
+        found.update(config_keys(config, f"config {recipe} "))
+    (tmp_path / SURFACE.name).write_text("".join(f"{line}\n" for line in sorted(found)))
+    declared = set(SURFACE.read_text().splitlines())
+    assert not declared - found, "a released name is gone or has changed"
+    assert not found - declared, f"to declare these, copy {tmp_path / SURFACE.name}"
