@@ -27,7 +27,7 @@ def register(deployments: Sequence[Deployment]) -> list[dict[str, str | None]]:
         return [
             {
                 "name": f"{deployment.flow}/{deployment.name}",
-                "schedule": deployment.schedule and deployment.schedule.cron,
+                "schedule": deployment.schedule.cron if deployment.schedule else None,
                 "url": deployment_link(_register(client, deployment)),
             }
             for deployment in deployments
@@ -52,6 +52,7 @@ def _register(client: SyncPrefectClient, deployment: Deployment) -> UUID:
         schedules.append(
             DeploymentScheduleCreate(schedule=cron, active=is_active, slug=_CONFIGS_OWN)
         )
+    concurrency = before.global_concurrency_limit if before else None
     return client.create_deployment(
         client.create_flow_from_name(deployment.flow),
         deployment.name,
@@ -63,10 +64,8 @@ def _register(client: SyncPrefectClient, deployment: Deployment) -> UUID:
         parameter_openapi_schema=deployment.form,
         parameters=deployment.parameters or (before.parameters if before else {}),
         schedules=schedules,
-        paused=before and before.paused,
+        paused=before.paused if before else None,
         tags=before.tags if before else [],
-        concurrency_limit=before
-        and before.global_concurrency_limit
-        and before.global_concurrency_limit.limit,
-        concurrency_options=before and before.concurrency_options,
+        concurrency_limit=concurrency.limit if concurrency else None,
+        concurrency_options=before.concurrency_options if before else None,
     )

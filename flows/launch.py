@@ -31,7 +31,7 @@ def recipe_flow(recipe: str, graph: Graph) -> Flow[..., str | State]:
     parameters = [Parameter(name, Parameter.KEYWORD_ONLY, default=None) for name in names]
     start.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     # The config's own checks give clearer messages than Prefect's would.
-    return flow(start, name=recipe, persist_result=False, validate_parameters=False)
+    return flow(name=recipe, persist_result=False, validate_parameters=False)(start)
 
 
 def launch(graph: Graph, config: Config, until: str | None) -> str | State:

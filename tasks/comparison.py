@@ -19,7 +19,8 @@ _LOWER_IS_BETTER = re.compile(r"loss|chair_|alignment|entropy|/ce$")
 
 def find_runs(runs: Runs, names: Sequence[str]) -> list[RunRecord]:
     """Each name is a run, `NAME@latest` or a sweep."""
-    records, found = runs.all(), []
+    records = runs.all()
+    found: list[RunRecord] = []
     for name in names:
         of_sweep = [r for r in records if r.config["tracking"]["tags"].get(SWEEP_TAG) == name]
         if of_sweep:

@@ -89,7 +89,10 @@ def sweep(
 
             wait_for_server()
             state = flow(str(config.absolute()), grid, return_state=True)
-        outcomes = state.result(raise_on_failure=False)["runs"]
+        result = state.result(raise_on_failure=False)
+        if isinstance(result, BaseException):  # the sweep itself failed, and not one of its runs
+            raise result
+        outcomes = result["runs"]
         runs = Runs(Store(planned.configs[0].store.folder))
         records = [runs.load(outcome["run"]) for outcome in outcomes if outcome["run"]]
         if not records:

@@ -30,6 +30,9 @@ log = logging.getLogger(__name__)
 class Jobs(Site):
     """A job for a few `shards` asks for only the nodes that those can keep busy."""
 
+    _pause: float
+    _next_poll: Deadline
+
     def __init__(self, run: Run, step: StepRecord, crew: Crew, shards: int | None) -> None:
         super().__init__(run, step, crew)
         self._devices = run.hardware.count // run.hardware.nodes
@@ -103,7 +106,8 @@ class Jobs(Site):
         self._expect_change()
 
     def _expect_change(self) -> None:
-        self._pause, self._next_poll = _FIRST_POLL_SECONDS, Deadline(0)
+        self._pause = _FIRST_POLL_SECONDS
+        self._next_poll = Deadline(0)
         self._joining = Deadline(JOIN_SECONDS)
 
     def _show_job(self, state: slurm.JobState) -> None:

@@ -18,6 +18,7 @@ class NodeDevices:
     def __init__(self, site: Site) -> None:
         self._site = site
         self._lock = Lock()
+        self._idle: deque[tuple[Node, int]] = deque()
         self.failure: str | None = None  # why there will be no more nodes
         self._muster()
         self.count = len(self._idle)
@@ -100,7 +101,7 @@ class NodeDevices:
         self._nodes = self._site.muster()
         slots = [(node, device) for node in self._nodes for device in range(node.hardware.count)]
         # A few shards spread over the nodes, so that no one node's disk link loads every model.
-        self._idle: deque[tuple[Node, int]] = deque(sorted(slots, key=lambda slot: -slot[1]))
+        self._idle = deque(sorted(slots, key=lambda slot: -slot[1]))
 
     def _require_open(self) -> None:
         if self.failure or self._site.closed.is_set():

@@ -4,7 +4,7 @@ import json
 import time
 from abc import ABC, abstractmethod
 from threading import Event
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tasks.cluster.crew import Crew, Node, NodeLostError
 from tasks.cluster.link import POLL_SECONDS
@@ -27,7 +27,7 @@ class Site(ABC):
         return [str(self.crew.folder), json.dumps(self.run.recipe.config.compute.devices)]
 
     @property
-    def names(self) -> dict[str, str]:
+    def names(self) -> dict[str, Any]:
         """From which a worker or rank rebuilds its job."""
         return {
             "store": str(self.run.store.root),

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from vlmcore.config.chair_dpo import MAX_ANSWERS
 from vlmcore.data.examples import Example
-from vlmcore.data.images import IMAGES_TYPE, ImageReader, StoredImage, identities
+from vlmcore.data.images import IMAGES_TYPE, StoredImage, identities
 from vlmcore.data.prepare import Place
 from vlmcore.data.rows import Row, Turn
 from vlmcore.data.shapes import MAX_TEXT_CHARACTERS
@@ -18,6 +18,7 @@ from vlmcore.errors import RowError
 from vlmcore.hashing import digest, seed_from
 from vlmcore.models.processing import Processing
 from vlmcore.recipes.chair_dpo.objects import ObjectsFile
+from vlmcore.recipes.encoding import VisionEncoder
 
 IDS, TEXTS = pa.list_(pa.int32()), pa.list_(pa.large_string())
 _NUMBERED_ANSWER = re.compile(r"answer_(\d{1,3})")
@@ -30,8 +31,7 @@ def answer_ids(processing: Processing, text: str) -> list[int]:
 
 
 @dataclass(frozen=True)
-class ChairEncoder:
-    takes_images: ClassVar[bool] = True
+class ChairEncoder(VisionEncoder):
     needs_answer: ClassVar[bool] = False
     schema: ClassVar[pa.Schema] = pa.schema(
         [
@@ -49,26 +49,19 @@ class ChairEncoder:
         ]
     )
 
-    processing: Processing
-    fingerprint: str
-    reader: ImageReader
-    max_length: int
     seed: int
     objects: ObjectsFile | None
     needs_target: bool
 
     @property
     def description(self) -> dict[str, Any]:
-        return {
-            "recipe": "chair_dpo",
-            "version": 1,
-            "processing": self.fingerprint,
-            "max_length": self.max_length,
-            "seed": self.seed,
-            "objects": self.objects and self.objects.digest,
-            "needs_target": self.needs_target,
-            **vars(self.reader),
-        }
+        return self.described(
+            "chair_dpo",
+            version=1,
+            seed=self.seed,
+            objects=self.objects and self.objects.digest,
+            needs_target=self.needs_target,
+        )
 
     def encode(self, row: Row, place: Place) -> Example:
         answers, images = _answers(row.fields), self.reader.read_all(row, place)

@@ -8,20 +8,19 @@ import pyarrow as pa
 
 from vlmcore.data.conversation import Conversation
 from vlmcore.data.examples import Example
-from vlmcore.data.images import IMAGES_TYPE, ImageReader, identities
+from vlmcore.data.images import IMAGES_TYPE, identities
 from vlmcore.data.prepare import Place
 from vlmcore.data.rows import Image, Row
 from vlmcore.errors import RowError
 from vlmcore.hashing import digest
 from vlmcore.kernels.latent_visibility import Role
-from vlmcore.models.processing import Processing
+from vlmcore.recipes.encoding import VisionEncoder
 from vlmcore.recipes.monet.marks import TOKENS, marked_up, without_tags
 from vlmcore.recipes.monet.views import STEPS, View
 
 
 @dataclass(frozen=True)
-class MonetEncoder:
-    takes_images: ClassVar[bool] = True
+class MonetEncoder(VisionEncoder):
     needs_answer: ClassVar[bool] = True
     schema: ClassVar[pa.Schema] = pa.schema(
         [
@@ -37,24 +36,15 @@ class MonetEncoder:
         ]
     )
 
-    processing: Processing
-    fingerprint: str
-    reader: ImageReader
-    max_length: int
     views: dict[str, View]
     allow_no_observation: bool
 
     @property
     def description(self) -> dict[str, Any]:
-        return {
-            "recipe": "monet",
-            "version": 1,
-            "processing": self.fingerprint,
-            "max_length": self.max_length,
-            "allow_no_observation": self.allow_no_observation,
-            **{step: view.sizes for step, view in self.views.items()},
-            **vars(self.reader),
-        }
+        sizes = {step: view.sizes for step, view in self.views.items()}
+        return self.described(
+            "monet", version=1, allow_no_observation=self.allow_no_observation, **sizes
+        )
 
     def encode(self, row: Row, place: Place) -> Example:
         answers = [index for index, turn in enumerate(row.turns) if turn.role == "assistant"]

@@ -7,17 +7,16 @@ import numpy as np
 import pyarrow as pa
 
 from vlmcore.data.examples import Example
-from vlmcore.data.images import IMAGES_TYPE, ImageReader, identities
+from vlmcore.data.images import IMAGES_TYPE, identities
 from vlmcore.data.prepare import Place
 from vlmcore.data.rows import Row
 from vlmcore.errors import RowError
 from vlmcore.hashing import digest
-from vlmcore.models.processing import Processing
+from vlmcore.recipes.encoding import VisionEncoder
 
 
 @dataclass(frozen=True)
-class SftEncoder:
-    takes_images: ClassVar[bool] = True
+class SftEncoder(VisionEncoder):
     needs_answer: ClassVar[bool] = True
     schema: ClassVar[pa.Schema] = pa.schema(
         [
@@ -30,15 +29,9 @@ class SftEncoder:
         ]
     )
 
-    processing: Processing
-    fingerprint: str
-    reader: ImageReader
-    max_length: int
-
     @property
     def description(self) -> dict[str, Any]:
-        own = {"processing": self.fingerprint, "max_length": self.max_length}
-        return {"recipe": "sft", "version": 1, **own, **vars(self.reader)}
+        return self.described("sft", version=1)
 
     def encode(self, row: Row, place: Place) -> Example:
         answers = [turn for turn in row.turns if turn.role == "assistant"]
