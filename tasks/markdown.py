@@ -1,6 +1,7 @@
 """Markdown in which a user's text stays text."""
 
 import re
+import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -22,6 +23,11 @@ def escape(text: str) -> str:
 def block(text: str) -> str:
     """A code block. It is indented, since the text could close a fence."""
     return "\n".join(f"    {line}" for line in text.splitlines())
+
+
+def wrapped_block(text: str) -> str:
+    """For a message, which the UI's narrow column would otherwise cut off. Paths stay whole."""
+    return block(textwrap.fill(text, 52, break_long_words=False, break_on_hyphens=False))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

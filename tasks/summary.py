@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from tasks.addresses import form_link, mlflow_link
-from tasks.markdown import Link, block, escape, table
+from tasks.markdown import Link, block, escape, table, wrapped_block
 from tasks.slurm import log_tail
 from tasks.watchdog import STACKS
 from vlmcore.config.store import default_store
@@ -70,12 +70,12 @@ class Summary:
             label: Link(label, form_link(self._retry, **parameters))
             for label, parameters in self.retries().items()
         }
-        parts = [] if self._failed else [block(self._record.error or "")]
+        parts = [] if self._failed else [wrapped_block(self._record.error or "")]
         for task in self._failed[:_ROWS_SHOWN]:
             rows = f" on {escape(task['origin'])}" if "origin" in task else ""
             parts += [
                 f"**{escape(task['name'])}** failed{rows}:",
-                block(task["error"]),
+                wrapped_block(task["error"]),
                 f"**{links[_run_alone(task)]}**",
             ]
         if (more := len(self._failed) - _ROWS_SHOWN) > 0:

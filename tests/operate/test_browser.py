@@ -1,10 +1,12 @@
 """The three daily jobs, done as a user does them."""
 
+from datetime import UTC, datetime
+
 import pytest
 from playwright.sync_api import expect
 
 from tasks.repeats import settings_lease
-from tests.support.browser import button, follow, look_away, screenshot, submit
+from tests.support.browser import button, choose, follow, look_away, screenshot, submit
 from tests.support.cli import report, vlmflow, wait_for, write_config
 from tests.support.runs import kto_rows, kto_settings, prepared, write_rows
 from tests.support.webhook import webhook
@@ -78,28 +80,43 @@ def test_a_schedule_fires_and_computes_only_what_is_new(serving, page):
     button(page, "Save").click()
     expect(page.get_by_role("dialog")).to_be_hidden()
     look_away(page)
-    deployment = f"/deployments/{serving.prefect.deployment(name)['id']}"
-    try:
-        [first] = wait_for(lambda: ended("Completed"), every=1)
-        settings = serving.record(first["id"]).config["train"]
-        assert (settings["lora"]["r"], settings["global_batch"]) == (2, 5)
+    identifier = serving.prefect.deployment(name)["id"]
+    deployment = f"/deployments/{identifier}"
 
-        vlmflow("deploy", serving.folder / "config.yaml")  # keeps what was added in the UI
-        schedules = {
-            s["schedule"]["cron"]: s["id"] for s in serving.prefect.get(deployment)["schedules"]
-        }
-        assert schedules.keys() == {"* * * * *", "0 2 29 2 *"}
-        with settings_lease(load_config(serving.folder / "config.yaml"), alone=False).acquire():
-            serving.prefect.http.patch(
-                f"{deployment}/schedules/{schedules['* * * * *']}",
-                json={"schedule": {"interval": 20}},
-            ).raise_for_status()
-            wait_for(lambda: ended("Skipped"), every=1)
-        wait_for(lambda: ended("Unchanged"), every=1)
-        write_rows(serving.folder / "inbox/tuesday.jsonl", kto_rows(3, seed=8))
-        [second] = wait_for(lambda: ended("Completed")[1:], every=1)
-    finally:
-        serving.prefect.post(f"{deployment}/pause_deployment")
+    def upcoming(**state):
+        own = {"id": {"any_": [identifier]}}
+        return serving.prefect.post(
+            "/flow_runs/filter", deployments=own, flow_runs={"state": state}
+        )
+
+    wait_for(lambda: upcoming(type={"any_": ["PENDING", "RUNNING"]}), every=1)
+    vlmflow("deploy", serving.folder / "config.yaml")  # keeps what was added in the UI
+    schedules = {
+        s["schedule"]["cron"]: s["id"] for s in serving.prefect.get(deployment)["schedules"]
+    }
+    assert schedules.keys() == {"* * * * *", "0 2 29 2 *"}
+    serving.prefect.http.patch(
+        f"{deployment}/schedules/{schedules['* * * * *']}", json={"schedule": {"cron": "0 3 * * *"}}
+    ).raise_for_status()
+    [first] = wait_for(lambda: ended("Completed"), every=1)
+    settings = serving.record(first["id"]).config["train"]
+    assert (settings["lora"]["r"], settings["global_batch"]) == (2, 5)
+    wait_for(lambda: not upcoming(type={"any_": ["PENDING", "RUNNING"]}), every=1)
+
+    def next_night():
+        """One of the runs that the schedule has planned, brought forward."""
+        planned = wait_for(lambda: upcoming(type={"any_": ["SCHEDULED"]}), every=1)[0]["id"]
+        now = {"scheduled_time": datetime.now(UTC).isoformat()}
+        state = {"type": "SCHEDULED", "state_details": now}
+        serving.prefect.post(f"/flow_runs/{planned}/set_state", state=state, force=True)
+        return serving.prefect.wait(planned)["name"]
+
+    with settings_lease(load_config(serving.folder / "config.yaml"), alone=False).acquire():
+        assert next_night() == "Skipped"
+    assert next_night() == "Unchanged"
+    write_rows(serving.folder / "inbox/tuesday.jsonl", kto_rows(3, seed=8))
+    assert next_night() == "Completed"
+    [second] = ended("Completed")[1:]
     bref = (record := serving.record(second["id"])).step("bref")
     assert (bref.rows_computed, bref.rows_reused) == (3, 12)
     assert serving.runs.latest("nightly").run == record.run
@@ -144,8 +161,7 @@ def test_a_failed_shard_is_found_and_run_alone(serving, page, llada):
 
     before = prefect.tasks(flow_run)
     page.goto(record.prefect_url)
-    button(page, "Retry").click()
-    page.get_by_role("alertdialog").get_by_role("button", name="Retry").click()
+    choose(page, "Retry")
     prefect.wait(flow_run, "SCHEDULED", "PENDING", "RUNNING")
     look_away(page)
     assert prefect.wait(flow_run)["type"] == "COMPLETED"

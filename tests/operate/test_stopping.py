@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from tests.support.browser import button, look_away
+from tests.support.browser import choose, look_away
 from tests.support.cli import descendants, is_gone, vlmflow, wait_for, write_config
 from tests.support.runs import kto_settings
 from tests.support.serving import free_port
@@ -34,8 +34,7 @@ def test_a_cancel_a_kill_and_a_stall_each_leave_no_process_and_a_run_that_resume
     assert len(tree) >= 3  # torchrun and its ranks
     run = serving.record(cancelled).run
     page.goto(serving.record(cancelled).prefect_url)
-    button(page, "Cancel").click()
-    page.get_by_role("alertdialog").get_by_role("button").last.click()
+    choose(page, "Cancel")
     prefect.wait(cancelled, "CANCELLING", "CANCELLED")
     look_away(page)
     wait_for(lambda: all(map(is_gone, tree)), seconds=30)

@@ -169,7 +169,9 @@ class Trial:
         ]
 
     def _require_nothing_running(self):
-        wait_for(lambda: not self._processes(), seconds=30, every=0.1)
+        with suppress(AssertionError):
+            wait_for(lambda: not self._processes(), seconds=30, every=0.1)
+        assert [process.cmdline() for process in self._processes()] == [], self.struck
         for path in self.store.glob("leases/*"):
             with Lease(path) as lease:
                 assert lease.try_acquire(), f"{self.struck}: {path} is held"

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
-MILLISECONDS = 120_000
+MILLISECONDS = 90_000
 # Neither UI may need the internet, and chromium must not call home.
 LOOPBACK_ONLY = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 
@@ -34,6 +34,13 @@ def screenshot(page, name):
 
 def button(page, name):
     return page.get_by_role("button", name=name, exact=True)
+
+
+def choose(page, action):
+    """From the menu of a flow run's page, which then asks to confirm."""
+    button(page, "Open menu").first.click()
+    page.get_by_role("menuitem", name=action, exact=True).click()
+    page.get_by_role("alertdialog").get_by_role("button", name=action).last.click()
 
 
 def follow(page, name):

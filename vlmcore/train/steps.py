@@ -1,5 +1,6 @@
 """Turns a step's rows into one rank's packs, ahead of the step."""
 
+import os
 import pickle
 import shutil
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from vlmcore.data.examples import Examples
 from vlmcore.data.packing import pack_for_ranks
 from vlmcore.errors import VlmflowError
+from vlmcore.lifeline import exit_with_owner
 from vlmcore.train.objective import Objective, Piece, Step
 
 _ROOMY_SHARED_MEMORY = 32 * 2**30
@@ -40,6 +42,7 @@ class StepBuilder:
         # Tensors leave a worker through /dev/shm, which in a container can be smaller than one
         # step's pixels. As bytes they take the pipe, which is slower.
         by_pipe = self.workers > 0 and shutil.disk_usage("/dev/shm").free < _ROOMY_SHARED_MEMORY
+        owner = os.getpid()
         loader = DataLoader(
             _Steps(self, examples, plan),
             batch_size=None,
@@ -47,6 +50,8 @@ class StepBuilder:
             num_workers=self.workers,
             prefetch_factor=1 if self.workers else None,
             multiprocessing_context="fork" if self.workers else None,
+            # A killed rank's loader would wait for ever to hand over its last step.
+            worker_init_fn=lambda _: exit_with_owner(owner),
             generator=torch.Generator(),  # it would otherwise draw from dropout's generator
         )
         for step in map(pickle.loads, loader) if by_pipe else loader:
