@@ -25,6 +25,10 @@ class DamagedError(RunError):
     """A stored file that is missing or does not match its checksum."""
 
 
+class ChangedError(RunError):
+    """An input that is no longer what the run began with. Trying again cannot help."""
+
+
 def describe(error: BaseException) -> str:
     """The message to show for any exception."""
     known = isinstance(error, VlmflowError)

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from vlmcore.config.run import Columns, Data
-from vlmcore.data import containers
+from vlmcore.data import containers, limits
 from vlmcore.data.shapes import Shapes, parse_label
 from vlmcore.data.sources import find_files
 from vlmcore.errors import InputError, RowError
@@ -134,7 +134,7 @@ def test_bad_cells_reject_their_row(tmp_path):
     [
         ("a.json", b'[{"prompt": 1},\n{]', "not valid JSON.*line 2"),
         ("a.csv", b"q,a\n1,2\n", "found no header.*'q,a'.*data.columns"),
-        ("a.csv", b'prompt,completion\n"open,x\ny,z\n', "line 3 has a stray or unclosed quote"),
+        ("a.csv", b'prompt,completion\n"open,x\ny,z\n', "line 2 has a stray or unclosed quote"),
         ("a.csv", b"prompt,completion,Prompt\n", "two columns are named 'prompt'"),
         ("a.parquet", b"not parquet", "Parquet"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "ended before"),
@@ -149,7 +149,7 @@ def test_an_unreadable_file_is_named_with_its_cause(tmp_path, name, content, mes
 
 
 def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(containers, "MAX_ROW_CHARACTERS", 200)
-    (tmp_path / "a.jsonl").write_text(LINES + "x" * 500)
+    monkeypatch.setattr(limits, "MAX_ROW_CHARACTERS", 5000)
+    (tmp_path / "a.jsonl").write_text(LINES + "x" * 6000)
     with pytest.raises(InputError, match="line 3 is past the limit"):
         records(tmp_path / "a.jsonl")

@@ -5,6 +5,7 @@ import threading
 import zlib
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import numpy as np
 import PIL.Image
@@ -15,7 +16,7 @@ from vlmcore.data.images import ImageReader, load
 from vlmcore.data.prepare import Place
 from vlmcore.data.rows import Image, Row, Turn
 from vlmcore.data.sources import DataFile
-from vlmcore.errors import RowError, RunError
+from vlmcore.errors import ChangedError, RowError
 
 PICTURE = picture(80, 60)
 
@@ -146,6 +147,7 @@ def test_too_many_images_are_refused_before_any_is_read():
 def test_an_image_that_changes_after_prepare_is_not_used(tmp_path, read):
     PICTURE.save(tmp_path / "a.png")
     image = read("a.png")
-    picture(80, 60, seed=1).save(tmp_path / "a.png")
-    with pytest.raises(RunError, match=r"a\.png changed or vanished after prepare"):
-        load(image)
+    for change in (picture(80, 60, seed=1).save, Path.unlink, Path.mkdir):
+        change(tmp_path / "a.png")
+        with pytest.raises(ChangedError, match=r"a\.png was changed .* afresh with `vlmflow run`"):
+            load(image)

@@ -4,11 +4,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
-from ruamel.yaml import YAML, YAMLError
 
 from vlmcore.config.chair_dpo import ChairDpoConfig
 from vlmcore.config.elbo_kto import ElboKtoConfig
@@ -16,6 +15,7 @@ from vlmcore.config.fields import TypedInShell
 from vlmcore.config.monet import MonetConfig
 from vlmcore.config.run import Config
 from vlmcore.config.sft import SftConfig
+from vlmcore.config.yaml_text import parse_yaml, pasted_marks, read_yaml_text
 from vlmcore.errors import InputError
 
 CONFIGS: dict[str, type[Config]] = {
@@ -24,23 +24,18 @@ CONFIGS: dict[str, type[Config]] = {
     "monet": MonetConfig,
     "chair_dpo": ChairDpoConfig,
 }
-MAX_CONFIG_BYTES = 2**20
 
 
 def load_config(path: str | Path, overrides: Iterable[str] = ()) -> Config:
     """Read a YAML config. `overrides` are `KEY=VALUE`."""
     path = Path(path)
+    text = read_yaml_text(path)
     try:
-        with path.open("rb") as file:
-            content = file.read(MAX_CONFIG_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    if len(content) > MAX_CONFIG_BYTES:
-        raise InputError(f"{path}: a config may be at most 1 MiB. Is this a data file?")
-    settings = _parse_yaml(content, str(path))
-    if not isinstance(settings, dict):
-        raise InputError(f"{path}: expected settings such as `recipe: elbo_kto`")
-    return build_config(settings, overrides, origin=str(path), folder=path.absolute().parent)
+        if not isinstance(settings := parse_yaml(text, str(path)), dict):
+            raise InputError(f"{path}: expected settings such as `recipe: elbo_kto`")
+        return build_config(settings, overrides, origin=str(path), folder=path.absolute().parent)
+    except InputError as error:
+        raise InputError("\n".join([str(error), *pasted_marks(text)])) from None
 
 
 def build_config(
@@ -53,10 +48,13 @@ def build_config(
     settings = deepcopy(dict(settings))
     for override in overrides:
         _apply(settings, override)
-    recipe = settings.get("recipe")
+    recipe = _choice(settings.get("recipe"), CONFIGS)
     if not isinstance(recipe, str) or recipe not in CONFIGS:
         found = "missing" if recipe is None else f"{recipe!r} is unknown"
+        if recipe is None and (near := [key for key in settings if _nearest(str(key), ["recipe"])]):
+            found += f" (there is {str(near[0])[:50]!r})" if near != ["recipe"] else ""
         raise InputError(f"{origin}: recipe: {found}. The recipes are {', '.join(CONFIGS)}.")
+    _spell_choices(settings, CONFIGS[recipe])
     try:
         return CONFIGS[recipe].model_validate(settings, context={"folder": folder or Path.cwd()})
     except ValidationError as error:
@@ -94,14 +92,25 @@ def descriptions(section: type[BaseModel], prefix: str = "") -> dict[str, str]:
     return found
 
 
-def _parse_yaml(content: str | bytes, origin: str) -> Any:
-    try:
-        return YAML(typ="safe", pure=True).load(content)
-    except (YAMLError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f"{origin}, line {mark.line + 1}" if mark else origin
-        problem = getattr(error, "problem", None) or " ".join(str(error).split())
-        raise InputError(f"{where}: not valid YAML: {problem}") from None
+def _spell_choices(settings: dict[str, Any], section: type[BaseModel]) -> None:
+    """`ZeRO2` and `BFloat16` can mean only one thing."""
+    for name, field in section.model_fields.items():
+        if isinstance(value := settings.get(name), dict):
+            if inner := section_of(field.annotation):
+                _spell_choices(value, inner)
+        elif isinstance(value, str):
+            settings[name] = _choice(value, _choices(field.annotation))
+
+
+def _choices(annotation: Any) -> list[Any]:
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for member in get_args(annotation) for choice in _choices(member)]
+
+
+def _choice(value: Any, choices: Iterable[Any]) -> Any:
+    typed = str(value).strip().lower().replace("-", "_")
+    return next((choice for choice in choices if choice == typed), value)
 
 
 def _apply(settings: dict[str, Any], override: str) -> None:
@@ -117,7 +126,7 @@ def _apply(settings: dict[str, Any], override: str) -> None:
             raise InputError(f"{override}: {section} is a value, not a section")
     # Only structures and literals go through YAML, so `*.jsonl` and `a #b` stay as typed.
     structured = text.lstrip().startswith(("[", "{", '"', "'")) or _is_literal(text)
-    settings[name] = _mark(_parse_yaml(text, override) if structured else text)
+    settings[name] = _mark(parse_yaml(text, override, key.strip()) if structured else text)
 
 
 def _is_literal(text: str) -> bool:

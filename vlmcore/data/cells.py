@@ -17,7 +17,7 @@ _LONGEST_LITERAL = 2**19  # Python's parser takes hundreds of bytes for each cha
 def from_json(text: str) -> Any:
     """The text itself, if it is not JSON."""
     if len(text) > limits.MAX_ROW_VALUES:
-        limits.require_small(len(text), limits.count_values(text), "one of its cells")
+        limits.require_small("one of its cells", values=limits.count_values(text))
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):

@@ -5,6 +5,7 @@ cannot steer the template, and nothing has to search for where an answer starts.
 """
 
 import re
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -97,16 +98,25 @@ class Chat:
     def tokenize(self, rendered: Rendered, add_special_tokens: bool = False) -> Tokens:
         """As the tokenizer would, except that a control token typed in a row stays text."""
         encoded = self._backend.encode(rendered.text, add_special_tokens=add_special_tokens)
+        found = Tokens(encoded.ids, encoded.offsets)
         literal = [span for span in rendered.spans if span.literal]
-        ids, offsets, control = encoded.ids, encoded.offsets, self.control_ids
-        for index in reversed([index for index, token in enumerate(ids) if token in control]):
-            start, end = offsets[index]
+        starts, unknown = [span.start for span in literal], self.tokenizer.unk_token_id
+        kept, done = Tokens([], []), 0
+        special = (i for i, t in enumerate(found.ids) if t in self.control_ids or t == unknown)
+        for index in special:
+            start, end = found.offsets[index]
+            text = rendered.text[start:end]
+            # The unknown token is also what a rare character honestly becomes.
+            if found.ids[index] == unknown and text.strip() != self.tokenizer.unk_token:
+                continue
             # A control token can swallow the white space beside it, which may be the row's.
-            first = end - len(rendered.text[start:end].lstrip())
-            if any(span.start <= first < span.end for span in literal if start < end):
-                ids[index : index + 1] = spelled = self._spell(rendered.text[start:end])
-                offsets[index : index + 1] = [(start, end)] * len(spelled)
-        return Tokens(ids, offsets)
+            first = end - len(text.lstrip())
+            if text and (after := bisect_right(starts, first)) and first < literal[after - 1].end:
+                spelled = self._spell(text)
+                kept.ids.extend(found.ids[done:index] + spelled)
+                kept.offsets.extend(found.offsets[done:index] + [(start, end)] * len(spelled))
+                done = index + 1
+        return Tokens(kept.ids + found.ids[done:], kept.offsets + found.offsets[done:])
 
     def literal_ids(self, text: str) -> list[int]:
         return self.tokenize(Rendered("", ()) + text).ids
@@ -115,7 +125,6 @@ class Chat:
     def control_ids(self) -> frozenset[int]:
         added = self.tokenizer.added_tokens_decoder
         special = {index for index, token in added.items() if token.special}
-        # The unknown token is also what a rare character honestly becomes.
         return frozenset({*special, *self.more_control_ids} - {self.tokenizer.unk_token_id})
 
     def _skeleton(self, messages: list[dict[str, Any]], generation_prompt: bool) -> str:

@@ -3,14 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from vlmcore.data import limits
 from vlmcore.data.columnar import read_columns
 from vlmcore.data.delimited import read_table
 from vlmcore.data.json_rows import read_json
 from vlmcore.data.rows import IsHeader
 from vlmcore.data.sources import DataFile
 from vlmcore.data.text import as_text, reading
-from vlmcore.errors import RowError
 
 _COLUMNS = (
     "It needs a question and an answer column. Name the columns in data.columns, as in "
@@ -26,21 +24,14 @@ def read_records(file: DataFile, is_header: IsHeader, columns: str = _COLUMNS) -
     """
     with reading(file.path) as raw:
         if file.suffix in (".parquet", ".arrow"):
-            records = read_columns(raw, file.suffix == ".parquet")
+            yield from read_columns(raw, file.suffix == ".parquet")
+        elif raw.peek(4).startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+            raise ValueError("it is a workbook or an archive. Save it as CSV UTF-8, or unpack it.")
         elif file.suffix in (".csv", ".tsv") or (file.suffix == ".txt" and not _opens_json(raw)):
-            records = read_table(as_text(raw, file.encoding), is_header, columns)
+            yield from read_table(as_text(raw), is_header, columns)
         else:
-            records = read_json(as_text(raw), file.suffix == ".json", is_header)
-        yield from map(_unless_too_deep, records)
+            yield from read_json(as_text(raw), file.suffix == ".json", is_header)
 
 
 def _opens_json(raw: Any) -> bool:
     return raw.peek(64).lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith((b"{", b"["))
-
-
-def _unless_too_deep(record: Any) -> Any:
-    try:
-        limits.measure(record)
-    except RowError as error:
-        return error
-    return record

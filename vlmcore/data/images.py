@@ -5,37 +5,24 @@
 
 import base64
 import binascii
-import io
-import math
-import time
-import warnings
 from dataclasses import dataclass
 from functools import lru_cache
-from http.client import HTTPException
 from pathlib import Path
 from typing import TypedDict
-from urllib.parse import unquote, urlsplit
-from urllib.request import urlopen
 
-import numpy as np
 import PIL.Image
 import pyarrow as pa
-from PIL import ImageOps
-from qwen_vl_utils.vision_process import MAX_RATIO, to_rgb
 
 from vlmcore.config.fields import has_credentials, in_bucket, tidy_address
+from vlmcore.data import limits
+from vlmcore.data.image_paths import locate
+from vlmcore.data.pixels import MAX_BYTES, checked_size, decode
 from vlmcore.data.prepare import Place
 from vlmcore.data.rows import Image, Row
-from vlmcore.errors import RowError, RunError, redact
+from vlmcore.data.web import DownloadError, download
+from vlmcore.errors import ChangedError, RowError, RunError, redact
 from vlmcore.hashing import digest_bytes
 from vlmcore.store import buckets
-from vlmcore.store.root import stamp
-
-MAX_PIXELS = 120_000_000
-MAX_BYTES = 2**28
-MAX_IMAGES = 256
-DOWNLOAD_SECONDS = 60
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
 
 
 class StoredImage(TypedDict):
@@ -63,9 +50,13 @@ class ImageReader:
     shortest_side: int
 
     def read_all(self, row: Row, place: Place) -> list[StoredImage]:
-        if len(row.images) > MAX_IMAGES:
-            raise RowError(f"it has {len(row.images)} images, past the limit of {MAX_IMAGES}")
-        return [self.read(image, place) for image in row.images]
+        limits.require_at_most(len(row.images), limits.MAX_IMAGES, "images")
+        found, size = [], 0
+        for image in row.images:
+            found.append(self.read(image, place))
+            size += len(found[-1]["content"] or b"")
+            limits.require_small("the sum of its images", size=size)
+        return found
 
     def read(self, image: Image, place: Place) -> StoredImage:
         source, path, content = image.source, None, None
@@ -79,13 +70,13 @@ class ImageReader:
         elif address := self._address(source, place):
             content, name = _from_bucket(address, place), f"image {address!r}"
         else:
-            path = self._locate(source, place)
+            path = locate(source, Path(self.root or place.file.path.parent), place.watched)
         if path:
             digest, size = _inspect_file(path, tuple(place.watched[str(path)] or ()))
         else:
             assert content is not None
             digest, size = _inspect(content, name)
-        width, height = _within_ratio(size)
+        width, height = size
         scale = max(1, self.shortest_side / min(width, height))
         return {
             "path": path and str(path),  # type: ignore[typeddict-item]
@@ -106,51 +97,21 @@ class ImageReader:
             return tidy_address(f"{root}/{name}")
         return None
 
-    def _locate(self, name: str, place: Place) -> Path:
-        if name.lower().startswith("file://"):
-            name = unquote(name[len("file://") :].removeprefix("localhost"))
-        root = Path(self.root) if self.root else place.file.path.parent
-        path = root / name.replace("\\", "/")
-        place.watched[str(path)] = stamp(path)
-        if place.watched[str(path)] is None or not path.is_file():
-            raise RowError(
-                f"there is no image at {str(path)!r}. Set data.image_root to the folder where "
-                f"{name!r} starts{_where_else(root, path.name)}"
-            )
-        return path
-
     def _download(self, address: str, place: Place) -> bytes:
         if not self.allow_urls:
             raise RowError(
                 f"image {redact(address)!r} is a web address. Set data.allow_urls: true."
             )
-        deadline, content = time.monotonic() + DOWNLOAD_SECONDS, bytearray()
         try:
-            with urlopen(address, timeout=DOWNLOAD_SECONDS) as response:
-                while len(content) <= MAX_BYTES and (chunk := response.read1(2**20)):
-                    content += chunk
-                    if time.monotonic() > deadline:
-                        raise TimeoutError(f"it took over {DOWNLOAD_SECONDS} s")
-        except (OSError, ValueError, HTTPException) as error:
+            return download(address, MAX_BYTES)
+        except DownloadError as error:
             place.try_again_next_time()
-            # The library's own message can repeat a password that the address holds.
-            cause = type(error).__name__ if urlsplit(address).password else error
-            raise RowError(f"image {redact(address)!r} did not download: {cause}") from None
-        return bytes(content)
+            raise RowError(f"image {redact(address)!r} did not download: {error}") from None
 
 
 def load(image: StoredImage) -> PIL.Image.Image:
     content = image["content"]
-    if content is None:
-        path = Path(str(image["path"]))
-        content = path.read_bytes() if path.is_file() else b""
-        if digest_bytes(content) != image["digest"]:
-            raise RunError(f"{path} changed or vanished after prepare. Use `vlmflow run` again.")
-    picture = _decode(content)
-    if (padded := _within_ratio(picture.size)) != picture.size:
-        canvas = PIL.Image.new("RGB", padded, "white")
-        canvas.paste(picture, ((padded[0] - picture.width) // 2, (padded[1] - picture.height) // 2))
-        picture = canvas
+    picture = decode(_unchanged_file(image) if content is None else content)
     return picture.resize((image["width"], image["height"]), PIL.Image.Resampling.BICUBIC)
 
 
@@ -159,38 +120,37 @@ def identities(images: list[StoredImage]) -> list[tuple[str, int, int]]:
     return [(image["digest"], image["width"], image["height"]) for image in images]
 
 
-def _decode(content: bytes) -> PIL.Image.Image:
-    """As a viewer shows it."""
-    with warnings.catch_warnings(action="ignore", category=PIL.Image.DecompressionBombWarning):
-        picture: PIL.Image.Image = PIL.Image.open(io.BytesIO(content), formats=_FORMATS)
-    if picture.width * picture.height > MAX_PIXELS:
-        raise PIL.Image.DecompressionBombError
-    picture = ImageOps.exif_transpose(picture)
-    if picture.mode.startswith("I"):  # `convert` would clip 16 bits to white instead of scaling
-        picture = PIL.Image.fromarray((np.asarray(picture).clip(0, 65535) >> 8).astype(np.uint8))
-    return to_rgb(picture.convert("RGBA") if picture.has_transparency_data else picture)
+def _unchanged_file(image: StoredImage) -> bytes:
+    path = Path(str(image["path"]))
+    try:
+        content = _read_file(path)
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        content = b""
+    except OSError as error:
+        raise RunError(f"the image {path} cannot be read: {error.strerror}") from None
+    if digest_bytes(content) != image["digest"]:
+        raise ChangedError(
+            f"the image {path} was changed or removed after prepare. "
+            "Start the run afresh with `vlmflow run`."
+        )
+    return content
+
+
+def _read_file(path: Path) -> bytes:
+    """Of a file past the limit, just enough to tell."""
+    with path.open("rb") as file:
+        return file.read(min(path.stat().st_size, MAX_BYTES) + 1)
 
 
 def _inspect(content: bytes, name: str) -> tuple[str, tuple[int, int]]:
-    if not content:
-        raise RowError(f"{name} is empty")
-    if len(content) > MAX_BYTES:
-        raise RowError(f"{name} is past the limit of {MAX_BYTES // 2**20} MiB")
-    try:
-        return digest_bytes(content), _decode(content).size
-    except PIL.Image.DecompressionBombError:
-        raise RowError(f"{name} is past the limit of {MAX_PIXELS:,} pixels") from None
-    except PIL.UnidentifiedImageError:
-        raise RowError(f"{name} is damaged, or is none of {', '.join(_FORMATS)}") from None
-    except Exception as error:  # Pillow's decoders raise many kinds
-        raise RowError(f"{name} cannot be decoded: {error}") from None
+    size = checked_size(content, name)
+    return digest_bytes(content), size
 
 
 @lru_cache(maxsize=4096)  # rows often share an image
 def _inspect_file(path: Path, _stamp: tuple[int, ...]) -> tuple[str, tuple[int, int]]:
     try:
-        with path.open("rb") as file:
-            content = file.read(min(path.stat().st_size, MAX_BYTES) + 1)
+        content = _read_file(path)
     except OSError as error:
         raise RowError(f"image {str(path)!r} cannot be read: {error.strerror}") from None
     return _inspect(content, f"image {str(path)!r}")
@@ -220,23 +180,3 @@ def _from_data_uri(uri: str) -> bytes:
         return base64.b64decode(uri.partition(",")[2] + "==")
     except (binascii.Error, ValueError):
         raise RowError("an image's data URI is not valid base64") from None
-
-
-def _within_ratio(size: tuple[int, int]) -> tuple[int, int]:
-    """One short of Qwen's limit, so that scaling the result up cannot round it past."""
-    if max(size) / min(size) <= MAX_RATIO - 1:
-        return size
-    least = math.ceil(max(size) / (MAX_RATIO - 1))
-    return max(size[0], least), max(size[1], least)
-
-
-def _where_else(root: Path, name: str) -> str:
-    for folder in _folders_near(root):
-        if stamp(folder / name):
-            return f". A file of that name is in {str(folder)!r}."
-    return "."
-
-
-@lru_cache(maxsize=16)
-def _folders_near(root: Path) -> list[Path]:
-    return [root, *sorted(root.glob("*/"))[:50], root.parent]

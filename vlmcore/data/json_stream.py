@@ -6,25 +6,29 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from vlmcore.data import limits
-from vlmcore.data.text import FENCE
 
-COMMENTS = ("//", "#", FENCE)
 UNPARSABLE = f"{limits.TOO_DEEP}, or has a number that is too long"
 _SPACE = re.compile(r"[\s\ufeff]*")
+_OUTSIDE_STRINGS = re.compile(r'[^"\n]{1,30}')
 _DECODER = json.JSONDecoder()
 _LONGEST_TOKEN = 16  # so close to the buffer's end, a number, word or escape may be cut
 _FIRST_READ, _LARGEST_READ = 2**16, 2**23
 
 
 def fault(error: json.JSONDecodeError) -> str:
+    """It shows what stands there, which gives away a comment, a curly quote or a web page."""
     before, at = error.doc[max(0, error.pos - 200) : error.pos], error.doc[error.pos :][:1]
     if at in ("]", "}") and before.rstrip().endswith(","):
         return f"not valid JSON: a comma before the {at}"
-    return f"not valid JSON: {error.msg.removesuffix(' at')}"
+    if "escape" in error.msg:
+        return "not valid JSON: a lone backslash (write \\\\ or /)"
+    found = error.msg.startswith("Expecting") and _OUTSIDE_STRINGS.match(error.doc, error.pos)
+    instead = f", not {found[0]!r}," if found else ""
+    return f"not valid JSON: {error.msg.removesuffix(' at')}{instead}"
 
 
 class JsonStream:
-    """Comment lines and a last comma are passed over between the values that it steps through."""
+    """A last comma is passed over in the arrays and objects that it steps through."""
 
     def __init__(self, text: IO[str]) -> None:
         self._text, self._buffer, self._at, self._ended = text, "", 0, False
@@ -34,16 +38,9 @@ class JsonStream:
         """The first character of what comes next, or nothing at the end."""
         while True:
             self._at = _SPACE.match(self._buffer, self._at).end()  # type: ignore[union-attr]
-            first = self._buffer[self._at : self._at + 1]
-            if first not in ("", "/", "#", "`"):
-                return first
-            line_end = self._buffer.find("\n", self._at)
-            if line_end < 0 and not self._ended:
-                self._read_more()
-            elif self._buffer.startswith(COMMENTS, self._at):
-                self._at = line_end if line_end >= 0 else len(self._buffer)
-            else:
-                return first
+            if self._at < len(self._buffer) or self._ended:
+                return self._buffer[self._at : self._at + 1]
+            self._read_more()
 
     def value(self) -> Any:
         """After a `TooLargeError` the value is still next, for `items` or `keys`."""
@@ -96,7 +93,8 @@ class JsonStream:
     def _require_small(self, end: int) -> None:
         if end - self._at > limits.MAX_ROW_VALUES:
             values = limits.count_values(self._buffer, self._at, end)
-            limits.require_small(end - self._at, values, f"the row at {self._place(self._at)}")
+            row = f"the row at {self._place(self._at)}"
+            limits.require_small(row, characters=end - self._at, values=values)
 
     def _read_more(self) -> None:
         self._require_small(len(self._buffer) - _LONGEST_TOKEN)

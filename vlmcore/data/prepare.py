@@ -19,6 +19,7 @@ import pyarrow as pa
 from vlmcore.config.run import Data
 from vlmcore.data.containers import read_records
 from vlmcore.data.examples import COMMON_COLUMNS, Example, Examples
+from vlmcore.data.limits import measure
 from vlmcore.data.rows import Row
 from vlmcore.data.shapes import Shapes
 from vlmcore.data.sources import DataFile, find_files
@@ -43,7 +44,7 @@ from vlmcore.store.root import Store
 VERSION = 1
 ROWS, REJECTED, WATCHED = "rows.arrow", "rejected.jsonl", "watched.json"
 SECONDS_BEFORE_WORKERS = 5.0  # about what it costs to start them
-_CHUNK_ROWS = 64
+_CHUNK_ROWS, _CHUNK_BYTES = 64, 2**23
 _BATCH_BYTES = 2**24  # a read by position walks the file's batches, so they should be few
 _UNSETTLED = ""  # stands among the watched files
 _MAX_WORKERS = 16
@@ -248,8 +249,18 @@ def _chunks(files: list[DataFile], encode: _ChunkEncoder, limit: int | None) -> 
         for file in files
         for number, record in enumerate(read_records(file, encode.shapes.is_header), 1)
     )
-    wanted = islice(records, limit)
-    while chunk := list(islice(wanted, _CHUNK_ROWS)):
+    chunk: list[tuple[Place, Any]] = []
+    size = 0
+    for place, record in islice(records, limit):
+        try:
+            size += measure(record)
+        except RowError as error:
+            record = error
+        chunk.append((place, record))
+        if len(chunk) == _CHUNK_ROWS or size >= _CHUNK_BYTES:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
         yield chunk
 
 

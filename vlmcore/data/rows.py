@@ -1,10 +1,17 @@
 """The one row type that every file format is read into."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Role = Literal["system", "user", "assistant"]
+IsHeader = Callable[[Sequence[str]], bool]
+"""Whether a table's column names, or an object's keys, make up a row."""
+
+
+def normal(key: Any) -> str:
+    """A key, role or column name as it is compared."""
+    return str(key).strip().lower()
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,26 @@
 """Row shapes, told apart by their keys, and how each becomes a `Row`."""
 
-import json
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from vlmcore.config.run import Columns
-from vlmcore.data.rows import Image, Part, Role, Row, Turn
+from vlmcore.data import limits
+from vlmcore.data.cells import listed
+from vlmcore.data.rows import Image, Part, Role, Row, Turn, normal
+from vlmcore.data.text import require_utf_8
 from vlmcore.errors import RowError
 
 IMAGE_TAG = "<image>"
-MAX_TEXT_CHARACTERS = 2_000_000
 
 _ROLES: dict[str, Role] = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "model"), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "model", "bot", "chatgpt", "ai"), "assistant"),
 }
+_PART_TYPES = {"input_text": "text", "output_text": "text", "input_image": "image"}
 _LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _UNSUPPORTED = {
     **dict.fromkeys(("video", "videos", "video_url"), "video"),
@@ -44,7 +47,7 @@ class Shapes:
     needs_answer: bool = True  # else a plain row may be a question alone
 
     def is_header(self, names: Sequence[str]) -> bool:
-        fields = dict.fromkeys(map(_normal, names), "")
+        fields = dict.fromkeys(map(normal, names), "")
         return bool(self._pair(fields) or self._conversation_key(fields))
 
     def parse(self, record: Any) -> Row:
@@ -55,7 +58,7 @@ class Shapes:
         fields = _fields(record)
         _refuse_unsupported(fields)
         if key := self._conversation_key(fields):
-            turns, read = _turns(_decoded(fields[key]), key), (key, key)
+            turns, read = _turns(_by_turn(fields[key]), key), (key, key)
         elif pair := self._pair(fields):
             turns, read = _side(fields, pair[0], "user"), pair
             turns += _side(fields, pair[1], "assistant") if pair[1] in fields else []
@@ -63,14 +66,13 @@ class Shapes:
             raise RowError(self._unknown_shape(fields))
         if (system := self._named(fields, "system")) and turns[0].role != "system":
             turns.insert(0, Turn("system", (_text(system, "the system prompt"),)))
+        _require_within_limits(turns)
         turns = _place_images(turns, _image_list(self._named(fields, "image")), self.images)
         row = Row(_from_first_user_turn(turns), fields | {"label": self._named(fields, "label")})
         if row.images and not self.images:
             raise RowError("it has an image, and this recipe takes text only")
         if self.images and not row.images:
             self._refuse_stray_image(fields, read)
-        if (size := sum(len(turn.text) for turn in row.turns)) > MAX_TEXT_CHARACTERS:
-            raise RowError(f"it has {size:,} characters, past the limit of {MAX_TEXT_CHARACTERS:,}")
         return row
 
     def _conversation_key(self, fields: Fields) -> str | None:
@@ -86,8 +88,8 @@ class Shapes:
     def _pair(self, fields: Fields) -> tuple[str, str] | None:
         for question, answer in _PAIRS:
             pair = (
-                _normal(self.columns.question or question),
-                _normal(self.columns.answer or answer),
+                normal(self.columns.question or question),
+                normal(self.columns.answer or answer),
             )
             if set(pair if self.needs_answer or self.columns.answer else pair[:1]) <= set(fields):
                 return pair
@@ -95,14 +97,14 @@ class Shapes:
 
     def _named(self, fields: Fields, column: str) -> Any:
         chosen = getattr(self.columns, column)
-        if chosen and column != "image" and _normal(chosen) not in fields["_keys"]:
+        if chosen and column != "image" and normal(chosen) not in fields["_keys"]:
             raise RowError(f"it has no {chosen!r} (data.columns.{column}). {_has(fields)}")
-        names = [_normal(chosen)] if chosen else _NAMED_BY_DEFAULT[column]
+        names = [normal(chosen)] if chosen else _NAMED_BY_DEFAULT[column]
         return next((fields[name] for name in names if fields.get(name, "") not in ("", [])), None)
 
     def _refuse_stray_image(self, fields: Fields, read: Sequence[str]) -> None:
         """A row whose image lies under an unknown key must not train as text alone."""
-        known = [_normal(self.columns.image)] if self.columns.image else _NAMED_BY_DEFAULT["image"]
+        known = [normal(self.columns.image)] if self.columns.image else _NAMED_BY_DEFAULT["image"]
         if set(known) & set(fields["_keys"]):  # it says itself that it has none
             return
         for key, value in fields.items():
@@ -114,7 +116,7 @@ class Shapes:
 
     def _unknown_shape(self, fields: Fields) -> str:
         chosen = [name for name in (self.columns.question, self.columns.answer) if name]
-        if missing := [name for name in chosen if _normal(name) not in fields]:
+        if missing := [name for name in chosen if normal(name) not in fields]:
             return f"it has no {missing[0]!r} (data.columns). {_has(fields)}"
         for pair in _PAIRS:
             if len(lacking := [name for name in pair if name not in fields]) == 1:
@@ -134,14 +136,17 @@ def parse_label(value: Any) -> bool:
         raise RowError(f"its label is {str(value)[:50]!r}, not true, false, 1 or 0") from None
 
 
-def _normal(key: Any) -> str:
-    return str(key).strip().lower()
-
-
 def _fields(record: dict[Any, Any]) -> Fields:
-    """Arrow gives every row every key, so a null counts as absent."""
-    present = {_normal(key): value for key, value in record.items() if value is not None}
-    return present | {"_keys": list(map(_normal, record))}
+    """Arrow gives every row every key, so a null counts as absent. pandas spells it NaN."""
+    present = {normal(key): v for key, v in record.items() if v is not None and v == v}
+    return present | {"_keys": list(map(normal, record))}
+
+
+def _require_within_limits(turns: list[Turn]) -> None:
+    size = sum(len(turn.text) for turn in turns)
+    limits.require_at_most(size, limits.MAX_TEXT_CHARACTERS, "characters")
+    limits.require_at_most(len(turns), limits.MAX_TURNS, "turns")
+    limits.require_at_most(sum(len(turn.parts) for turn in turns), limits.MAX_PARTS, "parts")
 
 
 def _has(fields: Fields) -> str:
@@ -159,34 +164,29 @@ def _refuse_unsupported(fields: Fields) -> None:
             raise RowError(f"it has {name}, which vlmflow does not train on")
 
 
-def _decoded(value: Any) -> Any:
-    """A list that a table holds as JSON in one cell."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        try:
-            return json.loads(value)
-        except (ValueError, RecursionError):
-            pass
-    return value
-
-
 def _text(value: Any, what: str) -> str:
     if type(value) is int or (type(value) is float and value == value):
         return str(value)
     if not isinstance(value, str):
         raise RowError(f"{what} is {_kind(value)}, not text")
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        near = ascii(value[max(0, error.start - 20) : error.start])
-        raise RowError(f"{what} is not UTF-8 after {near}. Save the file as UTF-8.") from None
-    return value
+    return require_utf_8(value, what)
 
 
 def _side(fields: Fields, key: str, role: Role) -> list[Turn]:
     value = fields[key]
-    if isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]:
+    first = value[0] if isinstance(value, list) and value else None
+    if isinstance(first, dict) and not {"role", "from"}.isdisjoint(map(normal, first)):
         return _turns(value, key)
     return [Turn(role, _parts(value, key))]
+
+
+def _by_turn(messages: Any) -> Any:
+    """A `Sequence` of `datasets` holds a list for each key, not an object for each turn."""
+    if isinstance(messages, dict) and all(isinstance(v, list) for v in messages.values()):
+        with suppress(ValueError):
+            turns = zip(*messages.values(), strict=True)
+            return [dict(zip(messages, turn, strict=True)) for turn in turns]
+    return listed(messages)
 
 
 def _turns(messages: Any, key: str) -> list[Turn]:
@@ -202,7 +202,7 @@ def _turns(messages: Any, key: str) -> list[Turn]:
         if fields.get("weight", 1) != 1:
             raise RowError(f"{what} has a weight, and vlmflow trains on every assistant turn alike")
         speaker = fields.get("role", fields.get("from"))
-        if (role := _ROLES.get(_normal(speaker))) is None:
+        if (role := _ROLES.get(normal(speaker))) is None:
             raise RowError(f"{what} has the role {speaker!r}, not system, user or assistant")
         turns.append(Turn(role, _parts(fields.get("content", fields.get("value")), what)))
     return turns
@@ -214,7 +214,8 @@ def _parts(content: Any, what: str) -> tuple[Part, ...]:
     parts: list[Part] = []
     for item in content:
         fields = _fields(item) if isinstance(item, dict) else {"text": item}
-        fields["type"] = _normal(fields.get("type", "text"))
+        fields["type"] = normal(fields.get("type", "text"))
+        fields["type"] = _PART_TYPES.get(fields["type"], fields["type"])
         _refuse_unsupported(fields)
         source = fields.get("image") or fields.get("image_url") or fields.get("url")
         if source or fields["type"] in ("image", "image_url"):
@@ -239,7 +240,7 @@ def _image(value: Any) -> Image:
 
 
 def _image_list(value: Any) -> list[Image]:
-    value = _decoded(value)
+    value = listed(value)
     if value is None or (isinstance(value, str) and not value.strip()):
         return []
     return [_image(item) for item in (value if isinstance(value, list) else [value])]

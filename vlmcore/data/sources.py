@@ -7,9 +7,11 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from vlmcore.config.fields import DATA_SUFFIXES, in_bucket
 from vlmcore.config.run import Data
+from vlmcore.data.text import reading
 from vlmcore.errors import InputError, describe
 from vlmcore.store import buckets
 from vlmcore.store.downloads import copy_of, fetch_file, original_of
@@ -62,16 +64,18 @@ def _expand(source: str, split: str, held_out: Collection[Path]) -> list[Path]:
         _require_data_file(source, split)
         return [path]
     if (path / "dataset_dict.json").exists():
-        splits = json.loads((path / "dataset_dict.json").read_bytes())["splits"]
+        splits = _saved(path / "dataset_dict.json", "splits")
         return _expand(str(path / _pick_split(source, split, splits)), split, ())
     if (path / "state.json").exists() and (path / "dataset_info.json").exists():
-        state = json.loads((path / "state.json").read_bytes())
-        return [path / file["filename"] for file in state["_data_files"]]
+        return [path / file["filename"] for file in _saved(path / "state.json", "_data_files")]
     if path.is_dir():
         found = _data_files(list(path.iterdir())) or _data_files(list(path.rglob("*")))
         found = _own_split(found, path, split)
     elif glob.has_magic(source):
-        found = _data_files([Path(match) for match in glob.glob(source, recursive=True)])  # noqa: PTH207
+        # The folders that exist are no pattern, though their names may hold brackets.
+        root = next(parent for parent in path.parents if parent.is_dir())
+        matches = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
+        found = _data_files([root / match for match in matches])
     else:
         raise InputError(f"data.{split}: {path} does not exist")
     # A folder often holds the held-out file too, which must not be trained on.
@@ -80,8 +84,17 @@ def _expand(source: str, split: str, held_out: Collection[Path]) -> list[Path]:
     raise InputError(f"data.{split}: {path} has no data files ({', '.join(DATA_SUFFIXES)})")
 
 
+def _saved(path: Path, key: str) -> Any:
+    """A fact that `save_to_disk` wrote beside the rows."""
+    with reading(path) as raw:
+        if not isinstance(facts := json.load(raw), dict) or key not in facts:
+            raise ValueError(f"it lacks {key!r}, so `save_to_disk` did not write it")
+    return facts[key]
+
+
 def _require_data_file(source: str, split: str) -> None:
-    if _suffix(Path(source)) not in DATA_SUFFIXES:
+    # Excel saves tab-separated text as .txt. In a folder, such a file is more likely a README.
+    if _suffix(Path(source)) not in (*DATA_SUFFIXES, ".txt"):
         raise InputError(
             f"data.{split}: {source} is not a kind of file that vlmflow reads. "
             f"Save it as one of {', '.join(DATA_SUFFIXES)}."

@@ -2,6 +2,7 @@
 
 import asyncio
 import ssl
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import httpx
@@ -18,9 +19,10 @@ class DownloadError(InputError):
 
 def download(address: str, max_bytes: int) -> bytes:
     # A socket's timeout starts anew with each byte. Only a coroutine can be stopped as a whole.
-    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+    getting = asyncio.wait_for(_get(address, max_bytes), DOWNLOAD_SECONDS)
+    with ThreadPoolExecutor(1) as thread:  # a notebook's own thread already runs a loop
         try:
-            return runner.run(asyncio.wait_for(_get(address, max_bytes), DOWNLOAD_SECONDS))
+            return thread.submit(asyncio.run, getting).result()
         except DownloadError:
             raise
         except TimeoutError:

@@ -8,6 +8,7 @@ from typing import Any
 
 from vlmcore.data.containers import read_records
 from vlmcore.data.sources import DataFile
+from vlmcore.data.text import require_utf_8
 from vlmcore.errors import InputError, RowError
 from vlmcore.recipes.chair_dpo.chair import summarise, tally
 from vlmcore.recipes.chair_dpo.vocabulary import Vocabulary
@@ -70,4 +71,5 @@ def _row(record: Any) -> tuple[str, list[str]]:
             objects = [name.strip(" []'\"") for name in re.split(r"[,;|\n]", objects)]
     if not isinstance(objects, list) or not all(isinstance(name, str) for name in objects):
         raise RowError("its objects are not a list of class names")
+    require_utf_8(" ".join([caption, *objects]), "its text")
     return caption, [name for name in objects if name.strip()]

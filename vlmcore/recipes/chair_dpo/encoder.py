@@ -11,9 +11,9 @@ import pyarrow as pa
 from vlmcore.config.chair_dpo import MAX_ANSWERS
 from vlmcore.data.examples import Example
 from vlmcore.data.images import IMAGES_TYPE, ImageReader, StoredImage, identities
+from vlmcore.data.limits import MAX_TEXT_CHARACTERS
 from vlmcore.data.prepare import Place
 from vlmcore.data.rows import Row, Turn
-from vlmcore.data.shapes import MAX_TEXT_CHARACTERS
 from vlmcore.errors import RowError
 from vlmcore.hashing import digest, seed_from
 from vlmcore.models.processing import Processing

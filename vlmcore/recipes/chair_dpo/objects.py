@@ -1,8 +1,6 @@
 """A file that says which objects each row's images hold, in place of a detector."""
 
-import gzip
 import json
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -11,7 +9,9 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from vlmcore.config.chair_dpo import is_address
+from vlmcore.data.json_stream import UNPARSABLE, fault
 from vlmcore.data.rows import Image
+from vlmcore.data.text import SAVE_AS_UTF_8, reading
 from vlmcore.errors import InputError, RowError
 from vlmcore.store.root import Store
 
@@ -36,6 +36,8 @@ class ObjectsFile:
             raise RowError(f"it has no id, by which {self.path.name} lists objects")
         else:
             what, keys = "id", [str(row_id).strip()]
+            if keys[0] not in self.objects:  # pandas writes 12 as 12.0 in a column with a gap
+                keys = [keys[0].removesuffix(".0")]
         if missing := [key for key in keys if key not in self.objects]:
             raise RowError(
                 f"{self.path.name} (chair_dpo.objects) lacks its {what} {missing[0][:100]!r}. "
@@ -47,18 +49,32 @@ class ObjectsFile:
 def read_objects(path: Path, store: Store) -> ObjectsFile:
     try:
         return _read(path, store.file_digest(path))
-    except (OSError, EOFError, zlib.error, ValueError, RecursionError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise InputError(f"chair_dpo.objects: {path}: {cause}") from None
+    except OSError as error:
+        raise InputError(f"chair_dpo.objects: {path}: {error.strerror}") from None
+    except InputError as error:
+        raise InputError(f"chair_dpo.objects: {error}") from None
 
 
 @lru_cache(maxsize=1)  # COCO's own file takes many seconds
 def _read(path: Path, digest: str) -> ObjectsFile:
-    raw = path.read_bytes()
+    with reading(path) as raw:
+        return _objects_file(path, digest, _parsed(raw))
+
+
+def _parsed(raw: Any) -> Any:
     try:
-        content = json.loads(gzip.decompress(raw) if path.suffix.lower() == ".gz" else raw)
+        return json.load(raw)
     except json.JSONDecodeError as error:
-        raise ValueError(f"not valid JSON ({error}). It should hold {_FORMS}.") from None
+        place = f"line {error.lineno} column {error.colno}"
+        raise ValueError(f"{fault(error)} at {place}. It should hold {_FORMS}.") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line} is not UTF-8. {SAVE_AS_UTF_8}") from None
+    except RecursionError:
+        raise ValueError(UNPARSABLE) from None
+
+
+def _objects_file(path: Path, digest: str, content: Any) -> ObjectsFile:
     if not isinstance(content, dict) or not content:
         raise ValueError(f"it should hold {_FORMS}")
     if "images" in content and "annotations" in content:

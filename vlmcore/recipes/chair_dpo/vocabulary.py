@@ -7,20 +7,19 @@ import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from http.client import HTTPException
 from pathlib import Path
 from typing import NamedTuple, Self
-from urllib.request import urlopen
 
 import simplemma
 
 from vlmcore.config.chair_dpo import is_address
+from vlmcore.data.text import FENCE, SAVE_AS_UTF_8
+from vlmcore.data.web import DownloadError, download
 from vlmcore.errors import InputError, redact
 from vlmcore.hashing import digest
 
 BUILT_IN = Path(__file__).with_name("vocabulary.txt")
 MAX_BYTES = 2**20
-_DOWNLOAD_SECONDS = 60
 
 _WORD = re.compile(r"(?:[^\W_]|[\u0300-\u036f])+")  # an accent may be a character of its own
 _NAME = re.compile(r"[^\W\d_][\w '\u2019./&()-]*")
@@ -75,8 +74,9 @@ class Vocabulary:
     def parse(cls, content: bytes, name: str) -> Self:
         try:
             text = content.decode(json.detect_encoding(content))
-        except UnicodeDecodeError:
-            raise InputError(f"the vocabulary {name} is not UTF-8 text") from None
+        except UnicodeDecodeError as error:
+            number = content.count(b"\n", 0, error.start) + 1
+            raise InputError(f"{name} line {number} is not UTF-8. {SAVE_AS_UTF_8}") from None
         classes: dict[Words, str] = {}
         for number, line in enumerate(unicodedata.normalize("NFKC", text).splitlines(), 1):
             names = _names(line, where := f"{name} line {number}")
@@ -136,16 +136,12 @@ class Vocabulary:
 def fetch(source: str) -> bytes:
     """A vocabulary file's bytes, from a path or an address."""
     try:
-        with (
-            urlopen(source, timeout=_DOWNLOAD_SECONDS)
-            if is_address(source)
-            else Path(source).open("rb")
-        ) as file:
+        if is_address(source):
+            return download(source, MAX_BYTES)
+        with Path(source).open("rb") as file:
             content = file.read(MAX_BYTES + 1)
-    except (OSError, ValueError, HTTPException) as error:
+    except (OSError, DownloadError) as error:
         cause = getattr(error, "strerror", None) or error
-        if is_address(source) and "@" in source:  # the library's message can repeat a password
-            cause = type(error).__name__
         raise InputError(f"the vocabulary {redact(source)} cannot be read: {cause}") from None
     if len(content) > MAX_BYTES:
         raise InputError(f"the vocabulary {redact(source)} is past the limit of 1 MiB")
@@ -153,10 +149,11 @@ def fetch(source: str) -> bytes:
 
 
 def _names(line: str, where: str) -> list[str]:
-    if line.lstrip().startswith("#"):
+    line = line.removeprefix("\ufeff")  # files that were joined keep their marks
+    if line.lstrip().startswith(("#", FENCE, "sep=")):
         return []
     try:
-        [cells] = csv.reader([re.sub(r"[;\t]", ",", line)], skipinitialspace=True)
+        [cells] = csv.reader([re.sub(r"[;\t|]", ",", line)], skipinitialspace=True)
     except csv.Error as error:
         raise InputError(f"{where}: {error}") from None
     names = [" ".join(cell.lower().split()) for cell in cells if cell.strip()]
