@@ -49,6 +49,53 @@ def test_a_file_saved_on_windows_reads_the_same(load, encoding):
     assert load(text=MINIMAL.replace("\n", "\r\n"), encoding=encoding) == load()
 
 
+def test_a_choice_may_be_in_any_letter_case(load):
+    typed = load("compute: {strategy: ZeRO2}", "recipe=ELBO-KTO", "model.dtype=BFloat16")
+    assert typed == load("compute: {strategy: zero2}", "model.dtype=bfloat16")
+
+
+def test_names_and_tags_stay_as_typed(load):
+    more = "seed: &seed 7\nname: 2026-01-02\ntracking: {tags: {v: 1.10, debug: true, seed: *seed}}"
+    config = load(more, "model.revision=123e4567", "tracking.tags.id=007")
+    assert (config.seed, config.name, config.model.revision) == (7, "2026-01-02", "123e4567")
+    assert config.tracking.tags == {"v": "1.10", "debug": "true", "seed": "7", "id": "007"}
+
+
+def test_merge_keys_are_followed(load):
+    assert load("train: {<<: {epochs: 2, global_batch: 4}, epochs: 3}") == load(
+        "train: {epochs: 3, global_batch: 4}"
+    )
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("recipe", "Recipe", r"recipe: missing \(there is 'Recipe'\)"),
+        ("recipe: ", "recipe:\xa0", "Line 1 has a no-break space"),
+        ("recipe: ", "recipe:", "Line 1 lacks a space after its colon"),
+        ("recipe: ", "recipe = ", "Line 1 has = after its key"),
+        ("elbo_kto", "\u201celbo_kto\u201d", "Line 1 has curly quotes"),
+        ("recipe", "```yaml\nrecipe", "Line 1 is a Markdown code fence"),
+        ("  train", "\ttrain", "Line 4 is indented with a tab"),
+        ("rows/train.jsonl", '"rows\\train.jsonl"', "data.train = .*Use single quotes"),
+        ("rows/train.jsonl", '"C:\\Users\\a.jsonl"', "line 4: .*Use single quotes"),
+    ],
+)
+def test_a_slip_of_typing_or_pasting_is_named(load, old, new, message):
+    with pytest.raises(InputError, match=message):
+        load(text=MINIMAL.replace(old, new))
+
+
+def test_another_encoding_is_named(load):
+    with pytest.raises(InputError, match=r"run\.yaml, line 5: not UTF-8"):
+        load("# café", encoding="cp1252")
+
+
+def multiplying(form):
+    lines = (f"a{n}: &a{n} " + form.replace("*", f"*a{n - 1}") for n in range(1, 12))
+    return "\n".join(["a0: &a0 {k: v}", *lines])
+
+
 def test_an_empty_section_means_its_defaults(load):
     assert load("train:\ncompute:\n") == load()
 
@@ -82,6 +129,12 @@ def test_a_step_limit_alone_replaces_the_default_epochs(load):
         ("seed: 1\nseed: 2", "line 6: not valid YAML: found duplicate key"),
         ("train:\n\tepochs: 1", "line 6: not valid YAML"),
         ("#" * 2**20, "at most 1 MiB"),
+        (multiplying("[*, *, *, *, *, *, *, *]"), "past the limit of 100,000 values"),
+        (multiplying("{<<: [*, *, *, *, *, *, *, *]}"), "past the limit of 100,000 values"),
+        ("compute: {deepspeed: &itself {a: *itself}}", "past the limit of 32 levels"),
+        ("seed:\n" + "- " * 100_000, "past the limit of 32 levels"),
+        ("seed: " + "9" * 5000, "not valid YAML"),
+        ("seed: !!bool maybe", "not valid YAML"),
     ],
     ids=lambda value: value[:30],
 )

@@ -1,6 +1,9 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
+from transformers import PreTrainedTokenizerFast
 
 from tests.support.models import TEMPLATE, tokenizer
 from vlmcore.data.chat import PLAIN_TEMPLATE, Chat
@@ -29,6 +32,14 @@ def test_a_rows_text_stays_text(text):
     assert [token for token in ids if token in CHAT.control_ids] == [1, 2]  # the template's own
     assert CHAT.tokenizer.decode(ids) == f"[CLS]user\n{text.strip()}[SEP]"
     assert CHAT.control_ids.isdisjoint(CHAT.literal_ids(text))
+
+
+def test_a_typed_unknown_token_is_text_and_a_rare_character_is_not():
+    """GPT-2's tokenizer and its heirs use their end token as the unknown one."""
+    words = {word: index for index, word in enumerate(["<e>", "<", "e", ">"])}
+    backend = Tokenizer(BPE(words, [], unk_token="<e>"))
+    own = PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="<e>", eos_token="<e>")
+    assert Chat(own, PLAIN_TEMPLATE).literal_ids("<e>é") == [1, 2, 3, 0]
 
 
 def test_markup_is_not_text():

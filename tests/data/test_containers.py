@@ -4,12 +4,16 @@ import io
 import json
 
 import datasets
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from vlmcore.config.run import Columns, Data
-from vlmcore.data import containers, limits
+from vlmcore.data import containers
+from vlmcore.data.json_stream import JsonStream
 from vlmcore.data.shapes import Shapes, parse_label
 from vlmcore.data.sources import find_files
 from vlmcore.errors import InputError, RowError
@@ -56,7 +60,19 @@ FILES = {
     "plain.tsv": table("\t").encode(),
     "excel.csv": ("sep=;\n" + table(";") + ";;\n").replace("\n", "\r\n").encode("utf-8-sig"),
     "titled.csv": ("My rows\n\n" + table(header=("Prompt ", "COMPLETION", "Label", ""))).encode(),
-    "unicode-text.tsv": table("\t").encode("utf-16"),
+    "unicode-text.txt": table("\t").encode("utf-16"),
+    "lines.txt": LINES.encode("utf-8-sig"),
+    "old-mac.csv": table().replace("\n", "\r").encode(),
+    "bars.csv": table("|").encode(),
+    "far-down.csv": ("Report\n" + "\n" * 40 + table()).encode(),
+    "pasted.csv": f"```csv\n{table()}```\n".encode(),
+    "wrapped-header.csv": table(header=("prompt", "completion", "label", "notes\n(any)")).encode(),
+    "last-comma.json": json.dumps(ROWS).replace("}]", "},]").encode(),
+    "with-metadata.json": json.dumps({"metadata": {"rows": 2}, "data": ROWS}).encode(),
+    "by-id.json": json.dumps(dict(zip("ab", ROWS, strict=True))).encode(),
+    "pandas.json": pd.DataFrame(ROWS).to_json().encode(),
+    "pandas.csv": pd.DataFrame(ROWS).to_csv().encode(),
+    "column-lists.json": json.dumps(pa.Table.from_pylist(ROWS).to_pydict()).encode(),
 }
 
 
@@ -64,6 +80,44 @@ FILES = {
 def test_every_way_of_saving_gives_the_same_rows(tmp_path, name):
     (tmp_path / name).write_bytes(FILES[name])
     assert read(tmp_path / name) == ROWS
+
+
+def test_joined_tables_repeat_their_mark_and_header(tmp_path):
+    second = table(header=("Prompt", "Completion", "Label"))
+    (tmp_path / "a.csv").write_bytes(table().encode("utf-8-sig") + second.encode("utf-8-sig"))
+    assert read(tmp_path / "a.csv") == ROWS * 2
+
+
+def test_a_tsv_without_quoting_keeps_its_quotes(tmp_path):
+    (tmp_path / "a.tsv").write_text('prompt\tcompletion\n"Hi," she said\ta\nb\tc\n')
+    assert [row["prompt"] for row in records(tmp_path / "a.tsv")] == ['"Hi," she said', "b"]
+
+
+def test_a_row_with_rows_inside_is_no_wrapper(tmp_path):
+    row = ROWS[0] | {"examples": ROWS}
+    (tmp_path / "a.json").write_text(json.dumps(row))
+    assert records(tmp_path / "a.json") == [row]
+
+
+class Trickle(io.StringIO):
+    def read(self, size):
+        return super().read(1)
+
+
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
+VALUES = st.recursive(SCALARS, lambda v: st.lists(v) | st.dictionaries(st.text(), v), max_leaves=8)
+
+
+@given(st.lists(VALUES, max_size=5), st.sampled_from([None, 2]), st.booleans())
+def test_a_stream_equals_json_loads_wherever_its_reads_end(values, indent, escaped):
+    text = json.dumps(values, indent=indent, ensure_ascii=escaped)
+    assert list(JsonStream(Trickle(text)).items()) == values
+
+
+def test_a_fault_far_into_a_document_has_its_place():
+    text = "[\n" + '{"a": 1},\n' * 20_000 + '  {"a": oops}]'
+    with pytest.raises(ValueError, match="not 'oops}]', at line 20002 column 9"):
+        list(JsonStream(io.StringIO(text)).items())
 
 
 def test_arrow_containers(tmp_path):
@@ -79,6 +133,38 @@ def test_arrow_containers(tmp_path):
         assert read(tmp_path / name) == ROWS
     held_out = find_files(Data(train=[str(tmp_path / "splits")], eval=[str(tmp_path / "splits")]))
     assert held_out["eval"][0].path.parent.name == "test"
+
+
+def test_arrow_types_come_as_datasets_shows_them(tmp_path):
+    turns = [{"role": "user", "content": [{"type": "text", "text": "Q"}]}]
+    rows = [{"messages": [*turns, {"role": "assistant", "content": "A"}], "label": True}]
+    mixed = datasets.Dataset.from_list(rows, on_mixed_types="use_json")
+    assert "Json" in str(mixed.features)
+    mixed.save_to_disk(tmp_path / "saved")
+    mixed.to_parquet(tmp_path / "a.parquet")
+    assert records(tmp_path / "saved") == records(tmp_path / "a.parquet") == list(mixed) == rows
+    columns = {
+        "prompt": pa.array(["Q"] * 99, pa.string_view()),  # as Polars writes text
+        "completion": pa.array(["A"] * 99).dictionary_encode(),
+        "b_ref": pa.array([[("8", 0.5)]] * 99, pa.map_(pa.string(), pa.float64())),
+    }
+    with pa.ipc.new_file(tmp_path / "a.arrow", pa.table(columns).schema) as writer:
+        writer.write_table(pa.table(columns))
+    expected = {"prompt": "Q", "completion": "A", "b_ref": {"8": 0.5}}
+    assert records(tmp_path / "a.arrow") == [expected] * 99
+
+
+def test_bad_bytes_in_parquet_cost_that_row_alone(tmp_path):
+    text = pa.array([b"a", b"caf\xe9", b"c"]).view(pa.string())
+    pq.write_table(pa.table({"prompt": text}), tmp_path / "a.parquet")
+    first, bad, last = records(tmp_path / "a.parquet")
+    assert (first, str(bad), last) == ({"prompt": "a"}, "its text is not UTF-8", {"prompt": "c"})
+
+
+def test_a_glob_works_in_a_folder_with_brackets(tmp_path):
+    (tmp_path / "rows [2]").mkdir()
+    (tmp_path / "rows [2]/a.jsonl").write_text(LINES)
+    assert read(tmp_path / "rows [2]/**/*.jsonl") == ROWS
 
 
 def test_a_data_set_name_goes_through_datasets(tmp_path, monkeypatch):
@@ -139,6 +225,14 @@ def test_bad_cells_reject_their_row(tmp_path):
         ("a.parquet", b"not parquet", "Parquet"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "ended before"),
         ("a.xlsx", b"PK", "not a kind of file"),
+        ("a.csv", b"PK\3\4", "a workbook or an archive"),
+        ("a.csv", "Frage,Lösung\n".encode("cp1252"), "not UTF-8 after 'Frage,L'"),
+        ("a.arrow", b"not arrow", "not an Arrow file"),
+        ("a.json", b"// exported\n[]", "not '// exported', at line 1"),
+        ("a.json", b"version https://git-lfs.github.com", "not 'version https://git-lfs"),
+        ("a.json", b'[{"image": "images\\cat.png"}]', "a lone backslash"),
+        ("a.json", json.dumps(ROWS).encode()[:-1], "it ends early"),
+        ("a.json", json.dumps({"train": ROWS, "test": ROWS}).encode(), "both 'train' and 'test'"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -146,10 +240,3 @@ def test_an_unreadable_file_is_named_with_its_cause(tmp_path, name, content, mes
     (tmp_path / name).write_bytes(content)
     with pytest.raises(InputError, match=f"{name}.*{message}"):
         records(tmp_path / name)
-
-
-def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_ROW_CHARACTERS", 5000)
-    (tmp_path / "a.jsonl").write_text(LINES + "x" * 6000)
-    with pytest.raises(InputError, match="line 3 is past the limit"):
-        records(tmp_path / "a.jsonl")

@@ -10,8 +10,10 @@ from pathlib import Path
 import numpy as np
 import PIL.Image
 import pytest
+from PIL.PngImagePlugin import PngInfo
 
 from tests.support.vision import picture
+from vlmcore.data import limits
 from vlmcore.data.images import ImageReader, load
 from vlmcore.data.prepare import Place
 from vlmcore.data.rows import Image, Row, Turn
@@ -60,6 +62,21 @@ def test_every_source_gives_the_same_image(tmp_path, read, server):
     assert images[0]["content"] is None  # a file's pixels are not kept
 
 
+def test_a_path_typed_on_windows_or_a_mac_finds_its_file(tmp_path, read, monkeypatch):
+    (tmp_path / "Photos").mkdir()
+    PICTURE.save(path := tmp_path / "Photos/Caf\u00e9.png")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in ("photos\\CAF\u00c9.PNG", "Photos/Cafe\u0301.png", "~/Photos/Caf\u00e9.png"):
+        assert read(name)["path"] == str(path) and read.place.watched[str(path)]
+    for name in ("a.png", "A.png"):
+        PICTURE.save(tmp_path / name)
+    assert read("A.png")["path"] == str(tmp_path / "A.png")
+    with pytest.raises(RowError, match="there is no image"):
+        read("a.PNG")
+    with pytest.raises(RowError, match="on a Windows drive"):
+        read("C:\\Users\\me\\a.png")
+
+
 def test_an_address_needs_consent_and_its_secret_is_not_repeated(read, server):
     with pytest.raises(RowError, match=r"a\.png' is a web address\. Set data\.allow_urls"):
         read(f"{server}/a.png?signature=secret")
@@ -73,6 +90,25 @@ def test_exif_orientation_6_is_turned_upright(read):
     exif[0x0112] = 6
     sideways = PICTURE.transpose(PIL.Image.Transpose.ROTATE_90)
     assert load(read(saved(sideways, exif=exif))).tobytes() == PICTURE.tobytes()
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "WEBP", "TIFF", "AVIF"])
+def test_each_format_is_turned_once(read, kind):
+    """Pillow turns a TIFF itself, and the others only when asked."""
+    exif = PIL.Image.Exif()
+    exif[0x0112] = 6
+    sideways = PIL.Image.new("RGB", (60, 80), "black")
+    sideways.paste("white", (0, 40, 60, 80))
+    upright = load(read(saved(sideways, kind, exif=exif.tobytes())))
+    assert upright.size == (80, 60)
+    assert upright.getpixel((5, 30))[0] > 200 > 50 > upright.getpixel((75, 30))[0]
+
+
+def test_faulty_or_large_metadata_costs_no_image(read):
+    notes = PngInfo()
+    notes.add_text("history", "x" * 2**21, zip=True)
+    for content in (saved(PICTURE, pnginfo=notes), saved(PICTURE, exif=b"Exif\0\0not a table")):
+        assert load(read(content)).tobytes() == PICTURE.tobytes()
 
 
 def palette(transparent):
@@ -128,6 +164,9 @@ def claiming_size(side):
         (b"<html>Not found</html>", "is damaged, or is none of JPEG"),
         (saved(PICTURE, "JPEG")[:-900], "cannot be decoded.*truncated"),
         (saved(PICTURE)[:-900], "cannot be decoded.*truncated"),
+        (b"\0\0\0\x18ftypheic", "is HEIC"),
+        (b"version https://git-lfs.github.com/spec/v1", "is a Git LFS pointer"),
+        (saved(PIL.Image.new("1", (200_000, 1))), "past the limit of 120,000,000 pixels"),
         (claiming_size(12_000), "past the limit of 120,000,000 pixels"),
         (claiming_size(90_000), "past the limit of 120,000,000 pixels"),
     ],
@@ -142,6 +181,12 @@ def test_a_bad_file_is_rejected_by_name(tmp_path, read, content, reason):
 def test_too_many_images_are_refused_before_any_is_read():
     with pytest.raises(RowError, match="257 images, past the limit"):
         ImageReader(None, False, 56).read_all(Row((Turn("user", (Image("a"),) * 257),)), None)
+
+
+def test_the_images_stored_with_a_row_have_a_limit_together(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_ROW_BYTES", 2 * len(content := saved(PICTURE)))
+    with pytest.raises(RowError, match="the sum of its images is past the limit"):
+        ImageReader(None, False, 56).read_all(Row((Turn("user", (Image(content),) * 3),)), None)
 
 
 def test_an_image_that_changes_after_prepare_is_not_used(tmp_path, read):

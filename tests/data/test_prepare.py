@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 
@@ -56,6 +58,13 @@ def test_rows_are_the_same_in_batches_of_any_size(tmp_path, llada, monkeypatch):
     assert (whole.table["key"].num_chunks, split.table["key"].num_chunks) == (1, 4)
     assert list(split) == list(whole)
     assert np.array_equal(split.canonical_order(), split.column("identity").argsort(kind="stable"))
+
+
+def test_a_row_that_is_too_deep_is_set_aside(tmp_path, llada):
+    rows = kto_rows(40)
+    rows[4]["notes"] = json.loads("[" * 70 + "]" * 70)
+    [rejected] = prepared(kto_settings(tmp_path, llada, rows)).prepared["train"].rejected()
+    assert rejected["row"] == 5 and "past the limit of 64 levels" in rejected["reason"]
 
 
 def test_limit_takes_the_first_rows(tmp_path, llada):

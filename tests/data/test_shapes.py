@@ -27,6 +27,10 @@ def chat(content, **more):
         {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]},
         {"prompt": "Q", "completion": "A", "messages": None},
         {"prompt": [USER], "completion": [ASSISTANT]},
+        {"prompt": json.dumps([USER]), "completion": repr([ASSISTANT])},
+        {"messages": repr([USER, ASSISTANT])},
+        {"conversations": {"from": ["human", "gpt"], "value": ["Q", "A"]}},
+        chat([{"type": "input_text", "text": "Q"}], image=float("nan")),
         {"question": "Q", "answer": "A", "image": ""},
         {"metadata": {}, "data": [USER, ASSISTANT]},
     ],
@@ -43,6 +47,8 @@ def test_every_text_shape_gives_one_row_type(record):
         chat("Q", image=["a.png"], images=[]),
         chat("Q", image_url="a.png"),
         chat("Q", images='["a.png"]'),
+        chat("Q", images="['a.png']"),
+        chat([{"type": "input_image", "image_url": "a.png"}, "Q"]),
         chat([{"type": "image"}, {"type": "text", "text": "Q"}], images=[{"path": "a.png"}]),
         chat([{"type": "image", "image": "a.png"}, "Q"]),
         chat([{"type": "image", "image": "a.png"}, "Q"], images=["a.png"]),
@@ -65,6 +71,11 @@ def test_a_tag_is_text_where_the_recipe_has_no_images():
     assert TEXT.parse(chat("an <image> element")).turns[0].text == "an <image> element"
 
 
+def test_an_answer_that_spells_turns_is_text():
+    answer = json.dumps([USER])
+    assert TEXT.parse({"prompt": "Q", "completion": answer}).turns[1].text == answer
+
+
 def test_columns_name_a_plain_table():
     shapes = Shapes(Columns(question="Query", answer="label", image="imgname"), images=True)
     row = shapes.parse({"query": "Q", "label": 41, "imgname": "a.png"})
@@ -84,7 +95,9 @@ def test_columns_name_a_plain_table():
         (chat([{"type": "audio", "audio": "a.wav"}]), "has audio"),
         (chat([{"type": "file"}]), "part of type 'file'"),
         (chat(None), "turn 1 of messages is null"),
-        (chat("x" * 2_000_001), "past the limit"),
+        (chat("x" * 2_000_001), "2,000,002 characters, past the limit"),
+        ({"messages": [USER, ASSISTANT] * 1001}, "2,002 turns, past the limit"),
+        (chat(["x"] * 10_000), "10,001 parts, past the limit"),
         ({"messages": [{"role": "robot", "content": "Q"}]}, "role 'robot'"),
         ({"messages": [ASSISTANT]}, "no user turn"),
         ({"prompt": " ", "completion": "A"}, "its question is empty"),

@@ -28,6 +28,7 @@ _UNSUPPORTED = {
     "tool_calls": "tool calls",
 }
 _IMAGE = re.compile(r"\Adata:image/|\A[^\n]{1,999}\.(jpe?g|png|webp|gif|bmp|tiff?)\s*\Z", re.I)
+_SPELLS_TURNS = re.compile(r"""\[\s*\{\s*['"](role|content)['"]""")
 _PAIRS = (("prompt", "completion"), ("question", "answer"))
 _NAMED_BY_DEFAULT = {
     "image": ("images", "image", "image_path", "image_url"),
@@ -60,6 +61,9 @@ class Shapes:
         if key := self._conversation_key(fields):
             turns, read = _turns(_by_turn(fields[key]), key), (key, key)
         elif pair := self._pair(fields):
+            # A table spells lists of turns as text. One side alone may be text about turns.
+            if all(isinstance(v := fields.get(k), str) and _SPELLS_TURNS.match(v) for k in pair):
+                fields |= {key: listed(fields[key]) for key in pair}
             turns, read = _side(fields, pair[0], "user"), pair
             turns += _side(fields, pair[1], "assistant") if pair[1] in fields else []
         else:

@@ -156,6 +156,7 @@ def _names(line: str, where: str) -> list[str]:
         [cells] = csv.reader([re.sub(r"[;\t|]", ",", line)], skipinitialspace=True)
     except csv.Error as error:
         raise InputError(f"{where}: {error}") from None
+    cells = ",".join(cells).split(",")  # a spreadsheet may hold all the synonyms in one cell
     names = [" ".join(cell.lower().split()) for cell in cells if cell.strip()]
     if odd := [name for name in names if not _NAME.fullmatch(name)]:
         raise InputError(
