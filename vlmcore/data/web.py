@@ -27,7 +27,7 @@ def download(address: str, max_bytes: int) -> bytes:
             raise
         except TimeoutError:
             raise DownloadError(f"it is past the limit of {DOWNLOAD_SECONDS} s") from None
-        except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError, ExceptionGroup) as error:
+        except Exception as error:  # httpx passes on many kinds, from sockets, TLS and proxies
             # The library's own message can repeat a password that the address holds.
             cause = type(error).__name__ if "@" in address else describe(error)
             raise DownloadError(cause) from None
