@@ -90,6 +90,7 @@ def _checked(node: Node, key: str, depth: int, values: Iterator[int]) -> Node:
             for name, v in node.value
         ]
         return MappingNode(node.tag, pairs, node.start_mark)
+    assert isinstance(node, ScalarNode)
     if node.style == '"' and _PATH_KEYS.fullmatch(key) and re.search("[\0-\x1f]", node.value):
         raise InputError(f"{key} = {node.value!r}: {_BACKSLASHES}")
     # No setting is a date.
