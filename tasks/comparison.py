@@ -68,19 +68,22 @@ def compare(
     return {"by": by, "lower_is_better": lower_is_better, "runs": rows, "mlflow": link}
 
 
-def comparison_table(comparison: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]:
-    """A header and rows, with a row for each run."""
+def comparison_table(
+    comparison: Mapping[str, Any], metrics: int | None = None
+) -> tuple[list[str], list[list[str]]]:
+    """A header and a row for each run, with the first few `metrics` or all."""
     first = comparison["runs"][0]
+    shown = list(first["metrics"])[:metrics]
     rows = [
         [
             str(run["rank"] or run["state"]),
             run["run"],
             *("-" if value is None else str(value) for value in run["settings"].values()),
-            *("-" if value is None else f"{value:.4g}" for value in run["metrics"].values()),
+            *("-" if value is None else f"{value:.4g}" for value in map(run["metrics"].get, shown)),
         ]
         for run in comparison["runs"]
     ]
-    return ["rank", "run", *first["settings"], *first["metrics"]], rows
+    return ["rank", "run", *first["settings"], *shown], rows
 
 
 def ranked_by(comparison: Mapping[str, Any]) -> str:

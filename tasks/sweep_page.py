@@ -21,7 +21,7 @@ def draw_sweep(sweep: Sweep, done: list[str]) -> None:
     parts = [
         f"## {escape(sweep.name)}",
         ranked_by(comparison),
-        table(*comparison_table(comparison)),
+        table(*comparison_table(comparison, metrics=1)),  # the page's column is narrow
     ]
     if link := comparison["mlflow"]:
         parts.append(f"[Compare these runs in MLflow]({link})")

@@ -14,7 +14,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from tests.support.runs import prepared
 from tests.support.vision import FAMILIES, chat_rows, picture, sft_settings, turn
 from vlmcore.data.rows import Turn
-from vlmcore.errors import InputError
+from vlmcore.errors import InputError, RowError
 from vlmcore.kernels import attention
 from vlmcore.kernels.visibility import Restricted
 from vlmcore.models.families import family_of
@@ -260,3 +260,10 @@ def test_llavas_original_layout_names_its_twin(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(InputError, match=r"llava-hf/llava-1\.5-7b-hf"):
         family_of(Source(folder=tmp_path))
+
+
+@pytest.mark.parametrize("size", [(5000, 2), (100, 30_000)])
+def test_llava_refuses_a_strip_that_would_grow_huge(vlm, size):
+    source = Source(folder=vlm("llava"))
+    with pytest.raises(RowError, match="past LLaVA's limit"):
+        family_of(source).read_processing(source).image_ids(*size)

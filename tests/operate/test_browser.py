@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 import pytest
 from playwright.sync_api import expect
 
+from tasks.addresses import mlflow_experiments_link
 from tasks.repeats import settings_lease
 from tests.support.browser import button, choose, follow, look_away, screenshot, submit
 from tests.support.cli import report, vlmflow, wait_for, write_config
@@ -13,6 +14,11 @@ from tests.support.webhook import webhook
 from vlmcore.config.loading import load_config
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("serve")]
+
+
+def close_assistant(page):
+    """MLflow opens this panel on a first visit."""
+    page.locator("[data-component-id='mlflow.assistant.chat_panel.close']").click()
 
 
 def open_summary(page, run_page):
@@ -47,7 +53,6 @@ def test_a_run_starts_from_the_form_and_its_page_tells_all(serving, page, llada)
     screenshot(page, "run")
     page.get_by_role("tab", name="Artifacts").click()
     page.get_by_text("The loss at each step").first.wait_for()
-    screenshot(page, "artifacts")
     open_summary(page, record.prefect_url)
     expect(page.get_by_role("cell", name="99 rows computed, 0 reused")).to_be_visible()
     expect(page.get_by_role("cell", name="<b>maybe</b> | [x](y)")).to_be_visible()
@@ -57,6 +62,7 @@ def test_a_run_starts_from_the_form_and_its_page_tells_all(serving, page, llada)
     expect(page.get_by_role("link", name="Open this run in Prefect")).to_have_attribute(
         "href", record.prefect_url
     )
+    close_assistant(page)
     screenshot(page, "mlflow-run")
     assert (
         "system/cpu_utilization_percentage"
@@ -193,7 +199,8 @@ def test_a_sweep_computes_bref_once_and_its_runs_compare_in_mlflow(serving, page
     expect(page.get_by_role("cell", name=records[0].run)).to_be_visible()
     screenshot(page, "sweep")
 
-    page.goto(f"{serving.report['mlflow']}/#/experiments")
+    page.goto(mlflow_experiments_link(serving.report["mlflow"]))
+    close_assistant(page)
     page.get_by_role("link", name="elbo_kto").first.click()
     for record in records[::2]:
         row = page.get_by_role("row").filter(has_text=record.run).first

@@ -114,3 +114,9 @@ def test_a_newer_format_is_refused_by_name_and_kept(tmp_path):
     with pytest.raises(InputError, match="store format 2"):
         open_table(tmp_path)["1"]
     assert manifest.exists()
+
+
+def test_whoever_may_read_a_shards_index_may_read_its_tensors(tmp_path):
+    table = Table(Store(tmp_path).entry("tables", {"name": "shared"}))
+    table.write({"a": {"states": torch.ones(2)}}, pa.schema([]))
+    assert len({path.stat().st_mode for path in table.shard_folder(["a"]).iterdir()}) == 1

@@ -41,7 +41,7 @@ from vlmcore.store.files import (
 )
 from vlmcore.store.root import Store
 
-VERSION = 1
+VERSION = 2
 ROWS, REJECTED, WATCHED = "rows.arrow", "rejected.jsonl", "watched.json"
 SECONDS_BEFORE_WORKERS = 5.0  # about what it costs to start them
 _CHUNK_ROWS, _CHUNK_BYTES = 64, 2**23

@@ -6,10 +6,12 @@ from typing import Any, ClassVar
 import torch
 from transformers import LlavaImageProcessor
 
-from vlmcore.errors import InputError
+from vlmcore.errors import InputError, RowError
 from vlmcore.models.processing import Pixels, Processing
 from vlmcore.models.source import Source
 from vlmcore.models.vision import VisionModel
+
+_LONGEST_SIDE, _LONGEST_RATIO = 20_000, 1000
 
 
 class _ClipProcessing(Processing):
@@ -18,6 +20,12 @@ class _ClipProcessing(Processing):
         return self.config.vision_config.patch_size
 
     def image_ids(self, width: int, height: int) -> list[int]:
+        # It is squared, or scaled by its shorter side, which would make a thin strip huge.
+        if max(width, height) > min(_LONGEST_SIDE, _LONGEST_RATIO * min(width, height)):
+            raise RowError(
+                f"an image of {width} x {height} is past LLaVA's limit: a side of "
+                f"{_LONGEST_SIDE:,} pixels, or {_LONGEST_RATIO:,} times the other"
+            )
         # Serving engines count tokens without pixels through this same method.
         counts = self.processor._get_num_multimodal_tokens(image_sizes=[(height, width)])
         return [self.image_id] * counts.num_image_tokens[0]

@@ -35,6 +35,8 @@ def staged(destination: Path) -> Iterator[Path]:
 
 
 def publish(draft: Path, destination: Path) -> None:
+    for path in draft.rglob("*.safetensors"):  # which that library hides from other users
+        path.chmod(draft.stat().st_mode & 0o666)
     for path in (*draft.rglob("*"), draft):
         _sync(path)
     try:
