@@ -174,7 +174,7 @@ class Trial:
         assert [process.cmdline() for process in self._processes()] == [], self.struck
         for path in self.store.glob("leases/*"):
             with Lease(path) as lease:
-                assert lease.try_acquire(), f"{self.struck}: {path} is held"
+                wait_for(lease.try_acquire, seconds=10)  # a dying process closes its files last
 
     def _require_no_temporary_files(self):
         left = [*self.store.rglob(".tmp-*"), *(self.folder / "tmp").iterdir()]
