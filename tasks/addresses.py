@@ -82,10 +82,6 @@ def mlflow_ui(uri: str) -> str | None:
     return redact(uri).rstrip("/") if uri.startswith(("http://", "https://")) else None
 
 
-def mlflow_experiments_link(address: str) -> str:
-    return f"{address}/#/experiments?{_FOR_TRAINING}"
-
-
 def mlflow_link(record: RunRecord) -> str | None:
     if record.mlflow_experiment and (address := mlflow_ui(record.mlflow_uri or "")):
         page = f"experiments/{record.mlflow_experiment}/runs/{record.mlflow_run}"

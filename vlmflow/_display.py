@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tasks.addresses import Served, mlflow_experiments_link, serving_lease
+from tasks.addresses import Served, serving_lease
 from tasks.comparison import comparison_table, ranked_by
 from vlmcore.config.store import default_store
 from vlmflow._reports import Report
@@ -109,7 +109,7 @@ def show_deployed(report: Report) -> None:
     _table(("deployment", "schedule"), rows)
     out.print()
     _show_link("Prefect:", f"{report['prefect']}/deployments")
-    _show_link("MLflow:", report["mlflow"] and mlflow_experiments_link(report["mlflow"]))
+    _show_link("MLflow:", report["mlflow"])
 
 
 def show_served(report: Report) -> None:

@@ -5,7 +5,6 @@ from datetime import UTC, datetime
 import pytest
 from playwright.sync_api import expect
 
-from tasks.addresses import mlflow_experiments_link
 from tasks.repeats import settings_lease
 from tests.support.browser import button, choose, follow, look_away, screenshot, submit
 from tests.support.cli import report, vlmflow, wait_for, write_config
@@ -199,14 +198,18 @@ def test_a_sweep_computes_bref_once_and_its_runs_compare_in_mlflow(serving, page
     expect(page.get_by_role("cell", name=records[0].run)).to_be_visible()
     screenshot(page, "sweep")
 
-    page.goto(mlflow_experiments_link(serving.report["mlflow"]))
+    page.goto(serving.report["mlflow"])
     close_assistant(page)
+    page.get_by_text("Model training", exact=True).click()
     page.get_by_role("link", name="elbo_kto").first.click()
     for record in records[::2]:
         row = page.get_by_role("row").filter(has_text=record.run).first
-        row.get_by_role("checkbox").check()
+        row.get_by_role("checkbox").first.check()
     screenshot(page, "mlflow-runs")
     button(page, "Compare").click()
+    for section in ("Visualizations", "Run details"):
+        page.get_by_text(section, exact=True).click()
+    page.get_by_text("Show diff only").first.click()
     beta = page.get_by_role("row").filter(has_text="elbo_kto.beta").first
     expect(beta).to_contain_text("0.05")
     expect(beta).to_contain_text("0.2")
