@@ -16,7 +16,7 @@ import psutil
 from tasks.environment import configure
 from vlmcore.lifeline import OWNER_VARIABLE, exit_with_owner
 
-SHOW_STACKS = signal.SIGUSR1  # makes a child write its stack traces to its log
+SHOW_STACKS = signal.SIGUSR1  # makes a child write its main thread's stack to its log
 
 
 class Child:
@@ -68,7 +68,7 @@ class Child:
 def begin_child() -> None:
     """The first call in a module that `Child` runs."""
     exit_with_owner()
-    faulthandler.register(SHOW_STACKS)
+    faulthandler.register(SHOW_STACKS, all_threads=False)  # reading a running thread can crash
     configure()
     logging.basicConfig(format="%(asctime)s %(name)s: %(message)s")
     logging.getLogger("vlmcore").setLevel(logging.INFO)

@@ -74,8 +74,8 @@ class Watchdog:
 
     def _stacks_of(self, child: psutil.Process) -> str:
         sizes = {log: log.stat().st_size for log in self._logs.glob("*.log")}
-        child.send_signal(SHOW_STACKS)
         child.resume()  # a stopped process would not answer
+        child.send_signal(SHOW_STACKS)
         time.sleep(0.3)
         found = ""
         for log, size in sizes.items():

@@ -20,6 +20,7 @@ from typing import Any
 from tasks.cluster.link import BEAT_SECONDS, JOIN_SECONDS, POLL_SECONDS, Link, leader_of
 from tasks.environment import configure
 from tasks.notice import WARNINGS, shielded
+from tasks.processes import SHOW_STACKS
 from tasks.torchrun import Meeting, Ranks, listen
 from tasks.workers import Workers
 from vlmcore.errors import RunError, VlmflowError, describe
@@ -194,7 +195,7 @@ class Agent:
 def main(crew: str, devices: str) -> None:
     """`devices` is `compute.devices`, as JSON."""
     configure()
-    faulthandler.register(signal.SIGUSR1)
+    faulthandler.register(SHOW_STACKS, all_threads=False)
     logging.basicConfig(format="%(asctime)s %(message)s", force=True)
     log.setLevel(logging.INFO)
     index = int(os.environ.get("SLURM_PROCID", 0))

@@ -126,8 +126,8 @@ class Trainer:
         self._record(entry | ({"skipped_rows": rows} if rows else {}))
         if self.skipped_in_a_row >= settings.max_skipped_steps:
             raise RunError(
-                f"the loss or gradient was not finite in {self.skipped_in_a_row} steps in a row. "
-                f"Step {self.step} held {', '.join(rows[:8])}. Try a lower train.learning_rate."
+                f"the loss or gradient was not finite in {self.skipped_in_a_row} "
+                f"step{'s in a row' * (self.skipped_in_a_row > 1)}. Step {self.step} held {', '.join(rows[:8])}. Try a lower train.learning_rate."
             )
 
     def _update(self, step: Step, rate_factor: float) -> dict[str, float]:

@@ -14,4 +14,4 @@ monet:
   latent_size: 4
   max_new_tokens: 32
   stage2: {learning_rate: 1e-4}
-  stage3: {epochs: 2}
+  stage3: {learning_rate: 2e-3, epochs: 3}
