@@ -74,7 +74,7 @@ LIVE = [
     Fault("kill -9 of every process", ANYWHERE, kill_all, KILLED),
     Fault("kill -9 of a device worker", ON_A_DEVICE, kill_process),
     Fault("kill -9 of one rank", ("train",), kill_process, "a rank was killed.*same command"),
-    Fault("a full disk", ANYWHERE, fill_disk, "(?i)(no space left|are free).*free", needs="mounts"),
+    Fault("a full disk", ANYWHERE, fill_disk, "(No space left|GiB free).*store gc", needs="mounts"),
     Fault(
         "a store made read-only",
         ANYWHERE,

@@ -23,7 +23,7 @@ CASES = [
     ("elbo_kto", "single"),
 ]
 SHORT_FORM, SHORT_FAULTS = ("sft", "single"), 6
-FAULTS_A_TRIAL = 16
+FAULTS_A_TRIAL = 20
 
 
 @pytest.fixture(scope="module")

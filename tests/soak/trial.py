@@ -81,8 +81,8 @@ class Trial:
         have |= {"mounts"} if self.disk.is_mounted else set()
         have |= {"images"} if any(self.inputs.glob("*.png")) else set()
         possible, plan = [fault for fault in faults.LIVE if fault.needs in have], []
-        weights = [0.3 if fault.ends_trial else 1 for fault in possible]
-        for fault in self.random.choices(possible, weights, k=-(-self._most * 3 // 4)):
+        possible = [f for f in possible if not f.ends_trial or self.random.random() < 0.25]
+        for fault in self.random.sample(possible, min(len(possible), -(-self._most * 3 // 4))):
             step = self.random.choice([name for name, kind in steps.items() if kind in fault.kinds])
             events = MOST_EVENTS.get(steps[step], ON_A_DEVICE)
             event = "compute" if fault.effect else self.random.choice(list(events))
