@@ -39,7 +39,6 @@ def test_a_run_outlives_an_outage_and_the_loss_of_its_disk(
         "data": {"train": f"{bucket}/train.jsonl"},
         "store": {"mirror": f"{bucket}/mirror"},
         "train": settings["train"] | {"save_every": 10},
-        "compute": {"pack_tokens": 256},
     }
     config = write_config(tmp_path, settings)
 

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import tempfile
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -81,7 +82,7 @@ class Slurm:
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                if module in process.cmdline():
+                if ("-m", module) in pairwise(process.cmdline()):
                     own = process.environ()
                     if (own.get("SLURM_CONF"), own.get("SLURMD_NODENAME")) == (
                         str(self.config),
