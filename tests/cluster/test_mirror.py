@@ -92,7 +92,7 @@ def test_a_run_outlives_an_outage_and_the_loss_of_its_disk(
         httpx.post(f"{prefect_api}/{kind}/filter", trust_env=False).raise_for_status().text
         for kind in ("flow_runs", "logs", "artifacts")
     ]
-    assert all(run.name in text for text in shown)
+    assert all(run.name.removeprefix("elbo_") in text for text in shown)  # Markdown escapes `_`
     assert_no_credential(s3, *shown, folders=[tmp_path])
 
 

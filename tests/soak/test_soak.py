@@ -22,8 +22,8 @@ CASES = [
     ("sft", "single"),
     ("elbo_kto", "single"),
 ]
-SHORT_FORM, SHORT_FAULTS = ("sft", "single"), 6
-FAULTS_A_TRIAL = 20
+SHORT_FORM, SHORT_FAULTS = ("sft", "single"), 4
+FAULTS_A_TRIAL = 24
 
 
 @pytest.fixture(scope="module")
@@ -46,12 +46,12 @@ def test_no_fault_loses_anything(recipe, strategy, request, tmp_path, server, vl
 
     struck = []
     for number in count():
-        shared = None if number % 3 == 1 else server
+        shared = None if number % 2 else server
         trial = Trial(
             tmp_path / str(number), config, shared, f"{seed} {recipe} {strategy} {number}"
         )
         with closing(trial):
-            found = trial.run(min(FAULTS_A_TRIAL, wanted - len(struck) + 2))
+            found = trial.run(min(FAULTS_A_TRIAL, wanted + 2))
         for weights in (found, *trial.twins):
             if trial.is_exact:
                 torch.testing.assert_close(weights, expected, atol=0, rtol=0)

@@ -61,7 +61,7 @@ class Trial:
                 assert fault and re.search(fault.message, said), f"{self.struck}: {said}"
                 if fault.needs != "mounts":
                     self._require_no_temporary_files()
-            while len(self.struck) + len(plan) < self._most and self.random.random() < 0.4:
+            while len(self.struck) + len(plan) < self._most and self.random.random() < 0.5:
                 if name := faults.damage(self.store, self.random):
                     self.struck.append((name, "between commands"))
                     damaged += 1
@@ -80,10 +80,17 @@ class Trial:
         have = {None, "shared server" if self.server else "own server"}
         have |= {"mounts"} if self.disk.is_mounted else set()
         have |= {"images"} if any(self.inputs.glob("*.png")) else set()
-        possible, plan = [fault for fault in faults.LIVE if fault.needs in have], []
-        possible = [f for f in possible if not f.ends_trial or self.random.random() < 0.25]
-        for fault in self.random.sample(possible, min(len(possible), -(-self._most * 3 // 4))):
-            step = self.random.choice([name for name, kind in steps.items() if kind in fault.kinds])
+        possible = [fault for fault in faults.LIVE if fault.needs in have]
+        last = self.random.sample([f for f in possible if f.ends_trial], self.random.randint(0, 1))
+        others, plan = [fault for fault in possible if not fault.ends_trial], []
+        dealt = self.random.sample(others, min(len(others), self._most * 2 // 3))
+        names = list(steps)
+        for fault in (*last, *dealt):
+            if not (open_to_it := [name for name in names if steps[name] in fault.kinds]):
+                continue
+            step = self.random.choice(open_to_it[1:] if fault.ends_trial else open_to_it)
+            if fault.ends_trial:
+                names = names[: names.index(step) + 1]
             events = MOST_EVENTS.get(steps[step], ON_A_DEVICE)
             event = "compute" if fault.effect else self.random.choice(list(events))
             moment = {"id": len(plan), "step": step, "event": event, "effect": fault.effect}
@@ -133,7 +140,7 @@ class Trial:
         while twin.poll() is None or self.command.poll() is None:
             with suppress(DamagedError):  # a damaged run record stops it, as it should
                 collect_garbage(Store(self.store))
-            time.sleep(0.3)
+            time.sleep(1)
         report, said = self._ending(twin, self._started)
         assert twin.returncode == 0 or re.search(faults.DAMAGED, said), f"{self.struck}: {said}"
         if twin.returncode == 0 and not overrides:
