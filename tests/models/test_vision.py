@@ -262,8 +262,7 @@ def test_llavas_original_layout_names_its_twin(tmp_path):
         family_of(Source(folder=tmp_path))
 
 
-@pytest.mark.parametrize("size", [(5000, 2), (100, 30_000)])
-def test_llava_refuses_a_strip_that_would_grow_huge(vlm, size):
+def test_llava_refuses_a_strip_that_would_grow_huge(vlm):
     source = Source(folder=vlm("llava"))
     with pytest.raises(RowError, match="past LLaVA's limit"):
-        family_of(source).read_processing(source).image_ids(*size)
+        family_of(source).read_processing(source).image_ids(200, 30_000)

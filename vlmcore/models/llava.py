@@ -11,7 +11,7 @@ from vlmcore.models.processing import Pixels, Processing
 from vlmcore.models.source import Source
 from vlmcore.models.vision import VisionModel
 
-_LONGEST_SIDE, _LONGEST_RATIO = 20_000, 1000
+_LONGEST_SIDE = 20_000
 
 
 class _ClipProcessing(Processing):
@@ -20,11 +20,9 @@ class _ClipProcessing(Processing):
         return self.config.vision_config.patch_size
 
     def image_ids(self, width: int, height: int) -> list[int]:
-        # It is squared, or scaled by its shorter side, which would make a thin strip huge.
-        if max(width, height) > min(_LONGEST_SIDE, _LONGEST_RATIO * min(width, height)):
+        if max(width, height) > _LONGEST_SIDE:  # squaring a strip would make it huge
             raise RowError(
-                f"an image of {width} x {height} is past LLaVA's limit: a side of "
-                f"{_LONGEST_SIDE:,} pixels, or {_LONGEST_RATIO:,} times the other"
+                f"an image of {width} x {height} is past LLaVA's limit of {_LONGEST_SIDE:,} a side"
             )
         # Serving engines count tokens without pixels through this same method.
         counts = self.processor._get_num_multimodal_tokens(image_sizes=[(height, width)])
