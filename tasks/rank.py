@@ -18,6 +18,7 @@ def main(store_folder: str, run: str, step: str, error_file: str) -> None:
 
     import torch.distributed as dist
 
+    from tasks.torchrun import RANK_LOST
     from vlmcore.config.compute import Compute
     from vlmcore.errors import describe
     from vlmcore.hardware import local_device
@@ -70,6 +71,8 @@ def main(store_folder: str, run: str, step: str, error_file: str) -> None:
                 "compute.activation_checkpointing=true, compute.offload=true or "
                 "compute.strategy=zero3"
             )
+        elif isinstance(error, dist.DistError) or "gloo/transport" in cause:
+            cause = RANK_LOST  # had the other rank failed by itself, its cause would stand first
         Journal(Path(error_file)).append({"cause": cause})
         os._exit(1)  # an orderly exit could wait for ranks that are stuck in a collective
     os._exit(0)  # or for helpers that, like this process, have SIGTERM blocked

@@ -18,6 +18,10 @@ from vlmcore.store.root import Store
 from vlmcore.store.runs import Runs
 
 LOOPBACK = "127.0.0.1"
+RANK_LOST = (
+    "a rank was killed or cut off, perhaps because its machine ran out of memory. The same command "
+    "continues from the last checkpoint"
+)
 _LISTENER = "VLMFLOW_LISTENER"
 
 

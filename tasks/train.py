@@ -16,7 +16,7 @@ from tasks.evaluate import record_results
 from tasks.notice import shielded
 from tasks.progress import Bar, progress
 from tasks.run import Run
-from tasks.torchrun import LOOPBACK, Meeting, Ranks, causes_of, listen
+from tasks.torchrun import LOOPBACK, RANK_LOST, Meeting, Ranks, causes_of, listen
 from vlmcore.config.placement import find_placement, slurm_job
 from vlmcore.errors import RunError
 from vlmcore.hardware import Hardware
@@ -26,10 +26,6 @@ from vlmcore.store.runs import StepRecord
 from vlmcore.train.job import TrainJob
 
 _SAVING_SECONDS = 300  # a scheduler's SIGKILL usually comes sooner
-_KILLED = (
-    "a rank was killed, perhaps because the machine ran out of memory. The same command continues "
-    "from the last checkpoint"
-)
 
 log = logging.getLogger(__name__)
 
@@ -139,7 +135,7 @@ def _attempt(
         raise RunError(f"SIGUSR2 stopped {step.name}. The same command continues from there.")
     if job.is_finished():
         return None
-    cause = next((entry["cause"] for entry in causes.read()), _KILLED)
+    cause = next((entry["cause"] for entry in causes.read()), RANK_LOST)
     return f"{step.name} failed: {cause.rstrip('.')}. The log is {ranks.log}"
 
 

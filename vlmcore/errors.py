@@ -40,10 +40,10 @@ class ChangedError(RunError):
 
 def describe(error: BaseException) -> str:
     """The message to show for any exception."""
-    if isinstance(error, VlmflowError):
-        return redact(str(error))
-    cause = redact(f"{type(error).__name__}: {error}".removesuffix(": "))
-    return f"{cause}. {remedy}" if (remedy := disk_remedy(error)) else cause
+    known = isinstance(error, VlmflowError)
+    cause = redact(str(error) if known else f"{type(error).__name__}: {error}".removesuffix(": "))
+    remedy = disk_remedy(error)
+    return f"{cause}. {remedy}" if remedy and remedy.rstrip(".") not in cause else cause
 
 
 def disk_remedy(error: BaseException) -> str | None:

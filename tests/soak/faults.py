@@ -23,7 +23,7 @@ class Fault:
     effect: str | None = None  # inside the process, as sitecustomize.py has it
     needs: str | None = None
     regroups: bool = False  # rows may meet in other packs, which rounds differently
-    ends_trial: bool = False
+    comes_last: bool = False  # the command may go on to its end
 
 
 def kill(*processes):
@@ -83,7 +83,14 @@ LIVE = [
         needs="mounts",
     ),
     *(
-        Fault(name, ("train", *ON_A_DEVICE), strike, r"\.png.*vlmflow run", needs="images")
+        Fault(
+            name,
+            ("train", *ON_A_DEVICE),
+            strike,
+            r"\.png.*vlmflow run",
+            needs="images",
+            comes_last=True,
+        )
         for name, strike in (("images changed", change_images), ("images removed", remove_images))
     ),
     Fault(
@@ -108,7 +115,7 @@ LIVE = [
         message="not finite.*learning_rate",
     ),
     *(
-        Fault(f"{name} run and gc beside it", ANYWHERE, strike, regroups=True, ends_trial=True)
+        Fault(f"{name} run and gc beside it", ANYWHERE, strike, regroups=True, comes_last=True)
         for name, strike in (
             ("an identical", start_twin()),
             ("an overlapping", start_twin("train.learning_rate=2e-3")),

@@ -46,7 +46,7 @@ def chair_dpo(folder, models):
 
 def settings_of(recipe, folder, models, strategy):
     settings = globals()[recipe](folder, models)
-    settings["train"] |= {"max_steps": 16, "save_every": 3, "max_skipped_steps": 1}
+    settings["train"] |= {"max_steps": 24, "save_every": 3, "max_skipped_steps": 1}
     devices = 1 if strategy == "single" else 2
     return settings | {
         "precompute": {"shard_rows": 2},

@@ -23,8 +23,8 @@ from vlmcore.store.root import Store
 from vlmcore.store.runs import DONE, Runs
 from vlmcore.store.upkeep import collect_garbage
 
-MOST_EVENTS = {"prepare": {"write": 12}, "train": {"write": 16, "compute": 150}}
-ON_A_DEVICE = {"write": 6, "compute": 15}
+MOST_EVENTS = {"prepare": {"write": 12}, "train": {"write": 10, "compute": 80}}
+ON_A_DEVICE = {"write": 4, "compute": 8}
 
 
 class Trial:
@@ -81,15 +81,18 @@ class Trial:
         have |= {"mounts"} if self.disk.is_mounted else set()
         have |= {"images"} if any(self.inputs.glob("*.png")) else set()
         possible = [fault for fault in faults.LIVE if fault.needs in have]
-        last = self.random.sample([f for f in possible if f.ends_trial], self.random.randint(0, 1))
-        others, plan = [fault for fault in possible if not fault.ends_trial], []
+        last = self.random.choice([fault for fault in possible if fault.comes_last])
+        others, plan = [fault for fault in possible if not fault.comes_last], []
         dealt = self.random.sample(others, min(len(others), self._most * 2 // 3))
         names = list(steps)
-        for fault in (*last, *dealt):
+        for fault in (last, *dealt):
             if not (open_to_it := [name for name in names if steps[name] in fault.kinds]):
                 continue
-            step = self.random.choice(open_to_it[1:] if fault.ends_trial else open_to_it)
-            if fault.ends_trial:
+            # Once `prepare` has got through, no later command gives its faults a chance.
+            weights = [0.2 if name == "prepare" else 1 for name in open_to_it]
+            drawn = self.random.choices(open_to_it, weights, k=2 if fault is last else 1)
+            step = max(drawn, key=names.index)
+            if fault is last:
                 names = names[: names.index(step) + 1]
             events = MOST_EVENTS.get(steps[step], ON_A_DEVICE)
             event = "compute" if fault.effect else self.random.choice(list(events))
@@ -97,7 +100,7 @@ class Trial:
             moment["count"] = self.random.randint(1, events[event])
             moment["rank"] = str(self.random.randrange(self._settings["compute"]["devices"]))
             plan.append((fault, moment))
-        return sorted(plan, key=lambda p: (list(steps).index(p[1]["step"]), p[0].ends_trial))
+        return sorted(plan, key=lambda p: (list(steps).index(p[1]["step"]), p[0].comes_last))
 
     def _attempt(self, plan):
         """Run the command until it ends, or a fault strikes that may end it."""
@@ -113,7 +116,7 @@ class Trial:
                 self.is_exact &= not fault.regroups
                 undo = fault.strike(self, psutil.Process(int(claim.name.partition("-")[2])))
                 claim.unlink()
-                if fault.ends_trial:
+                if self._twin:
                     self._finish_beside_twin()
                 elif fault.message:
                     return fault, undo

@@ -111,6 +111,8 @@ class Compute(Section):
             raise ValueError("deepspeed settings need strategy: zero2 or zero3")
         if "stage" in self.deepspeed.get("zero_optimization", ()):
             raise ValueError("choose the ZeRO stage with compute.strategy")
+        if not self.deepspeed.get("zero_optimization", {}).get("compute_grad_norm", True):
+            raise ValueError("compute_grad_norm must stay on, since it finds non-finite steps")
         return self
 
 

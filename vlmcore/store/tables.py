@@ -43,6 +43,9 @@ class _Index:
     def add(self, shard: Path, keys: list[str]) -> None:
         self.shards.append(shard)
         self.starts.append(self.starts[-1] + len(keys))
+        if self.numbers.keys().isdisjoint(keys):
+            self.numbers.update(zip(keys, range(*self.starts[-2:]), strict=True))
+            return
         for number, key in enumerate(keys, self.starts[-2]):
             # Of two shards with one row, every process takes the same, whichever it met first.
             if self.numbers.setdefault(key, number) != number and shard < self.place(key)[0]:
