@@ -127,7 +127,8 @@ class Trainer:
         if self.skipped_in_a_row >= settings.max_skipped_steps:
             raise RunError(
                 f"the loss or gradient was not finite in {self.skipped_in_a_row} "
-                f"step{'s in a row' * (self.skipped_in_a_row > 1)}. Step {self.step} held {', '.join(rows[:8])}. Try a lower train.learning_rate."
+                f"step{'s in a row' * (self.skipped_in_a_row > 1)}. Step {self.step} held "
+                f"{', '.join(rows[:8])}. Try a lower train.learning_rate."
             )
 
     def _update(self, step: Step, rate_factor: float) -> dict[str, float]:
