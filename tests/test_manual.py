@@ -9,6 +9,7 @@ import sys
 import pytest
 from ruamel.yaml import YAML
 from typer.main import get_command
+from typer.testing import CliRunner
 
 from tests.support.cli import report, vlmflow
 from tests.support.runs import carry_out, write_rows
@@ -80,15 +81,19 @@ def test_the_benchmark_command_runs():
 
 @pytest.mark.slow
 @pytest.mark.timeout(1500)
-def test_the_vlmflow_commands_run(tmp_path, vlm, llada):
+def test_the_vlmflow_commands_run(tmp_path, vlm, llada, monkeypatch):
     write_readme_folder(tmp_path, vlm("own:qwen3_vl"))
+    monkeypatch.chdir(tmp_path)
     [serve] = [words for words in of("vlmflow") if words[0] == "serve"]
     with Serving(tmp_path, *serve[1:]):
         run = report("demo", f"model.path={llada}", "train.max_steps=2")["run"]
         for words in of("vlmflow"):
-            if words != serve:
-                done = vlmflow(*(run if word == "RUN" else word for word in words), cwd=tmp_path)
-                assert done.stdout, words
+            words = [run if word == "RUN" else word for word in words]
+            if words[0] in ("run", "retry", "sweep"):
+                assert vlmflow(*words).stdout
+            elif words[0] != "serve":  # in this process, which has its imports already
+                done = CliRunner().invoke(app, words, catch_exceptions=False)
+                assert done.exit_code == 0 and done.stdout, done.output
 
 
 @pytest.mark.slow
