@@ -1,6 +1,6 @@
 """Whole runs against TRL's trainers, on the same model and rows, each in fresh processes.
 
-Both train LoRA of rank 16 on the language model, 8 rows a step. TRL gets its fastest settings: no
+Both train LoRA of rank 16 on the language model, 4 rows a step. TRL gets its fastest settings: no
 activation checkpointing, a fused optimizer, and the better of two micro-batch sizes. It refuses
 packing and a precomputed reference for rows with images.
 """
@@ -22,7 +22,7 @@ from benchmarks.runs import (
 )
 from benchmarks.timing import Stopwatch, in_fresh_process
 
-ROWS, BATCH, RANK = 24, 8, 16
+ROWS, BATCH, RANK = 24, 4, 16
 EPOCHS = {"sft": 3, "chair_dpo": 1}  # the recipes' defaults
 _ADAPTED = r".*text_model\.layers.*_proj"
 

@@ -14,7 +14,8 @@ from tests.test_docs import ROOT
 
 
 @pytest.mark.slow
-def test_the_demo_runs_beside_a_users_own_tasks_and_flows(tmp_path, modernbert):
+def test_the_demo_runs_beside_a_users_own_tasks_and_flows(tmp_path, modernbert, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     source, environment, work = (tmp_path / name for name in ("source", "environment", "work"))
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "tests", "*.egg-info"))
     venv.create(environment)
