@@ -48,8 +48,9 @@ def show_run(report: Report) -> None:
         _line(f"Finish it:  {_command('vlmflow', 'retry', report['run'], *store)}")
     elif report["model"]:
         _line(f"Model:      {report['model']}")
-        _line(f"Try it:     {_command('vlmflow', 'generate', report['run'], 'Hello', *store)}")
-        _line(f"Export it:  {_command('vlmflow', 'export', report['run'], 'my-model', *store)}")
+        run, image = report["run"], ["--image", "FILE"] * (report["recipe"] != "elbo_kto")
+        _line(f"Try it:     {_command('vlmflow', 'generate', run, 'PROMPT', *image, *store)}")
+        _line(f"Export it:  {_command('vlmflow', 'export', run, f'{run}-model', *store)}")
     _show_link("Its page:", report["prefect_url"])
     _show_link("Curves:", report["mlflow_url"])
     _show_how_to_serve(report["mlflow_url"], report["prefect_url"])
