@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -89,7 +89,7 @@ def sweep(
 
             wait_for_server()
             state = flow(str(config.absolute()), grid, return_state=True)
-        result = state.result(raise_on_failure=False)
+        result: Any = state.result(raise_on_failure=False)
         if isinstance(result, BaseException):  # the sweep itself failed, and not one of its runs
             raise result
         outcomes = result["runs"]
