@@ -16,6 +16,7 @@ OBJECTS = json.dumps({"12": ["canapé"]}, ensure_ascii=False, indent=1)
     "text",
     [
         'cat,"kitten, kitty"\ndog,\n',
+        "My objects,,\n\nClass,Synonym 1,Synonym 2\ncat,kitten,kitty\ndog,,\n",
         "sep=;\ncat;kitten;kitty\n;;\ndog;;\n",
         "```\ncat | kitten | kitty\n\ufeffdog\n```\n",
     ],

@@ -23,6 +23,7 @@ MAX_BYTES = 2**20
 
 _WORD = re.compile(r"(?:[^\W_]|[\u0300-\u036f])+")  # an accent may be a character of its own
 _NAME = re.compile(r"[^\W\d_][\w '\u2019./&()-]*")
+_HEADING = re.compile(r"(class(es)?|category|object|label|name|synonyms?)([ _]?(name|\d+))?")
 _JOINS_WORDS = re.compile(r"[^\S\n]+|[-_\u2010\u2011]")
 _PLURAL_ENDINGS = ("s", "men", "children", "geese", "mice", "oxen", "feet", "teeth")
 _NOT_OBJECTS = [("train", "track"), ("home", "plate")]
@@ -80,6 +81,9 @@ class Vocabulary:
         classes: dict[Words, str] = {}
         for number, line in enumerate(unicodedata.normalize("NFKC", text).splitlines(), 1):
             names = _names(line, where := f"{name} line {number}")
+            if len(names) > 1 and all(map(_HEADING.fullmatch, names)) and len(classes) < 2:
+                classes.clear()  # a name above the header is a title
+                continue
             for synonym in names:
                 if (owner := classes.setdefault(_words(synonym), names[0])) != names[0]:
                     raise InputError(f"{where}: {synonym!r} already stands for {owner!r}")
