@@ -197,10 +197,11 @@ def _plan_details(step: Report, report: Report) -> str:
         if step["action"] != "reuse":
             compute = step["compute"]
             checkpointing = "on" if compute["activation_checkpointing"] else "off"
-            details.append(step["compute_why"])
-            details.append(
-                f"packs of {compute['pack_tokens']:,}, activation checkpointing {checkpointing}"
-            )
+            details += [
+                f"the strategy {step['compute_why']}",
+                f"{compute['pack_tokens']:,} tokens a pass",
+                f"activation checkpointing {checkpointing}",
+            ]
     return "\n".join(details)
 
 

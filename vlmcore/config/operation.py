@@ -11,7 +11,7 @@ from vlmcore.config.fields import Section
 
 
 class Tracking(Section):
-    experiment: str | None = Field(None, min_length=1)
+    experiment: str | None = Field(None, min_length=1, max_length=500)
     """The MLflow experiment. By default, the recipe's name."""
     tags: dict[str, str] = Field(default_factory=dict)
     """Tags for the MLflow run."""
