@@ -214,5 +214,6 @@ def test_a_sweep_computes_bref_once_and_its_runs_compare_in_mlflow(serving, page
     expect(beta).to_contain_text("0.05")
     expect(beta).to_contain_text("0.2")
     screenshot(page, "mlflow-compare")
+    look_away(page)  # MLflow keeps its comparison when only the fragment changes
     page.goto(ranked["mlflow"])
     expect(page.get_by_text("Comparing 3 Runs").first).to_be_visible()
