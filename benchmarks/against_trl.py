@@ -125,7 +125,6 @@ def _train_with_trl(
     trainer = trainer_class(
         model, args=arguments, train_dataset=dataset, processing_class=processor, peft_config=lora
     )
-    trainer.remove_callback(transformers.PrinterCallback)  # stdout is for the result
     started = time.perf_counter()
     trainer.train()
     seconds = time.perf_counter() - started

@@ -27,5 +27,6 @@ def _now() -> dict[str, float]:
 
 def in_fresh_process(function: Callable[..., Any], *args: Any) -> Any:
     """So that no cache or peak of memory carries over from another measurement."""
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+    # Libraries print to stdout, which is for the result.
+    with ProcessPoolExecutor(1, get_context("spawn"), os.dup2, (2, 1)) as pool:
         return pool.submit(function, *args).result()
