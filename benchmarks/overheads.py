@@ -75,7 +75,7 @@ def _page_seconds(address: str) -> dict[str, float]:
         page.get_by_role("link", name="/artifacts/artifact/").wait_for()
         log = time.perf_counter() - started
         page.get_by_role("tab", name="Task Runs").click()
-        page.get_by_role("link", name=re.compile(r"bref/\d+")).first.wait_for()
+        page.get_by_role("link", name="bref/").first.wait_for()
         return {"log": log, "tasks": time.perf_counter() - started}
 
 
