@@ -43,6 +43,7 @@ def test_no_fault_loses_anything(recipe, strategy, request, tmp_path, server, vl
     config = write_config(inputs, settings_of(recipe, inputs, models, strategy))
     with closing(Trial(tmp_path / "unbroken", config, server, seed)) as trial:
         expected = trial.run(0)
+    assert not trial.struck
 
     struck = []
     for number in count():

@@ -45,7 +45,7 @@ class Trial:
     def run(self, most_faults):
         """Returns the weights that the run ends with."""
         self._most = most_faults
-        plan, damaged = deque(self._plan()), 0
+        plan, damaged = deque(self._plan() if most_faults else ()), 0
         while True:
             fault, undo = self._attempt(plan)
             report, said = self._ending(self.command, self._started - bool(self._twin))
