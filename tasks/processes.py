@@ -1,9 +1,7 @@
 """Starting child processes so that none outlives its run."""
 
-import faulthandler
 import logging
 import os
-import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -14,9 +12,8 @@ from typing import Any
 import psutil
 
 from tasks.environment import configure
+from tasks.stacks import answer_with_stack
 from vlmcore.lifeline import OWNER_VARIABLE, exit_with_owner
-
-SHOW_STACKS = signal.SIGUSR1  # makes a child write its main thread's stack to its log
 
 
 class Child:
@@ -68,7 +65,7 @@ class Child:
 def begin_child() -> None:
     """The first call in a module that `Child` runs."""
     exit_with_owner()
-    faulthandler.register(SHOW_STACKS, all_threads=False)  # reading a running thread can crash
+    answer_with_stack()
     configure()
     logging.basicConfig(format="%(asctime)s %(name)s: %(message)s")
     logging.getLogger("vlmcore").setLevel(logging.INFO)

@@ -70,7 +70,7 @@ class Run:
         own_gpus = self.hardware.gpus[: self.hardware.count // self.hardware.nodes]
         self._observers = Observers(store, record, own_gpus, self.lock, self.save)
         minutes = self.recipe.config.compute.stall_minutes
-        self._watchdog = Watchdog(record, minutes, self.folder / "logs")
+        self.watchdog = Watchdog(record, minutes, self.folder / "logs")
 
     @classmethod
     def start(cls, config: Config, until: str | None = None) -> Self:
@@ -136,12 +136,12 @@ class Run:
         self.mirror.start()
         self.notice.watch()
         self._observers.start()
-        self._watchdog.start()
+        self.watchdog.start()
         log.info("run %s, on %s", self.record.run, self.hardware)
         return self
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> bool:
-        self._watchdog.stop()
+        self.watchdog.stop()
         failure = None if error is None or isinstance(error, _Stop) else self._explain(error)
         with self.notice, self._lease, self.store:
             with self.lock:
@@ -167,8 +167,8 @@ class Run:
         return failure is None
 
     def _explain(self, error: BaseException) -> VlmflowError:
-        if self._watchdog.failure:  # whatever else went wrong followed from it
-            failure: VlmflowError = self._watchdog.failure
+        if self.watchdog.failure:  # whatever else went wrong followed from it
+            failure: VlmflowError = self.watchdog.failure
         elif isinstance(error, VlmflowError):
             failure = error
         elif not isinstance(error, Exception):

@@ -4,14 +4,13 @@ import faulthandler
 import signal
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
-
 from tasks.background import Repeated
-from tasks.processes import SHOW_STACKS
 from tasks.progress import Bar
+from tasks.stacks import child_stacks
 from vlmcore.errors import RunError
 from vlmcore.store.runs import RunRecord
 
@@ -27,6 +26,7 @@ class Watchdog:
         self._checks = Repeated("watching for a stall", 1, self._check)
         self._last_seen: object = None
         self._since = time.monotonic()
+        self._ask: Callable[[Path], str] = child_stacks
         self.failure: RunError | None = None
 
     def start(self) -> None:
@@ -39,6 +39,15 @@ class Watchdog:
         if self._minutes:
             signal.signal(_INTERRUPT, signal.SIG_IGN)
         self._checks.stop()
+
+    @contextmanager
+    def asking(self, ask: Callable[[Path], str]) -> Iterator[None]:
+        """For a step whose processes are not under this one."""
+        self._ask = ask
+        try:
+            yield
+        finally:
+            self._ask = child_stacks
 
     def _check(self) -> None:
         assert self._minutes
@@ -64,23 +73,5 @@ class Watchdog:
     def _save_stacks(self) -> None:
         self._logs.mkdir(parents=True, exist_ok=True)
         with (self._logs / STACKS).open("w", buffering=1) as stacks:
-            # Each before its parent, which may not survive the signal.
-            for child in reversed(psutil.Process().children(recursive=True)):
-                with suppress(psutil.Error):
-                    if found := self._stacks_of(child):
-                        stacks.write(f"Process {child.pid}, {found}\n")
-            stacks.write("The flow's own process\n")
+            stacks.write(f"{self._ask(self._logs)}The flow's own process\n")
             faulthandler.dump_traceback(stacks)
-
-    def _stacks_of(self, child: psutil.Process) -> str:
-        sizes = {log: log.stat().st_size for log in self._logs.glob("*.log")}
-        child.resume()  # a stopped process would not answer
-        child.send_signal(SHOW_STACKS)
-        time.sleep(0.3)
-        found = ""
-        for log, size in sizes.items():
-            with log.open("rb") as file:
-                file.seek(size)
-                if new := file.read().decode(errors="replace"):
-                    found += f"in {log.name}\n{new}"
-        return found

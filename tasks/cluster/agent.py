@@ -1,6 +1,5 @@
 """A node's agent. It owns the node's workers and its torchrun, and ends when the flow does."""
 
-import faulthandler
 import json
 import logging
 import os
@@ -20,7 +19,7 @@ from typing import Any
 from tasks.cluster.link import BEAT_SECONDS, JOIN_SECONDS, POLL_SECONDS, Link, leader_of
 from tasks.environment import configure
 from tasks.notice import WARNINGS, shielded
-from tasks.processes import SHOW_STACKS
+from tasks.stacks import child_stacks
 from tasks.torchrun import Meeting, Ranks, listen
 from tasks.workers import Workers
 from vlmcore.errors import RunError, VlmflowError, describe
@@ -126,6 +125,7 @@ class Agent:
             "listen": self._listen,
             "train": self._train,
             "pause": self._pause,
+            "stacks": lambda logs: child_stacks(Path(logs)),
         }
         try:
             with shielded():
@@ -195,7 +195,6 @@ class Agent:
 def main(crew: str, devices: str) -> None:
     """`devices` is `compute.devices`, as JSON."""
     configure()
-    faulthandler.register(SHOW_STACKS, all_threads=False)
     logging.basicConfig(format="%(asctime)s %(message)s", force=True)
     log.setLevel(logging.INFO)
     index = int(os.environ.get("SLURM_PROCID", 0))

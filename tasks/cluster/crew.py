@@ -4,7 +4,7 @@ import itertools
 import logging
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from pathlib import Path
 from threading import Event, RLock, Thread
@@ -17,6 +17,7 @@ from vlmcore.store.files import entries, look_again, remove
 from vlmcore.store.journal import Entry
 
 _LEAVING_SECONDS = 20
+_STACKS_SECONDS = 120
 
 log = logging.getLogger(__name__)
 
@@ -118,6 +119,16 @@ class Crew:
         """Returns once each node has ended its workers and ranks, or is lost."""
         for answer in [node.ask("rest") for node in self.nodes]:
             answer.exception()
+
+    def stacks(self, logs: Path) -> str:
+        answers = {node.name: node.ask("stacks", logs=str(logs)) for node in self.nodes}
+        wait(answers.values(), _STACKS_SECONDS)
+        return "".join(
+            f"Node {name}\n\n{answer.result()}"
+            if answer.done() and not answer.exception()
+            else f"Node {name} did not answer.\n\n"
+            for name, answer in answers.items()
+        )
 
     def __enter__(self) -> Self:
         self._leader.acquire()

@@ -38,6 +38,7 @@ def holding_nodes(run: Run, step: StepRecord, shards: int | None = None) -> Iter
             stack.callback(remove, crew.folder)
             stack.callback(site.release)
             stack.enter_context(crew)
+        stack.enter_context(run.watchdog.asking(site.crew.stacks))
         try:
             yield site
         except BaseException:

@@ -1,29 +1,42 @@
 """A launcher that starts the same command on each node, and sets its rank."""
 
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from tests.support.cli import steps, write_config
+from tests.support.cli import descendants, steps, write_config
 from tests.support.servers import free_ports
-from tests.support.watching import assert_same_weights, nodes_that_computed, started
+from tests.support.watching import assert_same_weights, nodes_that_computed, started, steps_taken
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cluster"), pytest.mark.timeout(1500)]
 
 
-def test_two_copies_carry_out_one_run(tmp_path, kto, prefect_api):
-    (settings, expected), store = kto, tmp_path / "store"
-    changed = {"store": {"path": str(store)}, "compute": {"strategy": "fsdp"}}
-    config = write_config(tmp_path, settings | changed)
+@contextmanager
+def launched(folder, settings, **compute):
+    changed = {"store": {"path": str(folder / "store")}, "compute": {"strategy": "fsdp", **compute}}
+    config = write_config(folder, settings | changed)
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(*free_ports(1)), "WORLD_SIZE": "2"}
     with ExitStack() as stack:
-        copies = [
+        yield [
             stack.enter_context(started(config, rank, env=os.environ | shared | {"RANK": rank}))
             for rank in "10"
-        ]
-        done, same = (copy.report() for copy in reversed(copies))
+        ][::-1]
+
+
+def test_two_copies_carry_out_one_run_and_show_where_each_stalled(tmp_path, kto, prefect_api):
+    (settings, expected), store = kto, tmp_path / "store"
+    with launched(tmp_path, settings, stall_minutes=0.75) as (first, second):
+        first.until(lambda: steps_taken(store))
+        descendants(second.process, "tasks.rank")[-1].suspend()
+        stalled = first.report(status=1)
+        assert second.process.wait() == 1 and "train made no progress" in second.stderr
+    assert len(nodes_that_computed(steps(stalled)["bref"])) == 2
+    nodes = next(store.glob("runs/*/logs/stacks.txt")).read_text().split("Node ")[1:]
+    assert ["vlmcore/train/loop.py" in stacks for stacks in nodes] == [True, True]
+
+    with launched(tmp_path, settings) as copies:
+        done, same = (copy.report() for copy in copies)
     assert done == same and len(list(store.glob("runs/*"))) == 1
-    assert len(nodes_that_computed(steps(done)["bref"])) == 2
     assert steps(done)["train"]["compute"]["devices"] == 2
     assert_same_weights(steps(done)["train"], expected)
