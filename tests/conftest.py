@@ -22,6 +22,11 @@ def pytest_addoption(parser):
     parser.addoption("--soak-seed", type=int, default=0)
 
 
+def pytest_collection_modifyitems(items):
+    """Slow tests first, so that no core idles at the end while the other finishes a long one."""
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))
+
+
 def pytest_terminal_summary(terminalreporter):
     passed = terminalreporter.stats.get("passed", ())
     faults = [value for test in passed for key, value in test.user_properties if key == "fault"]
