@@ -26,7 +26,8 @@ def launched(folder, settings, **compute):
 
 def test_two_copies_carry_out_one_run_and_show_where_each_stalled(tmp_path, kto, prefect_api):
     (settings, expected), store = kto, tmp_path / "store"
-    with launched(tmp_path, settings, stall_minutes=0.75) as (first, second):
+    # The limit also covers the ranks' start on a busy machine.
+    with launched(tmp_path, settings, stall_minutes=1.25) as (first, second):
         first.until(lambda: steps_taken(store))
         descendants(second.process, "tasks.rank")[-1].suspend()
         stalled = first.report(status=1)

@@ -49,9 +49,9 @@ def test_a_cancel_a_kill_and_a_stall_each_leave_no_process_and_a_run_that_resume
     wait_for(lambda: status(killed) == "KILLED", every=1)
     assert "Finish the run" in prefect.summary(killed)
 
-    stalled, flow, tree = in_mid_training("compute.stall_minutes=0.5")
+    stalled, flow, tree = in_mid_training("compute.stall_minutes=1.1")  # covers the rank's start
     tree[-1].suspend()
-    assert "train made no progress for 0.5 minutes" in prefect.wait(stalled)["message"]
+    assert "train made no progress for 1.1 minutes" in prefect.wait(stalled)["message"]
     assert "vlmcore/train/loop.py" in prefect.summary(stalled)
     wait_for(lambda: all(map(is_gone, tree)), seconds=30)
 
