@@ -110,15 +110,7 @@ class Services:
         }
         if password := os.environ.get(PASSWORD_VARIABLE):
             environment["PREFECT_SERVER_API_AUTH_STRING"] = f"{USER}:{password}"
-        command = [
-            "prefect",
-            "server",
-            "start",
-            "--host",
-            listen.host,
-            "--port",
-            listen.prefect_port,
-        ]
+        command = ["deployments.prefect_app", listen.host, listen.prefect_port]
         return self._keep_running("prefect", command, environment)
 
     def _start_mlflow(self) -> Child:

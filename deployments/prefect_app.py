@@ -1,0 +1,79 @@
+"""The Prefect server of `vlmflow serve`, where a request waits for a busy database.
+
+Prefect reads and then writes in one SQLite transaction, which fails at once, as a 503, when another
+write came in between. Its Python client sends the request again, but its UI does not.
+"""
+
+import asyncio
+import sys
+import time
+from collections import deque
+
+import uvicorn
+from prefect.server.api.server import create_app
+from prefect.settings import get_current_settings
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+_PATIENCE_SECONDS = 30  # half of what Prefect's client waits for an answer
+_PAUSE_SECONDS = 0.05
+
+
+def retry_when_busy(app: ASGIApp) -> ASGIApp:
+    async def patient(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await app(scope, receive, send)
+        exchange, deadline = _Exchange(receive, send), time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            try:
+                return await app(dict(scope), exchange.receive, exchange.send)
+            except Exception as error:
+                if exchange.answered or not _is_busy(error) or time.monotonic() > deadline:
+                    raise
+            exchange.rewind()
+            await asyncio.sleep(_PAUSE_SECONDS)
+
+    return patient
+
+
+class _Exchange:
+    """One request, whose body can be read again."""
+
+    def __init__(self, receive: Receive, send: Send) -> None:
+        self._receive, self._send = receive, send
+        self._received: list[Message] = []
+        self._unread: deque[Message] = deque()
+        self.answered = False
+
+    async def receive(self) -> Message:
+        if self._unread:
+            return self._unread.popleft()
+        self._received.append(message := await self._receive())
+        return message
+
+    async def send(self, message: Message) -> None:
+        self.answered = True
+        await self._send(message)
+
+    def rewind(self) -> None:
+        self._unread = deque(self._received)
+
+
+def _is_busy(error: Exception) -> bool:
+    cause = getattr(error, "orig", None)  # where SQLAlchemy keeps the driver's error
+    return getattr(cause, "sqlite_errorname", "").startswith("SQLITE_BUSY")
+
+
+def _serve(host: str, port: int) -> None:
+    app, settings = create_app(final=True), get_current_settings().server
+    app.api_app.add_middleware(retry_when_busy)  # type: ignore[attr-defined]
+    uvicorn.run(
+        app,
+        host=host,
+        port=port,
+        timeout_keep_alive=settings.api.keepalive_timeout,
+        log_level=settings.logging_level.lower(),
+    )
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1], int(sys.argv[2]))
