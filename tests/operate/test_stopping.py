@@ -6,7 +6,7 @@ import pytest
 from tests.support.browser import choose, look_away
 from tests.support.cli import descendants, is_gone, vlmflow, wait_for, write_config
 from tests.support.runs import kto_settings
-from tests.support.serving import free_port
+from tests.support.servers import free_ports
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("serve")]
 
@@ -63,4 +63,4 @@ def test_the_servers_are_on_loopback_and_take_under_two_gigabytes(serving):
     assert sum(process.memory_info().rss for process in processes) < 2e9
     sockets = [found for process in processes for found in process.net_connections()]
     assert {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
-    assert "running already" in vlmflow("serve", "--port", free_port(), status=2).stderr
+    assert "running already" in vlmflow("serve", "--port", *free_ports(1), status=2).stderr

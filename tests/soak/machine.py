@@ -9,7 +9,7 @@ from contextlib import suppress
 import httpx
 
 from tests.support.cli import wait_for
-from tests.support.serving import free_port
+from tests.support.servers import free_ports
 
 
 def mount(*arguments):
@@ -44,7 +44,7 @@ class Disk:
 
 class Server:
     def __init__(self, folder):
-        self._folder, self._port = folder, str(free_port())
+        self._folder, self._port = folder, str(free_ports(1)[0])
         self.api = f"http://127.0.0.1:{self._port}/api"
         self._start()
 

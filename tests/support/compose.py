@@ -13,7 +13,8 @@ from tempfile import TemporaryDirectory
 import pytest
 
 from tests.support.cli import wait_for
-from tests.support.serving import free_port, stop
+from tests.support.servers import free_ports
+from tests.support.serving import stop
 
 DOCKER = Path(__file__).parents[2] / "docker"
 PASSWORD = "p@ss:w/ord #1"
@@ -40,7 +41,8 @@ def compose_config(*more_files, **variables):
 class Stack:
     def __init__(self, folder):
         self.folder, self.running = folder, {}
-        self.ports = {inside: str(free_port()) for inside in ("4200", "5000", "5432", "8080")}
+        inside = ("4200", "5000", "5432", "8080")
+        self.ports = dict(zip(inside, map(str, free_ports(len(inside))), strict=True))
         text = re.sub(
             r"(postgres|prefect|mlflow)(?=:\d{4})|0\.0\.0\.0", "127.0.0.1", compose_config().stdout
         )

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 
 import httpx
@@ -10,16 +9,12 @@ import psutil
 from mlflow import MlflowClient
 
 from tests.support.cli import COMMAND, descendants, is_gone, wait_for
+from tests.support.servers import free_ports
 from vlmcore.store.journal import Journal
 from vlmcore.store.root import Store
 from vlmcore.store.runs import Runs
 
 ENDED = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def stop(process):
@@ -33,7 +28,9 @@ def stop(process):
 class Prefect:
     def __init__(self, api, password=None):
         auth = password and ("vlmflow", password)
-        self.http = httpx.Client(base_url=api, auth=auth, timeout=60, trust_env=False)
+        # Both ends drop an idle connection after 5 seconds, so reusing one would be a race.
+        once = httpx.Limits(max_keepalive_connections=0)
+        self.http = httpx.Client(base_url=api, auth=auth, timeout=60, limits=once, trust_env=False)
 
     def get(self, path):
         return self.http.get(path).raise_for_status().json()
@@ -79,7 +76,8 @@ class Serving:
     def __init__(self, folder, *arguments, **environment):
         self.folder, self.home = folder, folder / "home"
         self.runs = Runs(Store(self.home / "store"))
-        ports = ["--port", free_port(), "--mlflow-port", free_port()]
+        port, mlflow_port = free_ports(2)
+        ports = ["--port", port, "--mlflow-port", mlflow_port]
         foreign = ("PREFECT_API_URL", "PREFECT_HOME", "MLFLOW_TRACKING_URI")
         own = {name: value for name, value in os.environ.items() if name not in foreign}
         self.process = subprocess.Popen(
@@ -90,7 +88,7 @@ class Serving:
             text=True,
         )
         self.report = json.loads("".join(iter(self._line, "}\n")) + "}")
-        api = f"http://127.0.0.1:{ports[1]}/api"
+        api = f"http://127.0.0.1:{port}/api"
         self.prefect = Prefect(api, environment.get("VLMFLOW_PASSWORD"))
 
     @property
