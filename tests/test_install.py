@@ -17,7 +17,8 @@ from tests.test_docs import ROOT
 def test_the_demo_runs_beside_a_users_own_tasks_and_flows(tmp_path, modernbert, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     source, environment, work = (tmp_path / name for name in ("source", "environment", "work"))
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "tests", "*.egg-info"))
+    unwanted = shutil.ignore_patterns(".*", "tests", "*.egg-info", "__pycache__")
+    shutil.copytree(ROOT, source, ignore=unwanted)
     venv.create(environment)
     pip, offline = [sys.executable, "-m", "pip", "--quiet"], ["--no-deps", "--no-index"]
     subprocess.check_call([*pip, "wheel", *offline, "--no-build-isolation", "-w", tmp_path, source])

@@ -100,8 +100,9 @@ def test_a_schedule_fires_and_computes_only_what_is_new(serving, page):
         s["schedule"]["cron"]: s["id"] for s in serving.prefect.get(deployment)["schedules"]
     }
     assert schedules.keys() == {"* * * * *", "0 2 29 2 *"}
+    daily = f"0 {(datetime.now(UTC).hour + 12) % 24} * * *"  # never while the tests run
     serving.prefect.http.patch(
-        f"{deployment}/schedules/{schedules['* * * * *']}", json={"schedule": {"cron": "0 3 * * *"}}
+        f"{deployment}/schedules/{schedules['* * * * *']}", json={"schedule": {"cron": daily}}
     ).raise_for_status()
     [first] = wait_for(lambda: ended("Completed"), every=1)
     settings = serving.record(first["id"]).config["train"]
