@@ -6,13 +6,14 @@ write came in between. Its Python client sends the request again, but its UI doe
 
 import asyncio
 import sys
-import time
 from collections import deque
 
 import uvicorn
 from prefect.server.api.server import create_app
 from prefect.settings import get_current_settings
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tasks.deadline import Deadline
 
 _PATIENCE_SECONDS = 30  # half of what Prefect's client waits for an answer
 _PAUSE_SECONDS = 0.05
@@ -22,12 +23,12 @@ def retry_when_busy(app: ASGIApp) -> ASGIApp:
     async def patient(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await app(scope, receive, send)
-        exchange, deadline = _Exchange(receive, send), time.monotonic() + _PATIENCE_SECONDS
+        exchange, deadline = _Exchange(receive, send), Deadline(_PATIENCE_SECONDS)
         while True:
             try:
                 return await app(dict(scope), exchange.receive, exchange.send)
             except Exception as error:
-                if exchange.answered or not _is_busy(error) or time.monotonic() > deadline:
+                if exchange.answered or not _is_busy(error) or deadline.passed:
                     raise
             exchange.rewind()
             await asyncio.sleep(_PAUSE_SECONDS)

@@ -15,6 +15,7 @@ from deployments.definitions import POOL
 from deployments.listen import Listen
 from tasks import addresses
 from tasks.addresses import PASSWORD_VARIABLE, USER, Served
+from tasks.deadline import Deadline
 from tasks.prefect_server import starting_lease, use_server, wait_until_up
 from tasks.processes import Child
 from tasks.unsettled import abandoned_notes
@@ -150,8 +151,8 @@ def _interrupt_runs(worker: Child) -> None:
     for run in runs:
         with suppress(psutil.NoSuchProcess):
             run.terminate()
-    deadline = time.monotonic() + _SECONDS_TO_STOP
+    deadline = Deadline(_SECONDS_TO_STOP)
     for run in runs:
         with suppress(psutil.NoSuchProcess):
-            while run.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+            while run.status() != psutil.STATUS_ZOMBIE and not deadline.passed:
                 time.sleep(0.1)

@@ -17,6 +17,7 @@ from threading import Event
 from urllib.parse import urlsplit
 
 from tasks.addresses import PASSWORD_VARIABLE, USER, Served, serving_lease
+from tasks.deadline import Deadline
 from tasks.environment import bypass_proxy
 from tasks.processes import Child, begin_child
 from vlmcore.config.store import home
@@ -120,9 +121,9 @@ def require_server() -> None:
 
 
 def wait_until_up(server: Child, health_url: str, give_up: Callable[[], bool] = bool) -> None:
-    deadline = time.monotonic() + _START_SECONDS
+    deadline = Deadline(_START_SECONDS)
     while not (give_up() or _answers(health_url)):
-        if server.process.poll() is not None or time.monotonic() > deadline:
+        if server.process.poll() is not None or deadline.passed:
             raise RunError(f"a server did not start. See {server.log}")
         time.sleep(0.1)
 

@@ -17,6 +17,7 @@ from prefect.events.worker import EventsWorker
 from prefect.runtime import flow_run
 
 from tasks.addresses import flow_run_link
+from tasks.deadline import Deadline
 from tasks.failures import name_failed_rows
 from tasks.mirroring import Mirroring, recall_run
 from tasks.notice import Notice
@@ -187,9 +188,9 @@ class Run:
         EventsWorker.instance().wait_until_empty()
         this_run = FlowRunFilter(id=FlowRunFilterId(any_=[flow_run.id]))
         ended = TaskRunFilter.model_validate({"state": {"type": {"any_": _ENDED}}})
-        deadline = time.monotonic() + 30
+        deadline = Deadline(30)
         with get_client(sync_client=True) as client:
-            while self.tasks_started and time.monotonic() < deadline:
+            while self.tasks_started and not deadline.passed:
                 if client.read_task_runs(
                     flow_run_filter=this_run,
                     task_run_filter=ended,

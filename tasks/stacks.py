@@ -9,6 +9,8 @@ from pathlib import Path
 
 import psutil
 
+from tasks.deadline import Deadline
+
 _QUESTION = signal.SIGUSR1
 _ANSWER_SECONDS = 5
 
@@ -36,8 +38,8 @@ def _ask(child: psutil.Process, log: Path) -> str:
         child.resume()  # a stopped process would not answer
         # To the main thread. Sent to the process, it goes to any thread that happens to be awake.
         ctypes.CDLL(None).tgkill(child.pid, child.pid, _QUESTION)
-        answer, deadline = b"", time.monotonic() + _ANSWER_SECONDS
-        while time.monotonic() < deadline:
+        answer, deadline = b"", Deadline(_ANSWER_SECONDS)
+        while not deadline.passed:
             time.sleep(0.1)
             answer += (new := file.read())
             if b"most recent call first" in answer and not new:

@@ -10,7 +10,8 @@ from prefect.cache_policies import NO_CACHE
 
 from tasks.cluster.nodes import holding_nodes
 from tasks.cluster.ranks import NodeRanks
-from tasks.cluster.site import Deadline, Site
+from tasks.cluster.site import Site
+from tasks.deadline import Deadline
 from tasks.devices import holding
 from tasks.evaluate import record_results
 from tasks.notice import shielded

@@ -9,7 +9,8 @@ from tasks import slurm
 from tasks.cluster import agent
 from tasks.cluster.crew import Crew
 from tasks.cluster.link import JOIN_SECONDS
-from tasks.cluster.site import Deadline, Site
+from tasks.cluster.site import Site
+from tasks.deadline import Deadline
 from tasks.run import Run
 from vlmcore.config.placement import slurm_job
 from vlmcore.store.runs import StepRecord

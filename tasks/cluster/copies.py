@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tasks.cluster.link import JOIN_SECONDS, POLL_SECONDS
+from tasks.deadline import Deadline
 from tasks.notice import shielded
 from tasks.processes import Child
 from vlmcore.config.compute import Compute
@@ -66,11 +67,11 @@ def led_crew() -> "Crew":
 
 def _wait_for_all(crew: "Crew", nodes: int, own: Child) -> None:
     log.info("waiting for %d nodes", nodes)
-    deadline = time.monotonic() + JOIN_SECONDS
+    deadline = Deadline(JOIN_SECONDS)
     while absent := sorted(set(range(nodes)) - {node.index for node in crew.nodes}):
         if own.process.poll() is not None:
             raise RunError(f"the agent of node 0 did not start. See {own.log}")
-        if time.monotonic() > deadline:
+        if deadline.passed:
             raise RunError(
                 f"node {absent[0]} of {nodes} did not appear in {crew.folder}. All nodes must "
                 "share store.path. If the launcher counts GPUs and not nodes, set compute.nodes."

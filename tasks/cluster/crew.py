@@ -11,6 +11,7 @@ from threading import Event, RLock, Thread
 from typing import Any, Self
 
 from tasks.cluster.link import POLL_SECONDS, SILENCE_SECONDS, Link, leader_of
+from tasks.deadline import Deadline
 from vlmcore.errors import RunError
 from vlmcore.hardware import Hardware
 from vlmcore.store.files import entries, look_again, remove
@@ -139,10 +140,10 @@ class Crew:
         self._closed.set()
         self._thread.join()
         with self._leader:
-            leaving, deadline = self.nodes, time.monotonic() + _LEAVING_SECONDS
+            leaving, deadline = self.nodes, Deadline(_LEAVING_SECONDS)
             for node in leaving:
                 node.dismiss(**self.outcome)
-            while any(node.is_present() for node in leaving) and time.monotonic() < deadline:
+            while any(node.is_present() for node in leaving) and not deadline.passed:
                 time.sleep(POLL_SECONDS)
             for folder in self._links:
                 remove(folder)

@@ -1,7 +1,6 @@
 """Where a step's nodes come from, and what is done when they go away."""
 
 import json
-import time
 from abc import ABC, abstractmethod
 from threading import Event
 from typing import Any, NoReturn
@@ -113,12 +112,3 @@ class Site(ABC):
                     "(for a hub model, HF_HOME) must be on a file system that all nodes share."
                 )
         return nodes
-
-
-class Deadline:
-    def __init__(self, seconds: float) -> None:
-        self._end = time.monotonic() + seconds
-
-    @property
-    def passed(self) -> bool:
-        return time.monotonic() >= self._end
