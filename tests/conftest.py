@@ -51,6 +51,12 @@ def home(tmp_path, monkeypatch):
     return tmp_path / "home"
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """No test's numbers depend on chance, or on which test ran before it."""
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def modernbert(tmp_path_factory):
     return models.write_masked(tmp_path_factory.mktemp("modernbert"), "modernbert")
