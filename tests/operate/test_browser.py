@@ -150,6 +150,7 @@ def test_a_failed_shard_is_found_and_run_alone(serving, page, llada):
     assert len(messages) == 1 and "bref/0001 failed" in messages[0]
     assert record.run in messages[0] and flow_run in messages[0]
 
+    wait_for(lambda: "The rows of" in prefect.log(flow_run), every=0.5)  # logs come in batches
     page.goto(record.prefect_url)
     expect(page.get_by_text("The rows of bref/0001: train.jsonl rows")).to_be_visible()
     screenshot(page, "failed-run")

@@ -67,6 +67,10 @@ class Prefect:
         found = self.post("/task_runs/filter", flow_runs={"id": {"any_": [flow_run]}})
         return sorted((task["name"], task["state_type"]) for task in found)
 
+    def log(self, flow_run):
+        found = self.post("/logs/filter", logs={"flow_run_id": {"any_": [flow_run]}})
+        return "\n".join(line["message"] for line in found)
+
     def summary(self, flow_run):
         own = {"flow_run_id": {"any_": [flow_run]}, "key": {"any_": ["summary"]}}
         return "".join(found["data"] for found in self.post("/artifacts/filter", artifacts=own))
