@@ -2,7 +2,10 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import psutil
@@ -15,6 +18,9 @@ if TYPE_CHECKING:  # a node that only starts workers and ranks needs no torch
     import torch
 
 _ASSUMED_GPU_BYTES = 80 * 10**9  # for `plan`. A step asks the nodes that it is given.
+# Of a device's even share of a model that is spread: the first also holds the logits and the cache.
+FIRST_DEVICE_SPARES = 0.3
+_FOR_WEIGHTS = 0.85  # of a card that runs a frozen model
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,8 @@ class Hardware:
     gpus: tuple[str, ...] = ()  # UUIDs, which mean the same in every process
     nodes: int = 1
     cpus: int | None = None  # of all the nodes. By default, this machine's.
+    host_memory: int | None = None  # of each node, if it is known
+    bfloat16: bool = True  # whether every GPU computes in it
 
     @classmethod
     def joined(cls, nodes: Sequence["Hardware"]) -> "Hardware":
@@ -35,7 +43,32 @@ class Hardware:
             gpus=tuple(gpu for node in nodes for gpu in node.gpus),
             nodes=len(nodes),
             cpus=sum(node.cpus or cpu_count() for node in nodes),
+            host_memory=min(filter(None, (node.host_memory for node in nodes)), default=None),
+            bfloat16=all(node.bfloat16 for node in nodes),
         )
+
+    @property
+    def on_each_node(self) -> int:
+        return self.count // self.nodes
+
+    def devices_for(self, weight_bytes: int, setting: int | str = "auto") -> int:
+        """How many of a node's devices hold one copy of a frozen model."""
+        most = self.on_each_node
+        if isinstance(setting, int):
+            if setting > most:
+                raise InputError(f"precompute.devices_per_model is {setting}, of {most} on a node")
+            return setting
+        for count in range(1, most + 1) if self.gpus else ():
+            fullest = weight_bytes / count * (1 + (count > 1) * FIRST_DEVICE_SPARES / count)
+            if fullest <= _FOR_WEIGHTS * self.memory:
+                return count
+        return most if self.gpus else 1
+
+    def require_dtype(self, dtype: str) -> None:
+        if dtype == "bfloat16" and not self.bfloat16:
+            raise InputError(
+                "these GPUs are older than Ampere, and have no bfloat16. Set model.dtype: float32."
+            )
 
     @property
     def threads(self) -> int:
@@ -59,7 +92,7 @@ def find_hardware(compute: Compute) -> Hardware:
     elif indexes := _gpu_indexes(compute.devices, placement.gpus, "each node has"):
         node = Hardware(len(indexes), _ASSUMED_GPU_BYTES, tuple(map(str, indexes)))
     else:
-        node = _on_cpu(compute.devices)
+        node = replace(_on_cpu(compute.devices), host_memory=None)
     return Hardware.joined([node] * placement.nodes)
 
 
@@ -71,12 +104,39 @@ def local_hardware(wanted: int | list[int] | None) -> Hardware:
         return _on_cpu(wanted)
     cards = [torch.cuda.get_device_properties(index) for index in indexes]
     uuids = tuple(f"{'MIG' if 'MIG' in card.name else 'GPU'}-{card.uuid}" for card in cards)
-    return Hardware(len(cards), min(card.total_memory for card in cards), uuids, cpus=cpu_count())
+    return Hardware(
+        len(cards),
+        min(card.total_memory for card in cards),
+        uuids,
+        cpus=cpu_count(),
+        host_memory=host_memory(),
+        bfloat16=all(map(is_ampere_or_later, indexes)),
+    )
+
+
+@cache
+def is_ampere_or_later(index: int) -> bool:
+    """Which bfloat16 and flash attention need. `is_bf16_supported` counts a slow emulation too."""
+    import torch
+
+    return torch.cuda.get_device_properties(index).major >= 8
+
+
+def host_memory(proc: Path = Path("/proc"), groups: Path = Path("/sys/fs/cgroup")) -> int:
+    """The machine's, or less where a container or a scheduler limits this process's group."""
+    limits = [psutil.virtual_memory().total]
+    for line in (proc / "self/cgroup").read_text().splitlines():
+        _, controller, own = line.split(":", 2)
+        name = {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controller)
+        for folder in (Path(own), *Path(own).parents) if name else ():
+            with suppress(OSError, ValueError):  # it has no such file, or the file says `max`
+                limits.append(int(Path(f"{groups}/{controller}/{folder}/{name}").read_text()))
+    return min(limits)
 
 
 def _on_cpu(wanted: int | list[int] | None) -> Hardware:
     count = wanted if isinstance(wanted, int) else 1
-    return Hardware(count, psutil.virtual_memory().total // count, cpus=cpu_count())
+    return Hardware(count, host_memory() // count, cpus=cpu_count(), host_memory=host_memory())
 
 
 def _gpu_indexes(wanted: int | list[int] | None, available: int, has: str) -> list[int]:
@@ -91,13 +151,11 @@ def _gpu_indexes(wanted: int | list[int] | None, available: int, has: str) -> li
 
 
 def resolve_dtype(setting: str, compute: Compute | None = None) -> str:
-    """With `compute`, `auto` goes by the nodes that will do the work, and not a login node."""
-    import torch
-
+    """`auto` goes by the nodes that will do the work, and not a login node."""
     if setting != "auto":
         return setting
-    gpus = find_placement(compute).gpus if compute else None
-    return "bfloat16" if (torch.cuda.device_count() if gpus is None else gpus) else "float32"
+    hardware = find_hardware(compute) if compute else local_hardware(None)
+    return "bfloat16" if hardware.gpus and hardware.bfloat16 else "float32"
 
 
 def local_device(index: int = 0) -> "torch.device":
@@ -107,3 +165,11 @@ def local_device(index: int = 0) -> "torch.device":
         return torch.device("cpu")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
+
+
+def local_devices(count: int) -> list["torch.device"]:
+    """The first of those that this process sees. All of a CPU's are the same."""
+    import torch
+
+    first = local_device()
+    return [first, *(torch.device(first.type, index) for index in range(1, count))]

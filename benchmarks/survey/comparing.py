@@ -17,8 +17,10 @@ from vlmcore.data.prepare import prepare
 from vlmcore.data.sources import find_files
 from vlmcore.models.bench import in_float32
 from vlmcore.models.route import Route
+from vlmcore.models.weights import materialise
 from vlmcore.recipes.opening import open_recipe
 from vlmcore.recipes.sft.scoring import SftPack, score
+from vlmcore.store.deferred import Deferred
 from vlmcore.store.root import Store
 
 TOLERANCE = 2e-3
@@ -64,7 +66,10 @@ def compare(folder: Path, scratch: Path) -> Gaps:
             prepare(store, config.data, find_files(config.data), recipe.encoder)["train"].examples
         )
     family, processing = recipe.family, recipe.processing
-    model = family.load(recipe.source, "float32").requires_grad_(True)
+    model = family.load(recipe.source, "float32", deferred=True).requires_grad_(True)
+    if not all(isinstance(weight, Deferred) for weight in model.parameters()):
+        raise AssertionError("its weights could not be deferred")
+    materialise(model, torch.device("cpu"))
     model.checkpoint_activations(1)
     model.start_training(dropout=False)
     losses = score(model, SftPack.of(processing, rows))[0]

@@ -3,7 +3,6 @@
 import logging
 import os
 import sys
-from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -79,16 +78,13 @@ def _cause(error: Exception, choice: "Choice | None" = None) -> str:
 def main(folder: str, nodes: str) -> None:
     begin_child()
     exit_with_owner(os.getppid())  # torchrun, without which the node would free the devices
-    import torch.distributed as dist
+    from vlmcore.train.ranks import join
 
     work, start = Work(Path(folder).parents[1]), Start(Path(folder))
     try:
         device, recipe = local_device(int(os.environ["LOCAL_RANK"])), open_recipe(work)
         facts = [start.facts(index)["hardware"] for index in range(int(nodes))]
-        # The others wait while rank 0 checks or writes a checkpoint, which can be very large.
-        dist.init_process_group(
-            "nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2)
-        )
+        join(device)
         train(work, start, recipe, Hardware.joined([Hardware(**own) for own in facts]), device)
     except Exception as error:
         log.exception("the rank did not start")

@@ -7,6 +7,8 @@ import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
 
+TIMEOUT = timedelta(seconds=200)
+
 
 class Ranks:
     def __init__(self, count):
@@ -54,10 +56,11 @@ def _serve(rank, count, meeting, pipe):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
     import torch
 
+    from vlmcore.train.ranks import join
+
     torch.set_num_threads(1)
-    torch.distributed.init_process_group(
-        "gloo", f"file://{meeting}/store", timedelta(seconds=200), count, rank
-    )
+    where = {"init_method": f"file://{meeting}/store", "world_size": count, "rank": rank}
+    join(torch.device("cpu"), TIMEOUT, **where)
     while True:
         function, args, kwargs = pipe.recv()
         try:

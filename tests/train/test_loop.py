@@ -158,7 +158,7 @@ def test_a_non_finite_step_is_skipped_logged_and_counted(tmp_path, llada):
     spoil(running, [2])
     running.train(until=2)
     job = recipe.step("train").job()
-    second = dict(running.engine.state("weights"))
+    second = {n: x.values.view(x.shape) for n, x in running.engine.pieces("weights").items()}
     torch.testing.assert_close(second, dict(job.checkpoints.at(1).tensors()), atol=0, rtol=0)
     running.train()
     first, third = (dict(checkpoint.tensors()) for checkpoint in job.checkpoints.all())

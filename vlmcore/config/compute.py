@@ -19,14 +19,16 @@ Share = Annotated[float, Field(gt=0, lt=1)]
 
 
 class Precompute(Section):
-    shard_rows: PositiveInt = 256
-    """Rows in one shard, which is one Prefect task."""
+    shard_rows: PositiveInt | Literal["auto"] = "auto"
+    """Rows in one shard, which is one Prefect task. `auto`: 256, or a thousandth of the rows."""
     shard_bytes: PositiveInt = 2**31
     """A shard also ends when its values reach this size."""
     retries: NonNegativeInt = 2
     """Further tries for a shard that fails."""
     max_failed_rows: NonNegativeInt = 0
     """The run goes on without up to this many rows that fail alone."""
+    devices_per_model: PositiveInt | Literal["auto"] = "auto"
+    """GPUs of a node that share one frozen model's layers. `auto`: as few as hold it."""
     image_features: bool | Literal["auto"] = "auto"
     """Stores a frozen tower's output for each image. `auto`: on a CPU, if the run reuses it."""
 

@@ -15,6 +15,11 @@ _VARLEN_GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters
 _LARGEST_FLASH_HEAD = 256
 
 
+def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
+    on_gpu = device.type == "cuda" and dtype == torch.bfloat16
+    return on_gpu and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 @dataclass(frozen=True)
 class Call:
     """What a layer asks of attention. A token sees `reach` positions each way, or all."""
@@ -32,7 +37,7 @@ class Attention(Protocol):
 
 @dataclass(frozen=True)
 class Packed:
-    """Varlen flash attention on CUDA in bfloat16. Elsewhere, a call a run of equal lengths."""
+    """Varlen flash attention where a GPU has it. Elsewhere, a call a run of equal lengths."""
 
     offsets: Tensor  # [sequences + 1], int32
     longest: int
@@ -46,7 +51,7 @@ class Packed:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
         suits_flash = query.shape[2] == value.shape[2] <= _LARGEST_FLASH_HEAD and not call.dropout
         suits_flash &= query.shape[2] % 8 == 0
-        if query.is_cuda and query.dtype == torch.bfloat16 and suits_flash:
+        if suits_flash and has_flash(query.device, query.dtype):
             return self._flash(query, key, value, call)
         runs = [(len(list(run)), length) for length, run in groupby(self.offsets.diff().tolist())]
         sizes = [count * length for count, length in runs]
@@ -98,6 +103,10 @@ def _attend_batch(
     query: Tensor, key: Tensor, value: Tensor, call: Call, visible: Tensor | None, causal: bool
 ) -> Tensor:
     """Each is [sequences, tokens, heads, size]."""
+    groups = query.shape[2] // key.shape[2]
+    if groups > 1 and query.is_cuda and not has_flash(query.device, query.dtype):
+        # The one other fused kernel takes no groups, and the plain one holds all the scores.
+        key, value = key.repeat_interleave(groups, 2), value.repeat_interleave(groups, 2)
     output = scaled_dot_product_attention(
         query.transpose(1, 2),
         key.transpose(1, 2),

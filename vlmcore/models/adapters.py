@@ -16,11 +16,13 @@ from vlmcore.models.overlays import (
     DORA_MAGNITUDE,
     PEFT_PREFIX,
     PEFT_TOKEN_ROWS,
+    PLAIN_STARTS,
     continues,
     read_overlay,
 )
 from vlmcore.models.source import ADAPTER_WEIGHTS, Source
 from vlmcore.models.tokens import TOKEN_ROWS
+from vlmcore.store.deferred import read
 from vlmcore.store.files import MANIFEST
 from vlmcore.store.moving import hub_name
 
@@ -93,7 +95,8 @@ def as_one_adapter(overlays: Sequence[Path]) -> Adapter | None:
         config, tensors = read_overlay(folder)
         if config is None or not _is_plain(config):
             return None
-        adapter, is_foreign = Adapter(config, dict(tensors)), not (folder / MANIFEST).exists()
+        adapter = Adapter(config, {name: read(tensor) for name, tensor in tensors.items()})
+        is_foreign = not (folder / MANIFEST).exists()
         if is_foreign and not all(".lora_" in name for name in adapter.tensors):
             return None
         if continues(folder):
@@ -115,7 +118,7 @@ def as_one_adapter(overlays: Sequence[Path]) -> Adapter | None:
 def _is_plain(config: LoraConfig) -> bool:
     default = LoraConfig().to_dict()
     changed = {name for name, value in config.to_dict().items() if value != default[name]}
-    return changed <= _PLAIN_SETTINGS and config.init_lora_weights in (True, False, "gaussian")
+    return changed <= _PLAIN_SETTINGS and config.init_lora_weights in PLAIN_STARTS
 
 
 def _stacked(adapters: list[Adapter]) -> Adapter:

@@ -1,5 +1,6 @@
 """What every model family gives the rest of vlmflow."""
 
+import logging
 import math
 import shutil
 from collections.abc import Callable, Iterator
@@ -17,15 +18,18 @@ from vlmcore.config.train import Part
 from vlmcore.errors import InputError, describe
 from vlmcore.models.features import FeatureWriter
 from vlmcore.models.layers import blocks_by_stack, linear_layers
-from vlmcore.models.layout import in_source_layout
+from vlmcore.models.layout import in_source_layout, write_weights
 from vlmcore.models.nf4 import Nf4Linear
 from vlmcore.models.overlays import apply_overlay, merge_lora
 from vlmcore.models.route import Route
 from vlmcore.models.source import PROCESSOR_FILES, Source, files_in
 from vlmcore.models.tokens import add_rows
+from vlmcore.models.weights import deferred_network
 
 AnyPart = Part | Literal["other"]
 """What no run trains, such as a tower for sound, is `other`."""
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -102,15 +106,19 @@ class Model(nn.Module):
             raise InputError(f"the tokenizer in {folder}: {describe(error)}") from error
 
     @classmethod
-    def read_network(cls, source: Source, dtype: str, **options: Any) -> Any:
-        network, report = cls.auto_class.from_pretrained(
-            source.folder,
-            config=cls.read_config(source),
-            dtype=getattr(torch, dtype),
-            trust_remote_code=source.trust_remote_code,
-            output_loading_info=True,
-            **options,
-        )
+    def read_network(
+        cls, source: Source, dtype: str, deferred: bool = False, **options: Any
+    ) -> Any:
+        options |= {"config": cls.read_config(source), "dtype": getattr(torch, dtype)}
+        options |= {"trust_remote_code": source.trust_remote_code, "output_loading_info": True}
+        network = None
+        if deferred:
+            try:
+                network, report = deferred_network(cls.auto_class, source.folder, **options)
+            except Exception as error:  # its loader changes weights in place, or will fail again
+                log.warning("%s is loaded whole on the host: %s", source.folder, describe(error))
+        if network is None:
+            network, report = cls.auto_class.from_pretrained(source.folder, **options)
         # transformers would fill them at random, and each process differently.
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"{source.folder} lacks {len(missing)} weights, such as {missing[0]}")
@@ -118,10 +126,15 @@ class Model(nn.Module):
 
     @classmethod
     def read_with_overlays(
-        cls, source: Source, dtype: str, merge: bool = True, quantised: bool = False
+        cls,
+        source: Source,
+        dtype: str,
+        merge: bool = True,
+        quantised: bool = False,
+        deferred: bool = False,
     ) -> Any:
         """Without `merge` the last adapter stays apart, exactly as it was trained."""
-        network = cls.read_network(source, dtype)
+        network = cls.read_network(source, dtype, deferred and not quantised)
         for name, layer in cls.quantisable(network).items() if quantised else ():
             network.set_submodule(name, Nf4Linear(layer))
 
@@ -137,9 +150,9 @@ class Model(nn.Module):
         return network
 
     @classmethod
-    def load(cls, source: Source, dtype: str, merge: bool = True) -> Self:
-        """Frozen, on the CPU."""
-        network = cls.read_with_overlays(source, dtype, merge, source.is_quantised)
+    def load(cls, source: Source, dtype: str, merge: bool = True, deferred: bool = False) -> Self:
+        """Frozen, on the CPU. `deferred` weights take no memory until they are placed."""
+        network = cls.read_with_overlays(source, dtype, merge, source.is_quantised, deferred)
         return cls(network).requires_grad_(False).eval()
 
     @classmethod
@@ -157,10 +170,8 @@ class Model(nn.Module):
         # transformers obeys the outer flag, and serving engines the language model's.
         if hasattr(text, "tie_word_embeddings") and hasattr(config, "tie_word_embeddings"):
             text.tie_word_embeddings = config.tie_word_embeddings
-        weights = in_source_layout(network, source)
-        network.save_pretrained(
-            folder, state_dict=weights, save_original_format=False, max_shard_size="5GB"
-        )
+        network.save_pretrained(folder, state_dict={}, save_original_format=False)  # its configs
+        write_weights(in_source_layout(network, source), folder)
         cls.write_processor(source, folder)
 
     @classmethod

@@ -14,6 +14,7 @@ from vlmcore.models.adapters import as_one_adapter
 from vlmcore.models.families import family_of
 from vlmcore.models.overlays import is_adapter
 from vlmcore.models.source import ADAPTER_NOTES, Source, adapter_notes
+from vlmcore.models.weights import replace_weights
 from vlmcore.store.checkpoints import WEIGHTS, Checkpoint
 from vlmcore.store.files import MANIFEST, read_manifest, seal, staged
 
@@ -113,8 +114,13 @@ def _write_merged(source: Source, folder: Path, dtype: str) -> None:
     family = family_of(source)
     # Merging in float32 rounds once. Without an adapter there is nothing to gain from it.
     merges = any(map(is_adapter, source.overlays))
-    network = family.read_with_overlays(source, "float32" if merges else dtype)
-    family.write(network.to(getattr(torch, dtype)), source, folder)
+    network = family.read_with_overlays(source, "float32" if merges else dtype, deferred=True)
+    wanted = getattr(torch, dtype)
+    replace_weights(network, lambda x: x.to(wanted) if x.is_floating_point() else x)
+    for buffer in (x for x in network.buffers() if x.is_floating_point()):
+        buffer.data = buffer.to(wanted)
+    with torch.no_grad():
+        family.write(network, source, folder)
 
 
 def _set_own_key(folder: Path, settings: dict[str, Any]) -> None:

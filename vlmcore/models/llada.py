@@ -7,10 +7,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import save_torch_state_dict
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from vlmcore.errors import InputError
+from vlmcore.models.layout import write_weights
 from vlmcore.models.masked import PackedMaskedModel
 from vlmcore.models.source import Source
 
@@ -64,19 +64,19 @@ class Llada(PackedMaskedModel):
         )
 
     @classmethod
-    def read_network(cls, source: Source, dtype: str, **options: Any) -> Any:
+    def read_network(
+        cls, source: Source, dtype: str, deferred: bool = False, **options: Any
+    ) -> Any:
         names = _llama_names(source.raw_config["n_layers"])
         mapping = {f"^{re.escape(own)}$": llama for own, llama in names.items()}
-        return super().read_network(source, dtype, key_mapping=mapping, **options)
+        return super().read_network(source, dtype, deferred, key_mapping=mapping, **options)
 
     @classmethod
     def write(cls, network: Any, source: Source, folder: Path) -> None:
         parameters = dict(network.named_parameters())  # a tied head is left out, as LLaDA does
         names = _llama_names(network.config.num_hidden_layers)
-        weights = {
-            own: parameters[llama].data for own, llama in names.items() if llama in parameters
-        }
-        save_torch_state_dict(weights, folder, max_shard_size="5GB")
+        weights = {own: parameters[llama] for own, llama in names.items() if llama in parameters}
+        write_weights(weights, folder)
         cls.write_own_config(network, source, folder)
         cls.write_processor(source, folder)
 

@@ -3,7 +3,9 @@
 import json
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Mapping
+from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +19,15 @@ from vlmcore.errors import InputError
 from vlmcore.models.nf4 import Nf4Linear
 from vlmcore.models.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from vlmcore.models.tokens import TOKEN_ROWS
+from vlmcore.models.weights import materialise, overwrite, replace_weights
 from vlmcore.store.checkpoints import Checkpoint
+from vlmcore.store.deferred import Deferred, read
 from vlmcore.store.files import MANIFEST, check, read_manifest
 
 PEFT_PREFIX = "base_model.model."
 DORA_MAGNITUDE = "lora_magnitude_vector"
 PEFT_TOKEN_ROWS = "token_adapter.trainable_tokens_delta"
+PLAIN_STARTS = (True, False, "gaussian")  # others, such as PiSSA, change the base's weights
 
 
 def own_name(name: str) -> str:
@@ -35,6 +40,8 @@ def own_name(name: str) -> str:
 
 
 def inject_lora(network: Any, config: LoraConfig) -> None:
+    if config.init_lora_weights not in PLAIN_STARTS:
+        materialise(network, torch.device("cpu"))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out|Unsupported layer type")
         inject_adapter_in_model(config, network)
@@ -48,9 +55,30 @@ def merge_lora(network: Any) -> None:
             if isinstance(base, Nf4Linear) and _is_low_rank(module):
                 up = module.lora_B["default"].weight * module.scaling["default"]
                 base.add(up, module.lora_A["default"].weight)
+            elif any(isinstance(weight, Deferred) for weight in base.parameters()):
+                _merge_later(network, module)
             else:
                 module.merge()
             network.set_submodule(name, base)
+
+
+def _merge_later(network: Any, layer: Any) -> None:
+    """PEFT's own merge, each time that one of the weights which it changes is read."""
+    base = layer.get_base_layer()
+    layer.base_layer = deepcopy(base)
+
+    def merged(name: str) -> Tensor:
+        own = deepcopy(layer)
+        replace_weights(own, lambda weight: read(weight).clone())
+        own.merge()
+        return own.get_base_layer().get_parameter(name).detach()
+
+    names = [getattr(layer, "parameter_name", "weight"), *["bias"] * any(layer.lora_bias.values())]
+    weights = {name: base.get_parameter(name) for name in names}
+    values = {x: Deferred.of(x, partial(merged, name)) for name, x in weights.items()}
+    # An adapted table may be tied to the head, which lies outside this layer.
+    is_tied = base in (network.get_input_embeddings(), network.get_output_embeddings())
+    overwrite(network if is_tied else base, values)
 
 
 def _is_low_rank(layer: Any) -> bool:
@@ -86,18 +114,19 @@ def apply_overlay(network: Any, folder: Path) -> None:
                 module.absorb()
     parameters = {own_name(n): p for n, p in network.named_parameters(remove_duplicate=False)}
     unfilled = {name for name in parameters if ".lora_" in name and is_new}
-    for name, tensor in tensors:
+    values = {}
+    for name, tensor in tensors.items():
         module, _, last = name.rpartition(".")
         if token_ids and last == TOKEN_ROWS and f"{module}.weight" in parameters:
             name = f"{module}.weight"
             tensor = _with_rows(parameters[name], tensor, module, token_ids, folder)
         if name not in parameters or parameters[name].shape != tensor.shape:
             raise InputError(f"{folder} holds {name}, which matches no weight of the model")
-        with torch.no_grad():
-            parameters[name].copy_(tensor)
+        values[parameters[name]] = tensor
         unfilled.discard(name)
     if unfilled:
         raise InputError(f"{folder} lacks {len(unfilled)} adapter weights, such as {min(unfilled)}")
+    overwrite(network, values)
 
 
 def _with_rows(table: Tensor, rows: Tensor, module: str, ids: Any, folder: Path) -> Tensor:
@@ -106,7 +135,7 @@ def _with_rows(table: Tensor, rows: Tensor, module: str, ids: Any, folder: Path)
         ids = next((own for ending, own in ids.items() if module.endswith(ending)), [])
     if rows.shape != (len(ids), table.shape[1]) or max(ids) >= len(table):
         raise InputError(f"{folder} holds token rows for {module} that do not fit the model")
-    return table.detach().index_copy(0, torch.tensor(ids), rows.to(table.dtype))
+    return read(table).detach().index_copy(0, torch.tensor(ids), read(rows).to(table.dtype))
 
 
 def _from_peft(name: str) -> str:
@@ -114,11 +143,11 @@ def _from_peft(name: str) -> str:
     return f"{name}.weight" if name.endswith(DORA_MAGNITUDE) else name
 
 
-def read_overlay(folder: Path) -> tuple[LoraConfig | None, Iterator[tuple[str, Tensor]]]:
+def read_overlay(folder: Path) -> tuple[LoraConfig | None, Mapping[str, Tensor]]:
     """What the folder adds to the overlays below it, by the model's own names."""
     if (folder / MANIFEST).exists() and "lora" in (manifest := check(folder, read="weights-*")):
         lora, whole = manifest["lora"], manifest["whole_modules"] or None
-        return lora and LoraConfig(**lora, modules_to_save=whole), Checkpoint(folder).tensors()
+        return lora and LoraConfig(**lora, modules_to_save=whole), Checkpoint(folder).deferred()
     if (folder / MANIFEST).exists():
         check(folder, read=ADAPTER_WEIGHTS)
     kind = json.loads((folder / ADAPTER_CONFIG).read_bytes()).get("peft_type")
@@ -126,6 +155,4 @@ def read_overlay(folder: Path) -> tuple[LoraConfig | None, Iterator[tuple[str, T
         raise InputError(f"{folder} holds a {kind} adapter, and vlmflow reads LoRA only")
     with warnings.catch_warnings(action="ignore"):
         config = LoraConfig.from_pretrained(folder)
-    return config, (
-        (_from_peft(name), tensor) for name, tensor in load_file(folder / ADAPTER_WEIGHTS).items()
-    )
+    return config, {_from_peft(name): x for name, x in load_file(folder / ADAPTER_WEIGHTS).items()}

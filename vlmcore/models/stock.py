@@ -44,8 +44,8 @@ class StockModel(CausalModel):
         network.generation_config = GenerationConfig()
 
     @classmethod
-    def load(cls, source: Source, dtype: str, merge: bool = True) -> Self:
-        model = super().load(source, dtype, merge)
+    def load(cls, source: Source, dtype: str, merge: bool = True, deferred: bool = False) -> Self:
+        model = super().load(source, dtype, merge, deferred)
         processing = cache(partial(cls.read_processing, source))
         model.filler = cache(lambda kind: processing().filler(kind))
         return model

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from vlmcore.kernels.logprobs import PLAIN
 from vlmcore.models.head import ChunkedHead
 from vlmcore.models.source import AddedToken
+from vlmcore.models.weights import replace_weights
+from vlmcore.store.deferred import read
 
 TOKEN_ROWS = "token_rows"
 
@@ -20,6 +22,8 @@ def add_rows(network: Any, tokens: Sequence[AddedToken]) -> None:
         return
     needed = 1 + max(token.id for token in tokens)
     tables = network.get_input_embeddings(), network.get_output_embeddings()
+    changed = {x for table in (*tables, *per_layer_tables(network)) for x in table.parameters()}
+    replace_weights(network, lambda x: read(x) if x in changed else x)
     if needed > min(len(table.weight) for table in tables):
         network.resize_token_embeddings(needed, mean_resizing=False)
     tables = network.get_input_embeddings(), network.get_output_embeddings()
@@ -40,7 +44,7 @@ def train_rows(network: Any, ids: list[int]) -> dict[str, list[int]]:
     head = _Head(stock, getattr(stock, "finish", PLAIN))
     for module in (embedding, head):
         module.register_buffer("token_ids", torch.tensor(ids), persistent=False)
-        module.token_rows = nn.Parameter(module.weight[ids].detach())
+        module.token_rows = nn.Parameter(read(module.weight)[ids].detach())
     if head.weight is embedding.weight:
         head.token_rows = embedding.token_rows
     network.set_input_embeddings(embedding)

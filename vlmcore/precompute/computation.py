@@ -11,6 +11,7 @@ from torch import nn
 from vlmcore.data.examples import Example, Examples
 from vlmcore.data.packing import pack
 from vlmcore.models.families import family_of
+from vlmcore.models.sizes import weight_bytes
 from vlmcore.models.source import Source
 from vlmcore.store.tables import Value
 
@@ -38,7 +39,11 @@ class Computation(ABC):
         return [64 + 24 * self.depth] * len(examples)
 
     def load(self, source: Source, dtype: str, merge: bool) -> nn.Module:
-        return family_of(source).load(source, dtype, merge)
+        """Its weights may be deferred."""
+        return family_of(source).load(source, dtype, merge, deferred=True)
+
+    def weight_bytes(self, source: Source, dtype: str) -> int:
+        return weight_bytes(source.model_dump_json(), dtype)
 
     @abstractmethod
     def compute(self, model: Any, examples: Sequence[Example], pack_tokens: int) -> list[Value]: ...

@@ -11,6 +11,7 @@ from vlmcore.data.examples import Examples
 from vlmcore.models.base import Model
 from vlmcore.models.features import Features
 from vlmcore.models.source import Source
+from vlmcore.models.spreading import place
 from vlmcore.precompute.computation import Computation
 from vlmcore.store.root import Store
 from vlmcore.store.tables import Table
@@ -70,10 +71,15 @@ class TableJob:
             filled += size
         return shards
 
-    def load(self, device: torch.device) -> nn.Module:
+    @property
+    def weight_bytes(self) -> int:
+        return self.computation.weight_bytes(self.source, self.dtype) if self.source else 0
+
+    def load(self, *devices: torch.device) -> nn.Module:
         if self.source is None:
             return nn.Identity()
-        model = self.computation.load(self.source, self.dtype, self.merge).to(device)
+        model = self.computation.load(self.source, self.dtype, self.merge)
+        place(model, devices)
         if isinstance(model, Model):
             model.feature_writer = self.features.writer() if self.features else None
             if self.compile:

@@ -19,10 +19,11 @@ from vlmcore.data.rows import Image, Part, Row, Turn, Video
 from vlmcore.data.sources import DataFile
 from vlmcore.errors import InputError
 from vlmcore.evaluation.own_metric import OwnMetric
-from vlmcore.hardware import local_device, resolve_dtype
+from vlmcore.hardware import local_devices, local_hardware, resolve_dtype
 from vlmcore.models.features import Features
 from vlmcore.models.generation import GREEDY, Sampling
 from vlmcore.models.source import Source, resolve_model
+from vlmcore.models.spreading import place
 from vlmcore.recipes.answerer import Answerer
 from vlmcore.recipes.pins import OWN_METRIC, Pins
 from vlmcore.recipes.steps import Splits, Step, Train
@@ -143,7 +144,9 @@ class Recipe(ABC, Generic[ConfigT]):
         decoding = Decoding(**{name: getattr(request, name) for name in Decoding.model_fields})
         answerer = replace(self.answerer(data, decoding), sampling=request.sampling)
         prompt = request.asked_of(answerer)
-        model = answerer.load(self.base, self.dtype, merge=False).to(local_device())
+        model = answerer.load(self.base, self.dtype, merge=False)
+        size = answerer.weight_bytes(self.base, self.dtype) if torch.cuda.device_count() > 1 else 0
+        place(model, local_devices(local_hardware(None).devices_for(size)))
         return answerer.compute(model, [prompt], prompt["tokens"])[0]["answer"]
 
     @cached_property

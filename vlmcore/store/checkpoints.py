@@ -1,6 +1,7 @@
 """Checkpoints: float32 weights and Adam's moments, by the model's own parameter names.
 
-The format is the same under every strategy, so any can resume what another wrote.
+Each rank writes the pieces that it holds. A piece is a range of a tensor's numbers under every
+strategy, so any strategy and device count can resume what another wrote.
 """
 
 import logging
@@ -9,34 +10,51 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
-
-from safetensors import safe_open
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from vlmcore.errors import DamagedError
 from vlmcore.store.files import (
     MANIFEST,
-    check,
+    TEMPORARY,
+    check_file,
     entries,
+    publish,
     read_manifest,
+    refresh_listing,
     remove,
-    seal,
     size_of,
-    staged,
+    sync,
     write_manifest,
 )
+from vlmcore.store.journal import Journal
+from vlmcore.store.leases import Lease
 
 if TYPE_CHECKING:  # `store gc` and `verify` come through here, and need no torch
     from torch import Tensor
+
+    from vlmcore.store.deferred import Deferred
+    from vlmcore.store.tensor_files import Piece
 
 WEIGHTS = "weights"
 BEST = "best"  # under `train.keep_best`, an earlier step's weights
 MOMENTS = ("exp_avg", "exp_avg_sq")
 RESUMABLE = 2  # checkpoints with optimizer state, so that damage to the newest costs little
-_FILE_BYTES = 2**31
 Name = TypeVar("Name", str, Path)
 
 log = logging.getLogger(__name__)
+
+
+class Share(NamedTuple):
+    """Which of the ranks that divide a checkpoint's work this one is."""
+
+    rank: int = 0
+    ranks: int = 1
+
+    def of(self, names: list[str]) -> list[str]:
+        return names[self.rank :: self.ranks]
+
+
+ALONE = Share()
 
 
 class Checkpoint:
@@ -55,17 +73,34 @@ class Checkpoint:
     def has_optimizer_state(self) -> bool:
         return any(name.startswith(MOMENTS[0]) for name in self.manifest["files"])
 
-    def tensors(self, kind: str = WEIGHTS) -> Iterator[tuple[str, "Tensor"]]:
-        for name in self.manifest["files"]:
-            if name.startswith(f"{kind}-"):
-                with safe_open(self.folder / name, "pt") as file:
-                    yield from ((key, file.get_tensor(key)) for key in sorted(file.keys()))
+    def can_resume(self, last_step: int) -> bool:
+        return self.has_optimizer_state or self.manifest.get("is_last", self.step == last_step)
 
-    def best_tensors(self) -> Iterator[tuple[str, "Tensor"]]:
-        """Checked, since they are about to be sealed into a later checkpoint."""
-        kind = WEIGHTS if self.manifest["best"]["step"] == self.step else BEST
-        check(self.folder, read=f"{kind}-*")
-        return self.tensors(kind)
+    def check(self, share: Share) -> None:
+        for name in share.of([*self.manifest["files"]]):
+            check_file(self.folder / name, self.manifest["files"][name])
+
+    def deferred(self, kind: str = WEIGHTS) -> dict[str, "Deferred"]:
+        from vlmcore.store.tensor_files import read_pieces
+
+        return read_pieces(self.folder / name for name in self._files(kind))
+
+    def tensors(self, kind: str = WEIGHTS) -> Iterator[tuple[str, "Tensor"]]:
+        return ((name, tensor.reader(None)) for name, tensor in self.deferred(kind).items())
+
+    def copy_best(self, folder: Path, kind: str, share: Share) -> dict[str, Any]:
+        """The best step's weights, as `kind`. Returns the copies' entries for a manifest."""
+        refresh_listing(self.folder)
+        own, files = WEIGHTS if self.manifest["best"]["step"] == self.step else BEST, {}
+        for name in share.of(self._files(own)):
+            copy = folder / f"{kind}{name.removeprefix(own)}"
+            files[copy.name] = self.manifest["files"][name]
+            check_file(self.folder / name, files[copy.name])
+            shutil.copyfile(self.folder / name, copy)
+        return files
+
+    def _files(self, kind: str) -> list[str]:
+        return [name for name in self.manifest["files"] if name.startswith(f"{kind}-")]
 
     def drop_optimizer_state(self) -> None:
         files = self.manifest["files"]
@@ -89,30 +124,49 @@ class Checkpoints:
     def at(self, step: int) -> Checkpoint:
         return Checkpoint(self.folder / f"step-{step:08d}")
 
-    def newest_whole(self, last_step: int) -> Checkpoint | None:
-        """The checkpoint to resume from. Damaged ones are removed on the way."""
-        for checkpoint in reversed(self.all()):
-            try:
-                check(checkpoint.folder)
-            except DamagedError as error:
-                log.warning("%s. Training goes back to before this checkpoint.", error)
-                remove(checkpoint.folder)
-                continue
-            is_last = checkpoint.manifest.get("is_last", checkpoint.step == last_step)
-            if checkpoint.has_optimizer_state or is_last:
-                return checkpoint
-        return None
-
     def write(
-        self, step: int, tensors: Mapping[str, Iterable[tuple[str, "Tensor"]]], **fields: Any
-    ) -> None:
+        self,
+        step: int,
+        pieces: Mapping[str, Mapping[str, "Piece"]],
+        fields: Mapping[str, Any],
+        share: Share = ALONE,
+        best_of: Mapping[str, Checkpoint] | None = None,
+    ) -> bool:
+        """Add a rank's part, by kind. The last rank to finish publishes the whole, and gets True.
+
+        So no rank waits for another, and one that fails after its write still loses nothing.
+        """
+        from vlmcore.store.tensor_files import write_pieces
+
         destination = self.at(step).folder
+        draft = destination.with_name(f"{TEMPORARY}{destination.name}")
+        draft.mkdir(parents=True, exist_ok=True)
+        files: dict[str, Any] = {}
+        try:
+            for kind, own in pieces.items():
+                name = f"{kind}-{share.rank:04d}.safetensors"
+                files[name] = write_pieces(draft / name, own)
+            for kind, earlier in (best_of or {}).items():
+                files |= earlier.copy_best(draft, kind, share)
+            for name in files:
+                sync(draft / name)
+            parts = Journal(draft / "parts")
+            with Lease(parts.path).acquire():
+                parts.append({"files": files})
+                written = parts.read()
+        except BaseException:
+            for path in draft.glob(f"*-{share.rank:04d}.*"):  # a full disk gets its room back
+                path.unlink(missing_ok=True)
+            raise
+        if len(written) < share.ranks:
+            return False
+        parts.path.unlink()
+        files = dict(sorted(item for part in written for item in part["files"].items()))
+        manifest = {"kind": "checkpoint", "step": step, **fields, "files": files}
+        write_manifest(draft / MANIFEST, manifest)
         remove(destination)
-        with staged(destination) as draft:
-            draft.mkdir()
-            for kind, named in tensors.items():
-                _write_files(draft, kind, named)
-            seal(draft, kind="checkpoint", step=step, **fields)
+        publish(draft, destination)
+        return True
 
     def prune(self, newest_step: int, keep: int) -> None:
         newest = self.at(newest_step).folder
@@ -137,18 +191,3 @@ def outdated(checkpoints: Iterable[Name], keep: int) -> tuple[list[Name], list[N
     """Those that keep only their weights, and those that go."""
     newest_first = sorted(checkpoints, reverse=True)
     return newest_first[RESUMABLE:keep], newest_first[keep:]
-
-
-def _write_files(folder: Path, kind: str, named: Iterable[tuple[str, "Tensor"]]) -> None:
-    """Write as the tensors come, so that the host holds one file's worth at a time."""
-    from safetensors.torch import save_file
-
-    group: dict[str, Tensor] = {}
-    size = count = 0
-    for name, tensor in named:
-        if size >= _FILE_BYTES:
-            save_file(group, folder / f"{kind}-{count:04d}.safetensors")
-            group, size, count = {}, 0, count + 1
-        group[name] = tensor.detach().to("cpu", copy=True).contiguous()
-        size += tensor.nbytes
-    save_file(group, folder / f"{kind}-{count:04d}.safetensors")

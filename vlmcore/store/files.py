@@ -12,7 +12,7 @@ from typing import Any
 from vlmcore.errors import DamagedError, InputError
 from vlmcore.hashing import digest, digest_file
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "manifest.json"
 TEMPORARY = ".tmp-"
 AWAITING_UPLOAD = "awaiting-upload"  # marks an entry that its mirror may lack part of
@@ -38,14 +38,14 @@ def publish(draft: Path, destination: Path) -> None:
     for path in draft.rglob("*.safetensors"):  # which that library hides from other users
         path.chmod(draft.stat().st_mode & 0o666)
     for path in (*draft.rglob("*"), draft):
-        _sync(path)
+        sync(path)
     try:
         draft.replace(destination)
     except OSError:
         # A folder is named by what produced it, so one that another run just wrote serves too.
         if not (destination / MANIFEST).exists():
             raise
-    _sync(destination.parent)
+    sync(destination.parent)
 
 
 def remove(path: Path) -> None:
@@ -140,18 +140,27 @@ def check(
     for name, expected in manifest["files"].items():
         path = folder / name
         try:
-            if path.stat().st_size != expected["bytes"] or (
-                path.match(read) and digest_of(path) != expected["checksum"]
-            ):
-                raise DamagedError(f"{path} does not match its checksum")
-        except (FileNotFoundError, NotADirectoryError):
+            check_file(path, expected, digest_of if path.match(read) else None)
+        except DamagedError:
             # A checkpoint may have shed its optimizer state meanwhile.
-            if name in read_manifest(folder / MANIFEST)["files"]:
-                raise DamagedError(f"{path} is missing") from None
+            if path.exists() or name in read_manifest(folder / MANIFEST)["files"]:
+                raise
     return manifest
 
 
-def _sync(path: Path) -> None:
+def check_file(
+    path: Path, expected: Mapping[str, Any], digest_of: Callable[[Path], str] | None = digest_file
+) -> None:
+    try:
+        if path.stat().st_size != expected["bytes"] or (
+            digest_of and digest_of(path) != expected["checksum"]
+        ):
+            raise DamagedError(f"{path} does not match its checksum")
+    except (FileNotFoundError, NotADirectoryError):
+        raise DamagedError(f"{path} is missing") from None
+
+
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,7 +1,7 @@
 """The model and its optimizer under a strategy, behind one interface."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,11 +13,17 @@ from vlmcore.config.train import Train
 from vlmcore.models.base import Model
 from vlmcore.models.tuning import trainable
 from vlmcore.store.checkpoints import MOMENTS
+from vlmcore.store.deferred import read
+from vlmcore.store.tensor_files import Piece
+from vlmcore.train.ranks import own_rank, rank_count
 from vlmcore.train.rmsprop import RmsProp
 
 
 class Engine(ABC):
-    """Master weights, summed gradients and Adam's moments are float32 under every strategy."""
+    """Master weights, summed gradients and Adam's moments are float32 under every strategy.
+
+    The model's weights may be deferred. An engine gives each the memory that this rank needs.
+    """
 
     gathers_weights = False  # whether every call of a module is a collective
     optimizer: torch.optim.Optimizer
@@ -25,8 +31,7 @@ class Engine(ABC):
 
     def __init__(self, model: Model, settings: Train, compute: Compute, device: torch.device):
         self.model, self.settings, self.compute, self.device = model, settings, compute, device
-        self.rank = dist.get_rank() if dist.is_initialized() else 0
-        self.ranks = dist.get_world_size() if dist.is_initialized() else 1
+        self.rank, self.ranks = own_rank(), rank_count()
         model.in_lockstep = self.gathers_weights and self.ranks > 1
         self.moments = MOMENTS if settings.optimizer == "adamw" else MOMENTS[1:]
         self.grad_norm = 0.0  # of the last step, before clipping. Not finite if it was skipped.
@@ -58,15 +63,15 @@ class Engine(ABC):
     def max(self, number: int) -> int:
         return int(self._reduce(torch.tensor(number), dist.ReduceOp.MAX))
 
-    def state(self, kind: str) -> Iterator[tuple[str, Tensor]]:
-        """Whole `weights`, `exp_avg` or `exp_avg_sq` tensors. All ranks must read them all."""
-        return ((name, self._get(name, kind)) for name in self._decays)
+    def pieces(self, kind: str) -> dict[str, Piece]:
+        """This rank's part of the `weights`, `exp_avg` or `exp_avg_sq`. No two ranks' overlap."""
+        return {name: self._piece(name, kind) for name in self._decays}
 
-    def restore(self, kind: str, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        """The reverse of `state`. It needs a step to have run, so that Adam's state exists."""
-        with torch.no_grad():
-            for name, tensor in tensors:
-                self._set(name, kind, tensor)
+    @torch.no_grad()
+    def restore(self, kind: str, tensors: Mapping[str, Tensor]) -> None:
+        """Reads what this rank holds of each. A step must have run, so that Adam's state exists."""
+        for name, tensor in tensors.items():
+            self._fill(name, kind, tensor)
 
     def restore_update_count(self, updates: int) -> None:
         for state in self.optimizer.state.values():
@@ -97,7 +102,8 @@ class Engine(ABC):
     def _backward(self, loss: Tensor, last: bool) -> None: ...
 
     @abstractmethod
-    def _get(self, name: str, kind: str) -> Tensor: ...
+    def _piece(self, name: str, kind: str) -> Piece: ...
 
-    @abstractmethod
-    def _set(self, name: str, kind: str, tensor: Tensor) -> None: ...
+    def _fill(self, name: str, kind: str, whole: Tensor) -> None:
+        piece = self._piece(name, kind)
+        piece.values.copy_(read(whole, piece.span))

@@ -20,7 +20,14 @@ from vlmcore.models.families import family_of
 from vlmcore.models.features import Features
 from vlmcore.models.source import Source, recorded_base, require_base, resolve_model
 from vlmcore.store.checkpoints import Checkpoints
-from vlmcore.store.files import MANIFEST, check, read_manifest, remove, write_manifest
+from vlmcore.store.files import (
+    MANIFEST,
+    check,
+    read_manifest,
+    refresh_listing,
+    remove,
+    write_manifest,
+)
 from vlmcore.store.journal import Journal
 from vlmcore.store.root import Entry, Store
 from vlmcore.train.objective import Objective
@@ -95,10 +102,10 @@ class TrainJob:
         """Marks the held-out points of `curves`, since runs with other such rows share them."""
         return self.held_out.in_canonical_order().digest() if self.held_out else ""
 
-    def load(self) -> Model:
+    def load(self, deferred: bool = False) -> Model:
         """Earlier adapters are merged, except one that is to go on."""
         goes_on = self.settings.lora and self.settings.lora.same_adapter
-        return family_of(self.source).load(self.source, self.dtype, merge=not goes_on)
+        return family_of(self.source).load(self.source, self.dtype, not goes_on, deferred)
 
     def is_finished(self) -> bool:
         return bool(self.given) or (self.model_folder.exists() and not self._damage())
@@ -136,5 +143,6 @@ class TrainJob:
         return resolve_model(settings, self.store, self.source.folder)
 
     def write_model(self) -> None:
+        refresh_listing(self.checkpoints.folder)  # another node may have published the last
         checkpoint = self.checkpoints.all()[-1]
         write_trained(checkpoint, self.source, self.dtype, self.model_folder)

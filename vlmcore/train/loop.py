@@ -4,15 +4,12 @@ import logging
 import math
 import resource
 import time
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
-import torch.distributed as dist
 
 from vlmcore.config.compute import Compute
 from vlmcore.data.examples import origin
@@ -20,18 +17,16 @@ from vlmcore.errors import RunError
 from vlmcore.hashing import seed_from
 from vlmcore.models.base import Model
 from vlmcore.models.tuning import trainable, tune
-from vlmcore.store.background import Background
-from vlmcore.store.checkpoints import BEST, WEIGHTS, Checkpoint
-from vlmcore.store.files import TEMPORARY, remove
+from vlmcore.models.weights import overwrite
+from vlmcore.store.checkpoints import WEIGHTS, Checkpoint
 from vlmcore.train.best import Best
 from vlmcore.train.engine import Engine
 from vlmcore.train.job import TrainJob
 from vlmcore.train.lines import CurveLines
 from vlmcore.train.native import FullySharded, Replicated
 from vlmcore.train.objective import Step
+from vlmcore.train.saving import Saver, find_checkpoint
 from vlmcore.train.steps import StepBuilder
-
-_LARGEST_SNAPSHOT = 2**33  # bytes. A scheduler's limit on memory cannot be seen from here.
 
 log = logging.getLogger(__name__)
 
@@ -45,17 +40,14 @@ def engine_class(strategy: str) -> type[Engine]:
 
 
 class Trainer:
-    """`compute` has no `auto` left. With several ranks, their process group must exist.
-
-    Without `prune`, old checkpoints are left to a mirror, which first uploads them.
-    """
+    """`compute` has no `auto` left. With several ranks, their process group must exist."""
 
     def __init__(
         self, job: TrainJob, compute: Compute, device: torch.device, prune: bool = True
     ) -> None:
-        self.job, self.schedule, self._prunes = job, job.schedule, prune
-        resumed = self._find_checkpoint()
-        model = job.load()
+        self.job, self.schedule = job, job.schedule
+        resumed = find_checkpoint(job)
+        model = job.load(deferred=True)
         if model.route.why:
             log.info("the model runs in %s: %s", model.route, "; ".join(model.route.why))
         job.objective.adapt(model)
@@ -65,9 +57,8 @@ class Trainer:
             _load_weights(model, resumed)
         model.set_up(compute, device)
         model.start_training(job.objective.dropout)
-        self._checkpoint_bytes = 12 * sum(weight.numel() for weight in trainable(model).values())
-        self._saving = Background()
         self.engine = engine_class(compute.strategy)(model, job.settings, compute, device)
+        self._saving = Saver(job, self.engine, prune, resumed.step if resumed else 0)
         self.builder = StepBuilder(
             job.objective,
             int(compute.pack_tokens),
@@ -79,7 +70,6 @@ class Trainer:
         self._lines = CurveLines(job.name, self.schedule)
         self.step = self.skipped = self.skipped_in_a_row = 0
         self.best = Best(figure) if (figure := job.settings.chooses_by) else None
-        self._saved_step = 0
         self._allocate_optimizer_state()
         if resumed:
             self._resume(resumed)
@@ -189,55 +179,13 @@ class Trainer:
                 log.info("%s", line, extra={"for_page": True})  # the run prints its own
 
     def _save(self) -> None:
-        """A checkpoint that the host has room to copy is written while training goes on."""
-        tensors: dict[str, Iterable[tuple[str, torch.Tensor]]]
-        tensors = {kind: self.engine.state(kind) for kind in (WEIGHTS, *self.engine.moments)}
-        if self.engine.rank != 0:
-            for gathering in tensors.values():
-                deque(gathering, maxlen=0)
-            return
-        job, step = self.job, self.step
+        job, best = self.job, self.best
         fields: dict[str, Any] = {"base": job.source.model_dump(mode="json"), "dtype": job.dtype}
-        fields["generation"] = job.generation
-        counts = {"skipped": self.skipped, "skipped_in_a_row": self.skipped_in_a_row}
-        self._saving.wait()
-        if self.best:
-            fields |= {"best": asdict(self.best), "is_last": self.is_finished}
-            if 0 < self.best.step < step:
-                best = job.checkpoints.at(self._saved_step).best_tensors()
-                if self.is_finished:  # the model is written from the last checkpoint's weights
-                    deque(tensors[WEIGHTS], maxlen=0)  # the other ranks gather them
-                tensors[WEIGHTS if self.is_finished else BEST] = best
-        self._saved_step = step
-
-        def write() -> None:
-            job.checkpoints.write(step, tensors, **fields, **counts, **asdict(self.tuning))
-            if self._prunes:
-                job.checkpoints.prune(step, job.settings.keep_checkpoints)
-            else:
-                job.checkpoints.make_room(step)
-
-        room = min(_LARGEST_SNAPSHOT, psutil.virtual_memory().available // 4)
-        if self.is_finished or self._checkpoint_bytes > room:
-            write()
-            return
-        for kind, named in tensors.items():
-            tensors[kind] = [(name, tensor.to("cpu", copy=True)) for name, tensor in named]
-        self._saving.start(write)
-
-    def _find_checkpoint(self) -> Checkpoint | None:
-        """Rank 0 chooses, and clears away what a killed run wrote after it."""
-        job, chosen = self.job, [0]
-        if not dist.is_initialized() or dist.get_rank() == 0:
-            job.entry.create()
-            for leftover in list(job.entry.folder.rglob(f"{TEMPORARY}*")):
-                remove(leftover)
-            if found := job.checkpoints.newest_whole(self.schedule.steps):
-                chosen[0] = found.manifest["step"]
-            job.curves.keep(lambda entry: entry["step"] <= chosen[0])
-        if dist.is_initialized():
-            dist.broadcast_object_list(chosen)
-        return job.checkpoints.at(chosen[0]) if chosen[0] else None
+        fields |= {"generation": job.generation, **asdict(self.tuning)}
+        fields |= {"skipped": self.skipped, "skipped_in_a_row": self.skipped_in_a_row}
+        if best:
+            fields |= {"best": asdict(best), "is_last": self.is_finished}
+        self._saving.save(self.step, best.step if best else 0, self.is_finished, fields)
 
     def _allocate_optimizer_state(self) -> None:
         """Through an empty step at rate 0, so that there is always state to save or fill in."""
@@ -248,7 +196,6 @@ class Trainer:
         self.step, self.skipped, self.skipped_in_a_row = (
             checkpoint.manifest[name] for name in ("step", "skipped", "skipped_in_a_row")
         )
-        self._saved_step = self.step
         self.best = self.best and Best(**checkpoint.manifest["best"])
         log.info("resuming after step %d", self.step)
         if not math.isfinite(self.engine.grad_norm):  # so there is no state to fill in
@@ -257,16 +204,14 @@ class Trainer:
                 "device, or a lower train.learning_rate."
             )
         for kind in (WEIGHTS, *self.engine.moments):
-            self.engine.restore(kind, checkpoint.tensors(kind))
+            self.engine.restore(kind, checkpoint.deferred(kind))
         self.engine.restore_update_count(self.step - self.skipped)
 
 
-@torch.no_grad()
 def _load_weights(model: Model, checkpoint: Checkpoint) -> None:
     """Into the model itself. The float32 masters follow once they exist."""
     weights = trainable(model)
-    for name, tensor in checkpoint.tensors():
-        weights[name].copy_(tensor)
+    overwrite(model, {weights[name]: tensor for name, tensor in checkpoint.deferred().items()})
 
 
 def _finite(metrics: dict[str, float]) -> dict[str, float]:

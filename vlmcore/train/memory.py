@@ -12,6 +12,8 @@ from vlmcore.models.base import Model, Stack
 from vlmcore.models.nf4 import BYTES_A_WEIGHT
 
 GIB = 2**30
+# Of a rank's part of a checkpoint. On a CPU the copy would take the memory that training uses.
+LARGEST_SNAPSHOT = {"cuda": 8 * GIB, "cpu": GIB // 8}
 _USABLE = 0.88  # the rest goes to the CUDA context, communication buffers and fragmentation
 _HEAD_BYTES = 3 * GIB  # one chunk of logits, its softmax and its gradient
 _SHARDING = ("zero3", "fsdp")

@@ -14,12 +14,16 @@ from torch.distributed.fsdp import (
     OffloadPolicy,
     fully_shard,
 )
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from vlmcore.models.tuning import trainable
+from vlmcore.models.weights import materialise, replace_weights
 from vlmcore.store.checkpoints import WEIGHTS
+from vlmcore.store.deferred import forget, read, shape_only
+from vlmcore.store.tensor_files import Piece
 from vlmcore.train.engine import Engine
+from vlmcore.train.ranks import even_span
 
 
 class _Native(Engine):
@@ -52,7 +56,8 @@ class Replicated(_Native):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._wrapped = self.model.to(self.device)
+        materialise(self.model, self.device)
+        self._wrapped = self.model
         self._weights = trainable(self.model)
         home = torch.device("cpu") if self.compute.offload else self.device
         self._apart = any(
@@ -90,11 +95,14 @@ class Replicated(_Native):
                 with torch.no_grad():
                     torch._foreach_copy_(list(self._weights.values()), list(self._masters.values()))
 
-    def _get(self, name: str, kind: str) -> Tensor:
-        return self._held(name, kind)
+    def _piece(self, name: str, kind: str) -> Piece:
+        """Each rank has it all, and takes its turn at a part."""
+        held = self._held(name, kind)
+        span = even_span(held.numel(), self.rank, self.ranks)
+        return Piece(held.shape, span.start, read(held, span))
 
-    def _set(self, name: str, kind: str, tensor: Tensor) -> None:
-        self._held(name, kind).copy_(tensor)
+    def _fill(self, name: str, kind: str, whole: Tensor) -> None:
+        self._held(name, kind).copy_(read(whole))
 
 
 class FullySharded(_Native):
@@ -104,18 +112,29 @@ class FullySharded(_Native):
         super().__init__(*args)
         dtype = self.model.dtype
         offload = self.compute.offload and self.device.type == "cuda"
-        self._mesh = init_device_mesh(self.device.type, (self.ranks,))
+        mesh = init_device_mesh(self.device.type, (self.ranks,))
+        values = dict(self.model.named_parameters())
+        replace_weights(
+            self.model, lambda x: shape_only(x.shape, torch.float32 if x.requires_grad else x.dtype)
+        )
         for module in (*self.model.blocks(), self.model):
-            for weight in module.parameters():
-                if weight.requires_grad and not isinstance(weight, DTensor):
-                    weight.data = weight.data.float()
             fully_shard(
                 module,
-                mesh=self._mesh,
+                mesh=mesh,
                 # Casting a block's inputs would round Qwen's float32 rotary tables.
                 mp_policy=MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False),
                 offload_policy=CPUOffloadPolicy() if offload else OffloadPolicy(),
             )
+        buffers = dict(self.model.named_buffers(remove_duplicate=False))
+        self.model.to_empty(device="cpu" if offload else self.device)
+        for name, buffer in buffers.items():
+            path, _, last = name.rpartition(".")
+            setattr(self.model.get_submodule(path), last, buffer.to(self.device))
+        with torch.no_grad():
+            for name, weight in self.model.named_parameters():
+                piece = self._piece_of(weight)
+                piece.values.copy_(read(values.pop(name), piece.span))
+        forget()
         self._wrapped = self.model
         self._masters = trainable(self.model)
         self.optimizer = self._new_optimizer(self._masters)
@@ -125,16 +144,13 @@ class FullySharded(_Native):
         if last:
             self._step()
 
-    def _get(self, name: str, kind: str) -> Tensor:
-        shard = self._held(name, kind).to(self.device)
-        assert isinstance(shard, DTensor)
-        return shard.full_tensor()
+    def _piece(self, name: str, kind: str) -> Piece:
+        return self._piece_of(self._held(name, kind))
 
-    def _set(self, name: str, kind: str, tensor: Tensor) -> None:
-        held = self._held(name, kind)
-        assert isinstance(held, DTensor)
-        shard = distribute_tensor(tensor, self._mesh, held.placements, src_data_rank=None)
-        held.to_local().copy_(shard.to_local())
+    def _piece_of(self, sharded: Tensor) -> Piece:
+        rows = even_span(len(sharded), self.rank, self.ranks)
+        start = rows.start * sharded.shape[1:].numel()
+        return Piece(sharded.shape, start, _local(sharded).detach().view(-1))
 
 
 def _local(tensor: Tensor) -> Tensor:

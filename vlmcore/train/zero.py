@@ -2,18 +2,26 @@
 
 import logging
 import math
+import warnings
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed import utils as fragments
-from torch import Tensor
+from torch import Tensor, nn
 
 from vlmcore.models.tuning import trainable
+from vlmcore.models.weights import materialise, replace_weights
 from vlmcore.store.checkpoints import WEIGHTS
+from vlmcore.store.deferred import Deferred, read
+from vlmcore.store.tensor_files import Piece
 from vlmcore.train.engine import Engine
+from vlmcore.train.ranks import even_span
+
+_OLD_NAMES = "`torch.distributed.(all_gather_into_tensor|reduce_scatter_tensor)` is deprecated"
 
 
 class Zero2(Engine):
@@ -22,15 +30,13 @@ class Zero2(Engine):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         fragments.logger.setLevel(logging.WARNING)
+        warnings.filterwarnings("ignore", _OLD_NAMES, FutureWarning)  # else at each collective
         # On a CPU this extension needs a compiler and a minute, and gloo does the same job.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         deepspeed.init_distributed(dist.get_backend())
         dtype = self.model.dtype
         config = _merged(self._config(dtype), self.compute.deepspeed)
-        if self.gathers_weights:
-            # One weight at a time goes to the device, where the whole model might not fit.
-            deepspeed.zero.Init(module=self.model, config_dict_or_path=config, dtype=dtype)
-        self.model.to(self.device)
+        self._place(config)
         self._weights = trainable(self.model)
         self.optimizer = self._new_optimizer(self._weights)
         self._engine = deepspeed.initialize(
@@ -39,6 +45,9 @@ class Zero2(Engine):
         self._wrapped = self._engine
         if not self.gathers_weights:
             self._allocate_moments()
+
+    def _place(self, config: dict[str, Any]) -> None:
+        materialise(self.model, self.device)
 
     def _allocate_moments(self) -> None:
         """ZeRO-2 links each weight to its moments once, when only the first group has any."""
@@ -74,31 +83,59 @@ class Zero2(Engine):
             applied = self._engine.was_step_applied()
             self.grad_norm = float(self._engine.get_global_grad_norm()) if applied else math.nan
 
-    def _get(self, name: str, kind: str) -> Tensor:
-        if kind == WEIGHTS:
-            return fragments.safe_get_full_fp32_param(self._weights[name])
-        return fragments.safe_get_full_optimizer_state(self._weights[name], kind)
-
-    def _set(self, name: str, kind: str, tensor: Tensor) -> None:
-        if kind == WEIGHTS:
-            fragments.safe_set_full_fp32_param(self._weights[name], tensor)
-        else:
-            fragments.safe_set_full_optimizer_state(self._weights[name], tensor, kind)
+    def _piece(self, name: str, kind: str) -> Piece:
+        """The ranks divide each group of weights end to end, so most hold none of a given one."""
+        weight: Any = self._weights[name]
+        if (fragment := weight._hp_mapping) is None:
+            return Piece(weight.shape, 0, torch.empty(0))
+        values = fragment.get_hp_fragment(None if kind == WEIGHTS else kind)
+        return Piece(weight.shape, fragment.lp_fragment_address.start, values.detach())
 
 
 class Zero3(Zero2):
     stage = 3
     gathers_weights = True
 
-    def _set(self, name: str, kind: str, tensor: Tensor) -> None:
-        # `safe_set_full_*` fails on a weight whose size the ranks do not divide.
-        size = math.ceil(tensor.numel() / self.ranks)
-        shard = tensor.flatten()[self.rank * size : (self.rank + 1) * size]
-        shard = torch.nn.functional.pad(shard, (0, size - len(shard)))
+    def _place(self, config: dict[str, Any]) -> None:
+        """DeepSpeed divides only a whole weight, so the ranks put one together at a time."""
+        divide = partial(deepspeed.zero.Init, config_dict_or_path=config, dtype=self.model.dtype)
+
+        def divided(weight: nn.Parameter) -> nn.Parameter:
+            if isinstance(weight, Deferred):
+                own = self._own_part(weight).to(self.device)
+                whole = own.new_empty(self.ranks, len(own))
+                dist.all_gather(list(whole), own)
+                whole = read(whole, slice(weight.numel())).view(weight.shape)
+                weight = nn.Parameter(whole, weight.requires_grad)
+            divide(module=nn.ParameterList([weight]))
+            return weight
+
+        replace_weights(self.model, divided)
+        divide(module=self.model)  # which also looks for modules that must stay in float32
+        self.model.to(self.device)
+
+    def _own_part(self, whole: Tensor) -> Tensor:
+        """Padded to the length that every rank's has."""
+        own = read(whole, even_span(whole.numel(), self.rank, self.ranks))
+        return nn.functional.pad(own, (0, math.ceil(whole.numel() / self.ranks) - len(own)))
+
+    def _piece(self, name: str, kind: str) -> Piece:
+        weight: Any = self._weights[name]
+        # `safe_get_local_*` would bring offloaded state to the device, where all would not fit.
+        padded, _ = weight._z3_optimizer._get_fp32_opt_state_partition(
+            weight, release_swap_buffers=True, optim_state_key=None if kind == WEIGHTS else kind
+        )
+        if weight._z3_optimizer.swap_optimizer:  # from NVMe, into a buffer that the next reuses
+            padded = padded.clone()
+        span = even_span(weight.ds_numel, self.rank, self.ranks)
+        return Piece(weight.ds_shape, span.start, padded.detach()[: span.stop - span.start])
+
+    def _fill(self, name: str, kind: str, whole: Tensor) -> None:
+        weight, own = self._weights[name], self._own_part(whole)
         if kind == WEIGHTS:
-            fragments.safe_set_local_fp32_param(self._weights[name], shard)
+            fragments.safe_set_local_fp32_param(weight, own)
         else:
-            fragments.safe_set_local_optimizer_state(self._weights[name], shard, kind)
+            fragments.safe_set_local_optimizer_state(weight, own, kind)
 
 
 def _merged(base: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:

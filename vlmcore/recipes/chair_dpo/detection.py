@@ -65,6 +65,9 @@ class Detections(PackComputation):
         detector.processor = AutoImageProcessor.from_pretrained(source.folder)
         return detector
 
+    def weight_bytes(self, source: Source, dtype: str) -> int:
+        return 0  # a detector is small, and is never spread
+
     def cut(self, examples: Sequence[Example], pack_tokens: int) -> list[list[int]]:
         """A batch holds images of one size, since padding would change what is detected."""
         sizes = [(image["width"], image["height"]) for image in map(_image, examples)]

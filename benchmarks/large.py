@@ -1,0 +1,163 @@
+"""The private memory that loading, saving and exporting a model of a billion weights take.
+
+It is a mixture of experts, whose file holds each expert apart, so the weights cannot just be
+mapped. All of it trains, on four CPU ranks. Private memory is Linux's `RssAnon`.
+"""
+
+import os
+import re
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3MoeConfig
+
+from benchmarks.runs import opened, write_rows
+from benchmarks.timing import in_fresh_process
+from vlmcore.data.prepare import prepare
+from vlmcore.data.sources import find_files
+from vlmcore.hardware import Hardware
+from vlmcore.recipes.steps import Train
+from vlmcore.store.files import remove, size_of
+from vlmcore.train.loop import Trainer
+
+RANKS = 4
+_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class PrivateMemory:
+    """`added` is the peak inside the block, over the more of what is held before and after it."""
+
+    def __enter__(self) -> Self:
+        self.before = self.peak = _private_bytes()
+        self._started, self._is_over = time.perf_counter(), threading.Event()
+        self._watcher = threading.Thread(target=self._watch)
+        self._watcher.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._is_over.set()
+        self._watcher.join()
+        self.seconds, self.after = time.perf_counter() - self._started, _private_bytes()
+        self.added = max(0, self.peak - max(self.before, self.after))
+
+    def _watch(self) -> None:
+        while not self._is_over.wait(0.002):
+            self.peak = max(self.peak, _private_bytes())
+
+
+def _private_bytes() -> int:
+    found = re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())
+    assert found
+    return 1024 * int(found[1])
+
+
+def large(folder: Path) -> dict[str, Any]:
+    # So that freed memory goes back at once, and what is held is what is in use.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = os.environ["MALLOC_TRIM_THRESHOLD_"] = str(2**17)
+    os.environ["MALLOC_TOP_PAD_"] = "0"
+    in_fresh_process(write_mixture, folder / "model")
+    size = size_of(folder / "model")
+    result: dict[str, Any] = {"model_gb": size / 1e9}
+    for strategy in ("zero3", "fsdp"):
+        settings = sft_settings(folder, folder / "model", strategy)
+        # With Adam's two moments and DeepSpeed's default groups, a step would not fit in 24 GB.
+        settings["train"] |= {"optimizer": "rmsprop", "max_steps": 1}
+        if strategy == "zero3":
+            own = {"sub_group_size": 2 * 10**7, "reduce_bucket_size": 2 * 10**7}
+            settings["compute"]["deepspeed"] = {"zero_optimization": own}
+        phases = on_ranks(folder, RANKS, partial(_load_and_save, settings))
+        phases[0] |= in_fresh_process(_export, settings)
+        result[strategy] = {
+            name: {
+                "added_share": max(own[name]["added"] for own in phases if name in own) / size,
+                "held_gb": max(own[name]["held"] for own in phases if name in own) / 1e9,
+                "seconds": phases[0][name]["seconds"],
+            }
+            for name in phases[0]
+        }
+        remove(folder / "store")
+    return result
+
+
+def write_mixture(folder: Path, layers: int = 16) -> None:
+    tokenizer = AutoTokenizer.from_pretrained(_TOKENIZER)
+    shape = {"hidden_size": 1024, "num_hidden_layers": layers, "num_attention_heads": 16}
+    shape |= {"num_experts": 32, "num_experts_per_tok": 2, "moe_intermediate_size": 576}
+    config = Qwen3MoeConfig(vocab_size=len(tokenizer), **shape)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def sft_settings(folder: Path, model: Path, strategy: str, words: int = 1) -> dict[str, Any]:
+    rows = ({"question": f"Say {n}.", "answer": " ".join(["a"] * words)} for n in range(2 * RANKS))
+    return {
+        "recipe": "sft",
+        "model": {"path": str(model), "dtype": "bfloat16"},
+        "data": {"train": str(write_rows(folder / "rows.jsonl", rows))},
+        "store": {"path": str(folder / "store")},
+        "train": {"global_batch": RANKS},
+        "compute": {"strategy": strategy},
+    }
+
+
+def training_step(settings: dict[str, Any]) -> Train:
+    recipe = opened(settings)
+    data = recipe.config.data
+    recipe.prepared = prepare(recipe.store, data, find_files(data), recipe.encoder)
+    return recipe.step("train", Train)
+
+
+def on_ranks(folder: Path, ranks: int, function: Callable[[], Any]) -> list[Any]:
+    remove(meeting := folder / "rendezvous")
+    with ProcessPoolExecutor(ranks, get_context("spawn"), os.dup2, (2, 1)) as pool:
+        return list(pool.map(partial(_as_rank, meeting, ranks, function), range(ranks)))
+
+
+def _as_rank(meeting: Path, ranks: int, function: Callable[[], Any], rank: int) -> Any:
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{meeting}", world_size=ranks, rank=rank)
+    found = function()
+    dist.barrier()
+    return found
+
+
+def _load_and_save(settings: dict[str, Any]) -> dict[str, Any]:
+    import deepspeed  # noqa: F401  its own memory is no part of loading
+
+    step, loading, saving = training_step(settings), PrivateMemory(), PrivateMemory()
+
+    class Watched(Trainer):
+        def _allocate_optimizer_state(self) -> None:
+            loading.__exit__()  # from here on it is a training step
+            super()._allocate_optimizer_state()
+
+    compute = step.choose_compute(Hardware(RANKS, 2**36)).compute
+    job = step.job()
+    loading.__enter__()
+    trainer = Watched(job, compute, torch.device("cpu"))
+    trainer.step = trainer.schedule.steps
+    with saving:
+        trainer._save()
+        dist.barrier()
+    return {"load": _figures(loading, loading.before), "save": _figures(saving, loading.before)}
+
+
+def _export(settings: dict[str, Any]) -> dict[str, Any]:
+    job = training_step(settings).job()
+    with PrivateMemory() as exporting:
+        job.write_model()
+    return {"export": _figures(exporting, exporting.before)}
+
+
+def _figures(memory: PrivateMemory, idle: int) -> dict[str, float]:
+    return {"added": memory.added, "held": memory.after - idle, "seconds": memory.seconds}
