@@ -21,7 +21,7 @@ WHOLE = {
     **{"trl-losses": "trl_losses", "general": "general"},
     **dict.fromkeys(("plan", "growth", "shards", "reads"), "store"),
     **dict.fromkeys(("waiting", "tasks"), "overheads"),
-    **dict.fromkeys(("large",), "large"),
+    **dict.fromkeys(("large", "peaks"), "large"),
 }
 
 

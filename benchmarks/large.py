@@ -1,24 +1,23 @@
 """The private memory that loading, saving and exporting a model of a billion weights take.
 
 It is a mixture of experts, whose file holds each expert apart, so the weights cannot just be
-mapped. All of it trains, on four CPU ranks. Private memory is Linux's `RssAnon`.
+mapped. It trains in full and with LoRA, on four CPU ranks.
 """
 
 import os
-import re
-import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3MoeConfig
 
+from benchmarks.memory import PrivateMemory, return_freed_memory
 from benchmarks.runs import opened, write_rows
 from benchmarks.timing import in_fresh_process
 from vlmcore.data.prepare import prepare
@@ -29,53 +28,25 @@ from vlmcore.store.files import remove, size_of
 from vlmcore.train.loop import Trainer
 
 RANKS = 4
-_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-class PrivateMemory:
-    """`added` is the peak inside the block, over the more of what is held before and after it."""
-
-    def __enter__(self) -> Self:
-        self.before = self.peak = _private_bytes()
-        self._started, self._is_over = time.perf_counter(), threading.Event()
-        self._watcher = threading.Thread(target=self._watch)
-        self._watcher.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._is_over.set()
-        self._watcher.join()
-        self.seconds, self.after = time.perf_counter() - self._started, _private_bytes()
-        self.added = max(0, self.peak - max(self.before, self.after))
-
-    def _watch(self) -> None:
-        while not self._is_over.wait(0.002):
-            self.peak = max(self.peak, _private_bytes())
-
-
-def _private_bytes() -> int:
-    found = re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())
-    assert found
-    return 1024 * int(found[1])
+_SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def large(folder: Path) -> dict[str, Any]:
-    # So that freed memory goes back at once, and what is held is what is in use.
-    os.environ["MALLOC_MMAP_THRESHOLD_"] = os.environ["MALLOC_TRIM_THRESHOLD_"] = str(2**17)
-    os.environ["MALLOC_TOP_PAD_"] = "0"
+    return_freed_memory()
     in_fresh_process(write_mixture, folder / "model")
     size = size_of(folder / "model")
     result: dict[str, Any] = {"model_gb": size / 1e9}
-    for strategy in ("zero3", "fsdp"):
+    for strategy, method in product(("zero3", "fsdp"), ("full", "lora")):
         settings = sft_settings(folder, folder / "model", strategy)
         # With Adam's two moments and DeepSpeed's default groups, a step would not fit in 24 GB.
         settings["train"] |= {"optimizer": "rmsprop", "max_steps": 1}
+        settings["train"]["lora"] = {"r": 16} if method == "lora" else None
         if strategy == "zero3":
             own = {"sub_group_size": 2 * 10**7, "reduce_bucket_size": 2 * 10**7}
             settings["compute"]["deepspeed"] = {"zero_optimization": own}
         phases = on_ranks(folder, RANKS, partial(_load_and_save, settings))
         phases[0] |= in_fresh_process(_export, settings)
-        result[strategy] = {
+        result[f"{strategy}, {method}"] = {
             name: {
                 "added_share": max(own[name]["added"] for own in phases if name in own) / size,
                 "held_gb": max(own[name]["held"] for own in phases if name in own) / 1e9,
@@ -87,8 +58,39 @@ def large(folder: Path) -> dict[str, Any]:
     return result
 
 
+def peaks(folder: Path) -> dict[str, Any]:
+    """`plan`'s estimate, over the peak of a whole step of SmolLM2-135M on two CPU ranks."""
+    return_freed_memory()
+    cases = [(own, "float32", {}) for own in ("ddp", "zero2", "zero3", "fsdp")]
+    cases += [(own, "bfloat16", {}) for own in ("ddp", "zero3")]
+    cases += [("ddp", "float32", {"lora": {"r": 16}})]
+    result = {}
+    for strategy, dtype, train in cases:
+        settings = sft_settings(folder, _SMALL_MODEL, strategy, words=480)
+        settings["model"]["dtype"] = dtype
+        settings["train"] |= {"global_batch": 2, "max_steps": 1, **train}
+        settings["compute"] |= {"pack_tokens": 512, "activation_checkpointing": False}
+        peak, estimate = max(on_ranks(folder, 2, partial(_peak_and_estimate, settings)))
+        own = {"peak_gb": peak / 1e9, "estimate_gb": estimate / 1e9, "ratio": estimate / peak}
+        result[", ".join([strategy, dtype, *train])] = own
+        remove(folder / "store")
+    return result
+
+
+def _peak_and_estimate(settings: dict[str, Any]) -> tuple[int, int]:
+    import deepspeed  # noqa: F401  its own memory is no part of training
+
+    step = training_step(settings)
+    choice, job = step.choose_compute(Hardware(2, 2**36)), step.job()
+    with PrivateMemory() as memory:
+        Trainer(job, choice.compute, torch.device("cpu")).train()
+    # On a CPU, frozen weights stay mapped from their file. A GPU would hold them.
+    frozen = choice.footprint.weight_bytes if settings["train"].get("lora") else 0
+    return memory.peak - memory.before + frozen, choice.bytes_needed
+
+
 def write_mixture(folder: Path, layers: int = 16) -> None:
-    tokenizer = AutoTokenizer.from_pretrained(_TOKENIZER)
+    tokenizer = AutoTokenizer.from_pretrained(_SMALL_MODEL)
     shape = {"hidden_size": 1024, "num_hidden_layers": layers, "num_attention_heads": 16}
     shape |= {"num_experts": 32, "num_experts_per_tok": 2, "moe_intermediate_size": 576}
     config = Qwen3MoeConfig(vocab_size=len(tokenizer), **shape)
@@ -96,7 +98,7 @@ def write_mixture(folder: Path, layers: int = 16) -> None:
     tokenizer.save_pretrained(folder)
 
 
-def sft_settings(folder: Path, model: Path, strategy: str, words: int = 1) -> dict[str, Any]:
+def sft_settings(folder: Path, model: Path | str, strategy: str, words: int = 1) -> dict[str, Any]:
     rows = ({"question": f"Say {n}.", "answer": " ".join(["a"] * words)} for n in range(2 * RANKS))
     return {
         "recipe": "sft",

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from benchmarks.memory import PrivateMemory, return_freed_memory
 from benchmarks.runs import SMOLVLM, command, opened, text_settings, write_picture, write_rows
 from benchmarks.timing import Stopwatch, in_fresh_process
 from vlmcore.data.prepare import prepare
@@ -31,6 +32,7 @@ _REPEATS = 3
 
 def growth(folder: Path) -> dict[str, Any]:
     """`prepare`, and finding that a full table lacks no row, for 100,000 and 1,000,000 rows."""
+    return_freed_memory()
     small, large = (in_fresh_process(_grow, folder / str(n), n) for n in (10**5, 10**6))
     ratios = {name: large[name]["cpu"] / small[name]["cpu"] for name in ("prepare", "index")}
     return {"100,000 rows": small, "1,000,000 rows": large, "cpu_ratio": ratios}
@@ -42,15 +44,32 @@ def _grow(folder: Path, count: int) -> dict[str, Any]:
     with Stopwatch() as preparing:
         data = recipe.config.data
         recipe.prepared = prepare(recipe.store, data, find_files(data), recipe.encoder)
-    _fill(
-        recipe.step("bref", Precompute).tables()["bref"].table,
-        iter(recipe.prepared["train"].examples.column("key")),
-    )
-    with Stopwatch() as indexing:
-        missing = recipe.step("bref", Precompute).tables()["bref"].missing()
-    assert not missing and len(recipe.prepared["train"].examples) == count
+    job = recipe.step("bref", Precompute).job()
+    assert len(job.examples) == count
+    for keys in job.cut(job.missing(), recipe.config.precompute):
+        job.table.write(dict.fromkeys(keys, _BOUNDS), Estimates.schema)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return {"prepare": preparing.seconds, "index": indexing.seconds, "peak_gb": peak / 1e9}
+    indexed = in_fresh_process(_index, recipe.config.model_dump(mode="json"))
+    return {"prepare": preparing.seconds, **indexed, "peak_gb": peak / 1e9}
+
+
+def _index(settings: dict[str, Any]) -> dict[str, Any]:
+    """As each worker and rank does it: the rows' index, and the table's."""
+    recipe = opened(settings)
+    data = recipe.config.data
+    recipe.prepared = prepare(recipe.store, data, find_files(data), recipe.encoder)
+    job = recipe.step("bref", Precompute).job()
+    with PrivateMemory() as memory:
+        assert not job.missing()
+    times = []
+    for _ in range(5):
+        again = recipe.step("bref", Precompute).job()
+        with Stopwatch() as indexing:
+            again.missing()
+        times.append(indexing.seconds)
+    held, most = ((x - memory.before) / len(job.examples) for x in (memory.after, memory.peak))
+    fastest = min(times, key=lambda seconds: seconds["cpu"])
+    return {"index": fastest, "index_private_bytes_a_row": {"held": held, "peak": most}}
 
 
 def shards(folder: Path) -> dict[str, Any]:

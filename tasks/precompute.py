@@ -56,7 +56,7 @@ def fill_tables(run: Run, step: StepRecord) -> None:
             # Another run may have computed these rows while this one waited.
             shards = _unfinished_shards(run, step, jobs)
             if wanted := [shard for shard in shards if run.only_task in (None, shard.name)]:
-                _compute(run, step, wanted, planned.on_devices)
+                _compute(run, step, wanted, planned.on_devices, jobs)
         for job in jobs.values():
             refresh_listing(job.table.entry.folder / "shards")
             job.table.refresh()
@@ -90,7 +90,7 @@ def _unfinished_shards(run: Run, step: StepRecord, jobs: Mapping[str, TableJob])
             number = int(planned[-1].name.rpartition("/")[2]) + 1 if planned else 0
             planned.append(Shard(f"{step.name}/{number:04d}", table, keys))
             plan.append(vars(planned[-1]))
-    wanted = sum(len(job.examples.index_by_key) for job in jobs.values())
+    wanted = sum(job.row_count for job in jobs.values())
     step.rows_reused = wanted - sum(map(len, missing.values()))
     states = {name: task["state"] for name, task in run.runs.tasks(run.record).items()}
     unfinished, changes = [], []
@@ -106,12 +106,16 @@ def _unfinished_shards(run: Run, step: StepRecord, jobs: Mapping[str, TableJob])
     return unfinished
 
 
-def _compute(run: Run, step: StepRecord, shards: list[Shard], on_devices: bool) -> None:
+def _compute(
+    run: Run, step: StepRecord, shards: list[Shard], on_devices: bool, jobs: Mapping[str, TableJob]
+) -> None:
     """One shard's failure does not stop the others, whose work a retry then keeps."""
+    names = [shard.name for shard in shards]
+    size = max(job.weight_bytes for job in jobs.values()) if len(run.hardware.gpus) > 1 else 0
     with (
         progress(step.name, "row", sum(len(shard.keys) for shard in shards)) as bar,
         run.monitor.shard_tasks(step.name, at_once=2 * run.hardware.count) as show,
-        launched(run, step, [shard.name for shard in shards], on_devices=on_devices) as launch,
+        launched(run, step, names, on_devices=on_devices, weight_bytes=size) as launch,
     ):
         tasks = _Tasks(launch, shards, bar, show)
         cause = INTERRUPTED
@@ -190,6 +194,7 @@ class _Tasks:
             self._step.failed_rows.update(failed)
             computed = self._rows[name] - len(failed)
             self._step.rows_computed = (self._step.rows_computed or 0) + computed
+            self._step.busy_seconds = (self._step.busy_seconds or 0) + entry.get("seconds", 0)
         for reason in failed.values():
             log.warning("%s goes on without %s", self._step.name, reason)
         return entry

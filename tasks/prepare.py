@@ -6,7 +6,7 @@ from functools import partial
 from vlmcore.data import prepare as rows
 from vlmcore.data.sources import find_files
 from vlmcore.errors import InputError
-from vlmcore.recipes.planning import plan_steps, require_disk
+from vlmcore.recipes.planning import plan_steps, require_disk, require_host
 from vlmflow.tasks.reporting.progress import progress
 from vlmflow.tasks.runs.run import Run
 
@@ -48,6 +48,7 @@ def _prepare(run: Run) -> bool:
     steps = plan_steps(run.recipe, run.hardware)
     wanted = [step["name"] for step in steps].index(run.until) + 1 if run.until else None
     require_disk(steps[:wanted], run.store)
+    require_host(steps[:wanted])
     for step in steps[:wanted]:
         if step["action"] == "reuse":
             continue

@@ -17,6 +17,7 @@ from vlmcore.errors import InputError
 if TYPE_CHECKING:  # a node that only starts workers and ranks needs no torch
     import torch
 
+GIB = 2**30
 _ASSUMED_GPU_BYTES = 80 * 10**9  # for `plan`. A step asks the nodes that it is given.
 # Of a device's even share of a model that is spread: the first also holds the logits and the cache.
 FIRST_DEVICE_SPARES = 0.3

@@ -42,9 +42,20 @@ def run(config: ConfigLike, *overrides: str, until: str | None = None) -> dict[s
     return _with_config("run", config, overrides, until=until)
 
 
-def plan(config: ConfigLike, *overrides: str, row: int | str | None = None) -> dict[str, Any]:
-    """Check a config and its data, and say what a run would reuse, compute and need."""
-    return _with_config("plan", config, overrides, row=row)
+def plan(
+    config: ConfigLike,
+    *overrides: str,
+    row: int | str | None = None,
+    gpu: str | None = None,
+    count: int | None = None,
+    host_memory: float | None = None,
+) -> dict[str, Any]:
+    """Check a config and its data, and say what a run would reuse, compute and need.
+
+    With `gpu`, that is on `count` such cards, in nodes that have `host_memory` GiB.
+    """
+    machine = {"gpu": gpu, "count": count, "host-memory": host_memory}
+    return _with_config("plan", config, overrides, row=row, **machine)
 
 
 def predict(

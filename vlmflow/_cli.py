@@ -16,6 +16,7 @@ from vlmflow import _commands as commands
 from vlmflow import _display as display
 from vlmflow._answering import evaluate, predict
 from vlmflow._chair import chair
+from vlmflow._doctor import doctor
 from vlmflow._operate import compare, deploy, serve, sweep
 from vlmflow._options import ConfigFile, Model, Overrides, StoreFolder, open_store
 from vlmflow._output import Json, Output
@@ -66,6 +67,7 @@ def run(
 
 
 app.command()(plan)
+app.command()(doctor)
 
 
 @app.command()

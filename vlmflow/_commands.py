@@ -75,7 +75,7 @@ def generate(
         )
         # The device at hand decides the precision, not the one that trained the model.
         config = build_config(settings, ["model.dtype=auto", *overrides])
-        config.compute.slurm = config.compute.nodes = None
+        config.compute.slurm = config.compute.nodes = config.compute.devices = None
         sampling = Sampling(temperature, secrets.randbits(32) if seed is None else seed)
         asked = Request(**request, sampling=sampling)
         return {"text": build_recipe(config, store, source).generate(asked)}

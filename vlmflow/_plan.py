@@ -1,22 +1,28 @@
 """`vlmflow plan`: what a run would read, reuse, compute and need."""
 
+from contextlib import nullcontext
 from functools import partial
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich import filesize
 
 from vlmcore.config.loading import load_config
 from vlmcore.config.run import Config
-from vlmcore.data.sources import find_files
+from vlmcore.data.sources import Files, find_files
+from vlmcore.errors import InputError
 from vlmcore.store.root import Store
 from vlmflow._data_display import count_rows, show_left_out
+from vlmflow._machine import Machine, show_machine
 from vlmflow._options import ConfigFile, Overrides
 from vlmflow._output import Json, Output
 from vlmflow._previews import find_row, previews_of, show_previews
 from vlmflow._reports import Report
 from vlmflow._terminal import coloured, show_line, show_table
 from vlmflow.tasks.reporting.progress import progress
+
+if TYPE_CHECKING:
+    from vlmcore.recipes.base import Recipe
 
 _TRAINING = (
     "{method}: {trainable_parameters:,} of {parameters:,} parameters",
@@ -34,31 +40,48 @@ def plan(
         str | None,
         typer.Option(metavar="[FILE:]N", help="Show this row in full, as the model reads it."),
     ] = None,
+    gpu: Annotated[
+        str | None,
+        typer.Option(metavar="CARD", help="Plan for such cards, as in H100. Fetches no weights."),
+    ] = None,
+    count: Annotated[
+        int | None, typer.Option(min=1, max=2**16, help="How many of them, on all nodes.")
+    ] = None,
+    host_memory: Annotated[
+        float | None, typer.Option(metavar="GIB", min=1, max=2**20, help="Of each such node.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Check a config and its data, and show what a run would reuse, compute and need."""
     with Output(as_json, partial(_show, in_full=row is not None)) as output:
-        output.report = make_plan(load_config(config, overrides or ()), row)
+        loaded = load_config(config, overrides or ())
+        if gpu is None and (count or host_memory):
+            raise InputError("--count and --host-memory need --gpu")
+        machine = None if gpu is None else Machine.named(loaded, gpu, count, host_memory)
+        output.report = make_plan(loaded, row, machine)
 
 
-def make_plan(config: Config, row: str | None = None) -> Report:
-    files = find_files(config.data)
+def make_plan(config: Config, row: str | None = None, machine: Machine | None = None) -> Report:
+    files: Files = {}
+    absent = None
+    try:
+        files = find_files(config.data)
+    except InputError as error:
+        if not machine or row:
+            raise
+        absent = str(error)
     wanted = None if row is None else find_row(row, files)
-    from vlmcore.data.prepare import prepare, report, require_usable
     from vlmcore.hardware import find_hardware
     from vlmcore.models.families import family_of
+    from vlmcore.models.source import without_weights
     from vlmcore.recipes.opening import open_recipe
-    from vlmcore.recipes.planning import free_bytes, plan_steps
+    from vlmcore.recipes.planning import free_bytes, plan_steps, plan_without_rows
 
-    with Store(config.store.folder) as store:
-        recipe, hardware = open_recipe(config, store), find_hardware(config.compute)
-        with progress("prepare", "row") as bar:
-            recipe.prepared = prepare(store, config.data, files, recipe.encoder, bar.advance)
-        require_usable(recipe.prepared, config.data)
-        recipe.check_rows()
-        steps = plan_steps(recipe, hardware)
-        found = report(recipe.prepared)
-        previews = previews_of(recipe, [wanted] if wanted else found["layouts"])
+    with Store(config.store.folder) as store, without_weights() if machine else nullcontext():
+        recipe = open_recipe(machine.config_for(config) if machine else config, store)
+        hardware = machine.hardware if machine else find_hardware(config.compute)
+        found = {"data_not_read": absent} if absent else _read_rows(recipe, files, wanted)
+        steps = (plan_without_rows if absent else plan_steps)(recipe, hardware)
         routes = [(source, family_of(source).route) for source in recipe.language_models]
         return {
             "recipe": config.recipe,
@@ -74,9 +97,20 @@ def make_plan(config: Config, row: str | None = None) -> Report:
             "steps": steps,
             "disk_bytes": sum(step["disk_bytes"] for step in steps),
             "disk_free_bytes": free_bytes(store),
-            "preview": previews[0]["parts"],
-            "previews": previews,
-        }
+        } | ({"machine": machine.report(recipe, steps)} if machine else {})
+
+
+def _read_rows(recipe: "Recipe[Any]", files: Files, wanted: Any) -> Report:
+    from vlmcore.data.prepare import prepare, report, require_usable
+
+    data = recipe.config.data
+    with progress("prepare", "row") as bar:
+        recipe.prepared = prepare(recipe.store, data, files, recipe.encoder, bar.advance)
+    require_usable(recipe.prepared, data)
+    recipe.check_rows()
+    found = report(recipe.prepared)
+    previews = previews_of(recipe, [wanted] if wanted else found["layouts"])
+    return found | {"preview": previews[0]["parts"], "previews": previews}
 
 
 def _show(report: Report, in_full: bool) -> None:
@@ -92,11 +126,21 @@ def _show(report: Report, in_full: bool) -> None:
     for step in report["steps"]:
         for warning in step.get("warnings", ()):
             show_line(f"{step['name']}: {warning}", "yellow")
-    needed, free = report["disk_bytes"], report["disk_free_bytes"]
-    verdict = "" if needed <= free else ". It does not fit, so `run` will refuse"
-    show_line(f"Disk: {filesize.decimal(needed)} more, of {filesize.decimal(free)} free{verdict}.")
-    show_left_out(report)
-    show_previews(report["previews"], in_full)
+        if step["action"] != "reuse" and step.get("host_why"):
+            show_line(f"{step['name']}: {step['host_why']}. `run` will refuse.", "red")
+    if "machine" not in report:
+        needed, free = (filesize.decimal(report[x]) for x in ("disk_bytes", "disk_free_bytes"))
+        fits = report["disk_bytes"] <= report["disk_free_bytes"]
+        verdict = "" if fits else ". It does not fit, so `run` will refuse"
+        show_line(f"Disk: {needed} more, of {free} free{verdict}.")
+    if absent := report.get("data_not_read"):
+        sized = "So this is for rows of data.max_length tokens, and counts no table."
+        show_line(f"{absent.rstrip('.')}. {sized}", "yellow")
+    else:
+        show_left_out(report)
+        show_previews(report["previews"], in_full)
+    if "machine" in report:
+        show_machine(report["machine"])
 
 
 def _plan_details(step: Report, report: Report) -> str:
@@ -111,12 +155,12 @@ def _plan_details(step: Report, report: Report) -> str:
         )
     if "steps" in step:
         details[:0] = [line.format(**step, **step["training"]) for line in _TRAINING]
-        if step["action"] != "reuse":
-            compute = step["compute"]
-            checkpointing = "on" if compute["activation_checkpointing"] else "off"
-            details += [
-                f"the strategy {step['compute_why']}",
-                f"{compute['pack_tokens']:,} tokens a pass",
-                f"activation checkpointing {checkpointing}",
-            ]
+    if "compute" in step and step["action"] != "reuse":
+        compute = step["compute"]
+        checkpointing = "on" if compute["activation_checkpointing"] else "off"
+        details += [
+            f"the strategy {step['compute_why']}",
+            f"{compute['pack_tokens']:,} tokens a pass",
+            f"activation checkpointing {checkpointing}",
+        ]
     return "\n".join(details)

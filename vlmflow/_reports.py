@@ -27,7 +27,9 @@ def run_report(store: Store, run: str) -> Report:
         tasks.setdefault(name.partition("/")[0], []).append(task)
     steps = []
     for step in record.steps:
-        shown = step.model_dump(exclude={"curves", "failed_rows"}, exclude_none=True)
+        shown = step.model_dump(
+            exclude={"curves", "failed_rows", "busy_seconds"}, exclude_none=True
+        )
         if step.rows_computed is not None:
             shown |= {
                 "tasks": tasks.get(step.name, []),

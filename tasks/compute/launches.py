@@ -119,7 +119,7 @@ class InProcess(Launch):
             if self.work.spec.model:
                 rank.train(self.work, self.start, self.run.recipe, self.run.hardware, self._device)
             else:
-                Worker(self.work, self.run.recipe, self._device, "own").compute_all()
+                Worker(self.work, self.run.recipe, [self._device], "own").compute_all()
         except Exception as error:
             self._error = error
 

@@ -2,7 +2,7 @@
 
     python -m vlmflow.tasks.compute.node START [INDEX COUNT]
 
-It runs torchrun, or a worker on each device, until the work is done or stopped. It needs nothing
+It runs torchrun, or workers on its devices, until the work is done or stopped. It needs nothing
 but the store, and exits with 0 unless it is killed.
 """
 
@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 from vlmcore.config.compute import Compute
@@ -23,6 +24,7 @@ from vlmcore.errors import InputError, RunError, describe
 from vlmcore.hardware import Hardware, local_hardware
 from vlmcore.store.files import refresh_listing
 from vlmflow.tasks.compute import torchrun
+from vlmflow.tasks.compute.checkup import check_this_node
 from vlmflow.tasks.compute.preemption import WARNINGS, pending_warning
 from vlmflow.tasks.compute.processes import Child, device_environment, set_up_process
 from vlmflow.tasks.compute.stacks import child_stacks
@@ -65,6 +67,10 @@ class Node:
 
     def _introduce(self) -> Hardware:
         record = self._work.spec.record
+        compute = Compute.model_validate(record.config["compute"])
+        hardware = self._work.spec.hardware or local_hardware(compute.devices)
+        if self._work.spec.checkup:
+            check_this_node(self._work, self._start, hardware, self._name or socket.gethostname())
         if not self._work.owner.is_taken():
             raise InputError("store.path must be on a file system whose locks reach every node")
         for path in map(Path, (record.source["folder"], *record.source["overlays"])):
@@ -74,10 +80,9 @@ class Node:
                     f"{path} cannot be seen. The model (for a hub model, HF_HOME) must be on a "
                     "file system that all nodes share."
                 )
-        compute = Compute.model_validate(record.config["compute"])
-        hardware = self._work.spec.hardware or local_hardware(compute.devices)
         if compute.slurm and compute.slurm.gpus_per_node and not hardware.gpus:
             raise InputError("torch sees none of the job's GPUs")
+        hardware.require_dtype(record.config["model"]["dtype"])
         host = socket.gethostname()
         self._said.append({"name": self._name, "host": host, "hardware": asdict(hardware)})
         return hardware
@@ -107,28 +112,32 @@ class Node:
 
     def _precompute(self, hardware: Hardware) -> None:
         """A worker ends once no shard is left. One that ends otherwise is replaced."""
-        workers = {device: self._start_worker(hardware, device) for device in range(hardware.count)}
+        setting = self._work.spec.record.config["precompute"].get("devices_per_model", "auto")
+        fewest = hardware.devices_for(self._work.spec.weight_bytes, setting)
+        count = hardware.count // fewest
+        start = partial(self._start_worker, hardware, hardware.count // count)
+        workers = {number: start(number) for number in range(count)}
         failed_starts = 0
         while workers:
             self._wait_for(lambda: any(w.process.poll() is not None for _, w in workers.values()))
-            for device, (identity, worker) in list(workers.items()):
+            for number, (identity, worker) in list(workers.items()):
                 if worker.process.returncode == 0:
-                    del workers[device]
+                    del workers[number]
                 elif status := worker.process.returncode:
                     cause = f"its worker died with status {status}. See {worker.log}"
                     failed_starts = 0 if self._note_death(identity, cause) else failed_starts + 1
                     # A model that does not load would otherwise be tried for every shard.
                     if failed_starts > self._work.retries:
                         raise RunError(f"the model did not load. See {worker.log}")
-                    workers[device] = self._start_worker(hardware, device)
+                    workers[number] = start(number)
 
-    def _start_worker(self, hardware: Hardware, device: int) -> tuple[str, Child]:
+    def _start_worker(self, hardware: Hardware, devices: int, number: int) -> tuple[str, Child]:
         identity = secrets.token_hex(4)
         worker = Child(
             "vlmflow.tasks.compute.worker",
-            [self._start.folder, identity, self._name or ""],
-            self._work.log(self._name, device),
-            device_environment(hardware, only=device),
+            [self._start.folder, identity, self._name or "", devices],
+            self._work.log(self._name, number),
+            device_environment(hardware, only=slice(number * devices, (number + 1) * devices)),
         )
         return identity, self._children.enter_context(worker)
 

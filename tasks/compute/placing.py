@@ -65,6 +65,8 @@ def launched(
     shards: Sequence[str] = (),
     model: Path | None = None,
     on_devices: bool = True,
+    weight_bytes: int = 0,
+    checkup: bool = False,
 ) -> Iterator[Launch]:
     """Start nodes that compute `shards` or train `model`, or attach to a job that does so."""
     placement = find_placement(run.recipe.config.compute)
@@ -77,7 +79,9 @@ def launched(
         step=step.name,
         placement="own" if is_own else placement.kind,
         shards=list(shards),
+        weight_bytes=weight_bytes,
         model=model,
+        checkup=checkup,
         hardware=run.hardware if placement.kind == "local" else None,
         address=placement.address,
     )

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import resource
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -77,13 +78,15 @@ def begin_child() -> None:
 def set_up_process() -> None:
     answer_with_stack()
     configure()
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # the usual 1,024 is few for many ranks
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     logging.basicConfig(format="%(asctime)s %(name)s: %(message)s")
     logging.getLogger("vlmcore").setLevel(logging.INFO)
 
 
-def device_environment(hardware: Hardware, only: int | None = None) -> dict[str, str]:
-    """What a child needs to use all of one machine's devices, or only one of them."""
-    gpus = hardware.gpus if only is None else hardware.gpus[only : only + 1]
+def device_environment(hardware: Hardware, only: slice = slice(None)) -> dict[str, str]:
+    """What a child needs to use all of one machine's devices, or only some."""
+    gpus = hardware.gpus[only]
     environment = {
         "CUDA_VISIBLE_DEVICES": ",".join(gpus),
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(hardware.threads)),

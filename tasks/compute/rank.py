@@ -6,9 +6,10 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vlmcore.errors import describe
+from vlmcore.errors import InputError, describe
 from vlmcore.hardware import Hardware, local_device
 from vlmcore.lifeline import exit_with_owner
+from vlmflow.tasks.compute import checkup
 from vlmflow.tasks.compute.preemption import pending_warning
 from vlmflow.tasks.compute.processes import begin_child
 from vlmflow.tasks.compute.torchrun import RANK_LOST
@@ -41,6 +42,8 @@ def train(
     try:
         step = recipe.step(work.step, Train)
         job, choice = step.job(), step.choose_compute(hardware)
+        if choice.host_fault:  # a job's nodes are known only now
+            raise InputError(choice.host_fault)
         if is_first:
             chosen = choice.compute.model_dump(mode="json")
             start.training.append({"compute": chosen, "why": choice.why})
@@ -84,8 +87,12 @@ def main(folder: str, nodes: str) -> None:
     try:
         device, recipe = local_device(int(os.environ["LOCAL_RANK"])), open_recipe(work)
         facts = [start.facts(index)["hardware"] for index in range(int(nodes))]
-        join(device)
-        train(work, start, recipe, Hardware.joined([Hardware(**own) for own in facts]), device)
+        if work.spec.checkup:
+            join(device, checkup.TIMEOUT)
+            checkup.check_this_rank(work, start, recipe, device)
+        else:
+            join(device)
+            train(work, start, recipe, Hardware.joined([Hardware(**own) for own in facts]), device)
     except Exception as error:
         log.exception("the rank did not start")
         start.report(_cause(error))

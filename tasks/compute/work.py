@@ -41,7 +41,9 @@ class Spec(BaseModel):
     step: str
     placement: str
     shards: list[str] = []  # to compute, by their names in the run's plan
+    weight_bytes: int = 0  # of their largest model, where GPUs might have to share it
     model: Path | None = None  # to train: its entry in the store
+    checkup: bool = False  # its nodes and ranks check themselves, and leave `model` unmade
     hardware: Hardware | None = None  # else each node looks for itself
     address: str | None = None  # of the first node, if a launcher gave one
 

@@ -1,4 +1,4 @@
-"""A device's worker. It holds a model, and claims one missing shard after another."""
+"""A worker holds a model on one device or a few, and claims one missing shard after another."""
 
 import logging
 import os
@@ -23,19 +23,27 @@ log = logging.getLogger(__name__)
 
 class Worker:
     def __init__(
-        self, work: Work, recipe: "Recipe[Any]", device: "Device", identity: str, node: str = ""
+        self,
+        work: Work,
+        recipe: "Recipe[Any]",
+        devices: list["Device"],
+        identity: str,
+        node: str = "",
     ) -> None:
         from vlmcore.recipes.steps import TableStep
         from vlmcore.train.memory import precompute_pack_tokens
 
-        self._work, self._device, record = work, device, work.spec.record
+        self._work, self._devices, record = work, devices, work.spec.record
         self._signature = {"worker": identity} | ({"node": node} if node else {})
         self._jobs = recipe.step(work.step, TableStep).tables()
-        self._missing = {table: set(job.missing()) for table, job in self._jobs.items()}
+        wanted = set(work.spec.shards)
         self._plan = {
-            s["name"]: s for s in Runs(work.store).shard_plan(record.run, work.step).read()
+            own["name"]: (own["table"], self._jobs[own["table"]].missing_among(own["keys"]))
+            for own in Runs(work.store).shard_plan(record.run, work.step).read()
+            if own["name"] in wanted and own["table"] in self._jobs
         }
-        self._pack_tokens = precompute_pack_tokens(recipe.config.compute, device.type == "cuda")
+        on_gpu = devices[0].type == "cuda"
+        self._pack_tokens = precompute_pack_tokens(recipe.config.compute, on_gpu)
         self._may_fail = recipe.config.precompute.max_failed_rows - record.rows_failed
         self._computer: ShardComputer | None = None
         self._is_broken = False  # its model did not load, or its device may be in a bad state
@@ -65,11 +73,12 @@ class Worker:
             claim.journal.append(entry | self._signature)
 
         note(state="running")
-        shard = self._plan[claim.name]
-        keys = [key for key in shard["keys"] if key in self._missing[shard["table"]]]
+        table, rows = self._plan[claim.name]
+        keys = rows.column("key").tolist()
         try:
-            computer = self._load(shard["table"])
+            computer = self._load(table)
             note(rows=0)
+            started = time.perf_counter()
             failed = computer.compute(keys, max(0, self._may_fail), lambda n: note(rows=n))
         except Exception as error:
             log.exception("the shard failed", extra={"for_page": True})
@@ -77,7 +86,8 @@ class Worker:
             if not (self._computer and isinstance(error, VlmflowError | OSError)):
                 self._is_broken = True
         else:
-            claim.journal.append({"state": "completed", "failed_rows": failed, "final": True})
+            outcome = {"failed_rows": failed, "seconds": time.perf_counter() - started}
+            claim.journal.append({"state": "completed", **outcome, "final": True})
 
     def _load(self, table: str) -> "ShardComputer":
         from vlmcore.precompute.shards import ShardComputer
@@ -85,16 +95,17 @@ class Worker:
         job = self._jobs[table]
         if not self._computer or self._computer.job is not job:
             self._computer = None  # frees the last table's model first
-            self._computer = ShardComputer(job, job.load(self._device), self._pack_tokens)
+            self._computer = ShardComputer(job, job.load(*self._devices), self._pack_tokens)
         return self._computer
 
 
-def main(start: str, identity: str, node: str) -> None:
+def main(start: str, identity: str, node: str, devices: str) -> None:
     begin_child()
-    from vlmcore.hardware import local_device
+    from vlmcore.hardware import local_devices
 
     work = Work(Path(start).parents[1])
-    is_done = Worker(work, open_recipe(work), local_device(), identity, node).compute_all()
+    worker = Worker(work, open_recipe(work), local_devices(int(devices)), identity, node)
+    is_done = worker.compute_all()
     os._exit(0 if is_done else 1)  # an orderly exit takes seconds, with the device still held
 
 

@@ -21,9 +21,7 @@ def name_failed_rows(recipe: Recipe[Any], record: RunRecord) -> None:
         jobs = recipe.step(step, TableStep).tables()
         for shard in runs.shard_plan(record.run, step).read():
             if shard["name"] in failed and shard["table"] in jobs:
-                examples = jobs[shard["table"]].examples
-                indexes = [examples.index_by_key.get(key) for key in shard["keys"]]
-                rows = [examples[index] for index in indexes if index is not None]
+                rows = jobs[shard["table"]].examples.with_keys(shard["keys"])
                 named.append(failed[shard["name"]] | {"origin": describe_rows(rows)})
     if named:
         runs.task_journal(record.run).append(*named)

@@ -2,9 +2,9 @@ import pytest
 
 from vlmcore.config.compute import Compute
 from vlmcore.errors import InputError
-from vlmcore.hardware import Hardware
+from vlmcore.hardware import GIB, Hardware
 from vlmcore.models.base import Stack
-from vlmcore.train.memory import GIB, Footprint, choose_for_training
+from vlmcore.train.memory import Footprint, choose_for_training
 
 
 def choose(gpus, billions, trained=1.0, **compute):

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from vlmcore.hashing import digest
+from vlmcore.store.key_index import ABSENT, KeyIndex, hashes_in
 
 Example = dict[str, Any]
 """One prepared row: the columns below, and those of the recipe's encoder."""
@@ -59,7 +60,9 @@ class Examples:
         return map(self.__getitem__, range(len(self)))
 
     def column(self, name: str) -> np.ndarray:
-        return self.table[name].to_numpy()[self.positions]
+        if pa.types.is_string((column := self.table[name]).type):  # each becomes a Python object
+            return column.take(self.positions).to_numpy() if len(self) else np.empty(0, object)
+        return column.to_numpy()[self.positions]
 
     def lengths(self) -> dict[str, int]:
         """The spread of the rows' tokens."""
@@ -92,9 +95,10 @@ class Examples:
         return digest(self.column("identity").tolist())
 
     @cached_property
-    def index_by_key(self) -> dict[str, int]:
-        """The first row that has each key, in the rows' order."""
-        first: dict[str, int] = {}
-        for index, key in enumerate(self.column("key")):
-            first.setdefault(key, index)
-        return first
+    def keys(self) -> KeyIndex:
+        return KeyIndex().add(hashes_in(self.table["key"])[self.positions])
+
+    def with_keys(self, keys: Sequence[str]) -> "Examples":
+        """The first row that has each key. A key that no row has is passed over."""
+        rows = self.keys.first_rows(keys)
+        return self.select(rows[rows != ABSENT])

@@ -106,6 +106,7 @@ class Prepared:
     folder: Path
     reused: bool = True
     side: tuple[str, float] | None = None  # under `data.eval_share`: the split, and that share
+    longest: int | None = None  # keeps only so many rows
 
     @cached_property
     def manifest(self) -> dict[str, Any]:
@@ -114,7 +115,10 @@ class Prepared:
     @cached_property
     def examples(self) -> Examples:
         rows = Examples.of(read_arrow(self.folder / ROWS))
-        return side_of(rows, *self.side) if self.side else rows
+        rows = side_of(rows, *self.side) if self.side else rows
+        if self.longest is None:
+            return rows
+        return rows.select(np.argsort(-rows.column("tokens"), kind="stable")[: self.longest])
 
     @cached_property
     def files(self) -> list[tuple[str, str, str]]:

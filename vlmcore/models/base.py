@@ -18,7 +18,7 @@ from vlmcore.config.train import Part
 from vlmcore.errors import InputError, describe
 from vlmcore.models.features import FeatureWriter
 from vlmcore.models.layers import blocks_by_stack, linear_layers
-from vlmcore.models.layout import in_source_layout, write_weights
+from vlmcore.models.layout import in_source_layout, write_configs, write_weights
 from vlmcore.models.nf4 import Nf4Linear
 from vlmcore.models.overlays import apply_overlay, merge_lora
 from vlmcore.models.route import Route
@@ -170,7 +170,7 @@ class Model(nn.Module):
         # transformers obeys the outer flag, and serving engines the language model's.
         if hasattr(text, "tie_word_embeddings") and hasattr(config, "tie_word_embeddings"):
             text.tie_word_embeddings = config.tie_word_embeddings
-        network.save_pretrained(folder, state_dict={}, save_original_format=False)  # its configs
+        write_configs(network, folder)
         write_weights(in_source_layout(network, source), folder)
         cls.write_processor(source, folder)
 

@@ -16,6 +16,7 @@ from transformers.core_model_loading import (
     rename_source_key,
     revert_weight_conversion,
 )
+from transformers.dynamic_module_utils import custom_object_save
 
 from vlmcore.models.source import Source
 from vlmcore.models.weights import stored_weights
@@ -43,6 +44,17 @@ def in_source_layout(network: Any, source: Source) -> dict[str, Tensor]:
     weights |= {name: x for name, x in reverted.items() if x.data_ptr() not in placed}
     # The order decides the shards, and so the model's fingerprint.
     return {name: weights[name] for name in (*reverted, *weights) if name in weights}
+
+
+def write_configs(network: Any, folder: Path) -> None:
+    """All that `save_pretrained` writes besides the weights."""
+    network.config.dtype = str(network.dtype).removeprefix("torch.")
+    network.config.architectures = [type(network).__name__]
+    if network.is_remote_code():
+        custom_object_save(network, folder, config=network.config)
+    network.config.save_pretrained(folder)
+    if network.can_generate():
+        network.generation_config.save_pretrained(folder)
 
 
 def write_weights(weights: Mapping[str, Tensor], folder: Path) -> None:

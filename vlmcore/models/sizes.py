@@ -1,12 +1,31 @@
 """What a frozen model's weights take, from its config alone."""
 
+import json
 from functools import lru_cache
 
+from vlmcore.errors import InputError
 from vlmcore.models.families import family_of
 from vlmcore.models.nf4 import BYTES_A_WEIGHT
-from vlmcore.models.source import Source
+from vlmcore.models.source import Source, weight_files
 
 NUMBER_BYTES = {"bfloat16": 2, "float32": 4}
+
+
+def download_bytes(source: Source) -> int:
+    """Of the stock folder's weights, whether or not this machine has them."""
+    if files := weight_files(source.folder):
+        return sum(path.stat().st_size for path in files)
+    for index in source.folder.glob("*.index.json"):
+        if size := json.loads(index.read_bytes()).get("metadata", {}).get("total_size"):
+            return int(size)
+    config = source.raw_config
+    sections = config, config.get("text_config") or {}
+    is_half = any("16" in str(own.get("dtype") or own.get("torch_dtype")) for own in sections)
+    stock = Source(folder=source.folder, trust_remote_code=source.trust_remote_code)
+    try:
+        return weight_bytes(stock.model_dump_json(), "bfloat16" if is_half else "float32")
+    except InputError:  # no language model, such as a detector
+        return 0
 
 
 @lru_cache(maxsize=16)  # a large model's skeleton takes seconds

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from functools import cache
 from importlib.util import find_spec
@@ -37,6 +38,17 @@ _SAFETENSORS = ("model*.safetensors", ADAPTER_WEIGHTS, "weights-*.safetensors")
 _COMMON_SETTINGS = ModelSettings.model_fields  # a subclass's own are for the image processor
 _TORCH_WEIGHTS = ("pytorch_model*.bin",)
 _HUB_FILES = (*PROCESSOR_FILES, "*config.json", "*.index.json")
+_shapes_suffice = ContextVar("shapes_suffice", default=False)
+
+
+@contextmanager
+def without_weights() -> Iterator[None]:
+    """Models that are resolved meanwhile need only their configs, and no weights are fetched."""
+    token = _shapes_suffice.set(True)
+    try:
+        yield
+    finally:
+        _shapes_suffice.reset(token)
 
 
 class AddedToken(BaseModel):
@@ -96,12 +108,13 @@ class Source(BaseModel):
             *files_in(self.processor_folder, PROCESSOR_FILES),
         ]
         weights = [contents(weight_files(folder)) for folder in (self.folder, *self.overlays)]
+        is_whole = all(weights)
         weights += [contents(files_in(folder, (ADAPTER_CONFIG,))) for folder in self.overlays]
         added = [token.model_dump() for token in self.added_tokens]
         added += [self.chat] * bool(self.chat)
         found = {
             "processing": digest([contents(processing), self.image_settings, *added]),
-            "weights": digest(weights),
+            "weights": digest(weights) if is_whole else self.weights or "not fetched",
         }
         return self.model_copy(update=found)
 
@@ -150,7 +163,7 @@ class Source(BaseModel):
         places = [*filter(None, [named]), *possible_places(self.folder, store.root)]
         yield from places
         if (name := hub_name(self.folder)) and self.folder not in places:
-            yield _download(name, self.folder.name)
+            yield _download(name, self.folder.name, _shapes_suffice.get())
 
 
 def resolve_model(settings: ModelSettings, store: Store, base: Path | None = None) -> Source:
@@ -219,7 +232,7 @@ def _locate(name: str, revision: str | None, store: Store) -> Path:
         return Path(name)
     if is_tagged(name):
         return stored_model(Names(store).find(name), name)
-    return _download(name, revision)
+    return _download(name, revision, _shapes_suffice.get())
 
 
 def stored_model(record: RunRecord, name: str) -> Path:
@@ -241,13 +254,16 @@ def _model_files(names: list[str]) -> list[str]:
         return [name for name in names if any(fnmatchcase(name, p) for p in patterns)]
 
     weights = matching(*_SAFETENSORS) or matching(*_TORCH_WEIGHTS)
-    return weights and [*weights, *matching(*_HUB_FILES, MANIFEST)]
+    others = matching(*_HUB_FILES, MANIFEST)
+    if _shapes_suffice.get():
+        return weights and [*matching(ADAPTER_WEIGHTS), *others]
+    return weights and [*weights, *others]
 
 
 @cache  # one process is one run, whose revision must not move
-def _download(name: str, revision: str | None) -> Path:
+def _download(name: str, revision: str | None, shapes_suffice: bool) -> Path:
     try:
-        for weights in (_SAFETENSORS, _TORCH_WEIGHTS):
+        for weights in [(ADAPTER_WEIGHTS,)] if shapes_suffice else [_SAFETENSORS, _TORCH_WEIGHTS]:
             patterns = [*_HUB_FILES, *weights]
             folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
             if files_in(folder, weights):
@@ -290,6 +306,15 @@ def adapter_notes(folder: Path) -> dict[str, Any]:
 
 
 def weight_files(folder: Path) -> list[Path]:
+    try:
+        return _weight_files(folder)
+    except InputError:
+        if _shapes_suffice.get():
+            return []
+        raise
+
+
+def _weight_files(folder: Path) -> list[Path]:
     if (folder / "model.safetensors").exists():  # transformers prefers it to an index
         return [folder / "model.safetensors"]
     for index in folder.glob("model.safetensors.index.json"):

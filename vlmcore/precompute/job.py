@@ -1,8 +1,12 @@
 """One table and its rows: which it lacks, and how they are cut into shards."""
 
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import compress
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -13,8 +17,12 @@ from vlmcore.models.features import Features
 from vlmcore.models.source import Source
 from vlmcore.models.spreading import place
 from vlmcore.precompute.computation import Computation
+from vlmcore.store.key_index import ABSENT
 from vlmcore.store.root import Store
 from vlmcore.store.tables import Table
+
+_FEWEST_SHARD_ROWS = 256
+_MOST_SHARDS = 1000  # each is a folder, and a task on the run's page
 
 
 @dataclass(frozen=True)
@@ -46,25 +54,32 @@ class TableJob:
         table = Table(store.entry("tables", description | computation.settings), computation.depth)
         return cls(computation, source, dtype, examples, table, merge)
 
-    def missing(self) -> list[str]:
-        return [key for key in self.examples.index_by_key if key not in self.table]
+    @cached_property
+    def row_count(self) -> int:
+        """Rows with one key count once."""
+        return len(self.examples.keys.distinct())
 
-    def sizes(self, keys: Collection[str]) -> list[int]:
-        everything, index = (
-            list(self.computation.value_bytes(self.examples)),
-            self.examples.index_by_key,
-        )
-        return [int(everything[index[key]]) for key in keys]
+    def missing(self) -> list[str]:
+        lacking = self.examples.keys.distinct(but_not_in=self.table.keys)
+        return self.examples.select(lacking).column("key").tolist()
+
+    def missing_among(self, keys: Sequence[str]) -> Examples:
+        lacks = self.table.keys.first_rows(keys) == ABSENT
+        return self.examples.with_keys(list(compress(keys, lacks)))
+
+    def sizes(self, keys: Sequence[str]) -> list[int]:
+        if not keys:
+            return []
+        everything = np.fromiter(self.computation.value_bytes(self.examples), np.int64)
+        return everything[self.examples.keys.first_rows(keys)].tolist()
 
     def cut(self, keys: Sequence[str], settings: Precompute) -> list[list[str]]:
         shards: list[list[str]] = []
-        filled = 0
+        filled, rows = 0, settings.shard_rows
+        if rows == "auto":
+            rows = max(_FEWEST_SHARD_ROWS, math.ceil(len(self.examples) / _MOST_SHARDS))
         for key, size in zip(keys, self.sizes(keys), strict=True):
-            if (
-                not shards
-                or len(shards[-1]) == settings.shard_rows
-                or filled >= settings.shard_bytes
-            ):
+            if not shards or len(shards[-1]) == rows or filled >= settings.shard_bytes:
                 shards.append([])
                 filled = 0
             shards[-1].append(key)

@@ -60,8 +60,8 @@ class ShardComputer:
     def _groups(self, keys: Sequence[str]) -> Iterable[list[Example]]:
         group: list[Example] = []
         tokens = 0
-        for key in keys:
-            group.append(self.job.examples[self.job.examples.index_by_key[key]])
+        for example in self.job.examples.with_keys(keys):
+            group.append(example)
             tokens += self.job.computation.tokens(group[-1])
             if tokens >= _PACKS_A_CALL * self.pack_tokens:
                 yield group

@@ -72,9 +72,8 @@ class Recipe(ABC, Generic[ConfigT]):
     prepared: dict[str, Prepared] = field(default_factory=dict)
     failed_rows: Mapping[str, Collection[str]] = field(default_factory=dict)  # keys, by step
     pins: Pins = field(default_factory=Pins)
-    has_stand_ins: bool = (
-        False  # for the models still to be trained, so that `plan` sizes later steps
-    )
+    has_stand_ins: bool = False  # for models still to be trained, so that `plan` sizes later steps
+    is_trial: bool = False  # each stage takes `TRIAL_STEPS`
 
     @classmethod
     def of(cls, config: ConfigT, store: Store, source: Source) -> "Recipe[ConfigT]":

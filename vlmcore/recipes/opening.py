@@ -1,6 +1,7 @@
 """Opening a recipe: afresh from a config, or as a run's record has it."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from vlmcore.hashing import digest
 from vlmcore.models.source import Source
 from vlmcore.recipes.base import Recipe
 from vlmcore.recipes.pins import OWN_METRIC, Pins
-from vlmcore.recipes.steps import StepKind
+from vlmcore.recipes.steps import TRIAL_STEPS, StepKind
 from vlmcore.store.root import Store
 from vlmcore.store.runs import RunRecord
 
@@ -41,6 +42,10 @@ def recipe_of(record: RunRecord, store: Store) -> Recipe[Any]:
     recipe.prepared = reopen(store, record.prepared, config.data.eval_share)
     recipe.failed_rows = {step.name: set(step.failed_rows) for step in record.steps}
     recipe.pins = recipe.resolve_names() if record.pins is None else Pins(**record.pins)
+    if record.is_trial:
+        most = TRIAL_STEPS * max(step.settings.global_batch for step in recipe.training_steps)
+        recipe.prepared = {"train": replace(recipe.prepared["train"], longest=most)}
+        recipe.is_trial = True
     for model in (recipe.source, *recipe.pins.models.values()):
         for folder in (model.folder, *model.overlays):
             store.use(folder)

@@ -7,7 +7,7 @@ from typing import Any
 
 from vlmcore.config.train import Train as TrainSettings
 from vlmcore.errors import InputError
-from vlmcore.hardware import Hardware
+from vlmcore.hardware import GIB, Hardware
 from vlmcore.precompute.job import TableJob
 from vlmcore.recipes.base import Recipe
 from vlmcore.recipes.mistakes import likely_mistakes, training_of
@@ -16,7 +16,7 @@ from vlmcore.store.checkpoints import RESUMABLE
 from vlmcore.store.files import size_of
 from vlmcore.store.root import Entry, Kind, Store
 from vlmcore.train.job import NotYetError
-from vlmcore.train.memory import GIB, Footprint
+from vlmcore.train.memory import Choice, Footprint
 
 
 def plan_steps(recipe: Recipe[Any], hardware: Hardware) -> list[dict[str, Any]]:
@@ -31,6 +31,13 @@ def plan_steps(recipe: Recipe[Any], hardware: Hardware) -> list[dict[str, Any]]:
     return planned
 
 
+def plan_without_rows(recipe: Recipe[Any], hardware: Hardware) -> list[dict[str, Any]]:
+    """The training steps alone."""
+    unknown = {"action": "compute", "why": "its rows are not known"}
+    steps = (step for step in recipe.training_steps if not step.given)
+    return [{"name": x.name, **unknown, **_sized_without_rows(x, hardware)} for x in steps]
+
+
 def free_bytes(store: Store) -> int:
     return shutil.disk_usage(store.root).free
 
@@ -41,12 +48,7 @@ def disk_needed(recipe: Recipe[Any]) -> int:
         steps = plan_steps(recipe, Hardware(count=1, memory=0))
     except InputError:  # the step that it is about will report it, and the run ends there
         return 0
-    needed = sum(step["disk_bytes"] for step in steps)
-    for step, plan in zip(recipe.steps, steps, strict=True):
-        if isinstance(step, Train) and "steps" not in plan:
-            saves = step.settings.keep_checkpoints + 1
-            needed += _stage_bytes(step.footprint(), step.settings, saves)
-    return needed
+    return sum(step["disk_bytes"] for step in steps)
 
 
 def require_disk(steps: list[dict[str, Any]], store: Store) -> None:
@@ -60,6 +62,12 @@ def require_disk(steps: list[dict[str, Any]], store: Store) -> None:
         )
 
 
+def require_host(steps: list[dict[str, Any]]) -> None:
+    for step in steps:
+        if step["action"] != "reuse" and step.get("host_why"):
+            raise InputError(f"{step['name']}: {step['host_why']}")
+
+
 def _foresee(step: Step, hardware: Hardware) -> dict[str, Any]:
     """With several stages, the steps after the first can be large, and are sized on stand-ins."""
     if len(step.recipe.training_steps) > 1:
@@ -67,7 +75,7 @@ def _foresee(step: Step, hardware: Hardware) -> dict[str, Any]:
         foreseen.has_stand_ins = True
         with suppress(NotYetError):  # it waits for a table too
             return _plan_step(foreseen.step(step.name), hardware)
-    return {}
+    return _sized_without_rows(step, hardware) if isinstance(step, Train) else {}
 
 
 def _plan_step(step: Step, hardware: Hardware) -> dict[str, Any]:
@@ -88,7 +96,7 @@ def _plan_tables(recipe: Recipe[Any], jobs: list[TableJob]) -> dict[str, Any]:
     for job in jobs:
         missing = job.missing()
         computed += len(missing)
-        reused += len(job.examples.index_by_key) - len(missing)
+        reused += job.row_count - len(missing)
         shards += len(job.cut(missing, recipe.config.precompute))
         size += sum(job.sizes(missing))
         if missing and job.table.entry.folder.exists():
@@ -110,10 +118,7 @@ def _plan_training(step: Train, hardware: Hardware) -> dict[str, Any]:
     plan = {
         "steps": job.schedule.steps,
         "rows": len(job.examples),
-        "memory_bytes": choice.bytes_needed,
-        "compute": choice.compute.model_dump(mode="json"),
-        "compute_why": choice.why,
-        "memory_fits": choice.fits,
+        **_needs(choice),
         "training": training_of(job, choice.footprint),
         "warnings": [*likely_mistakes(job, type(step.recipe.config.train)(), hardware)],
     }
@@ -125,6 +130,27 @@ def _plan_training(step: Train, hardware: Hardware) -> dict[str, Any]:
     if stored:
         return plan | {"action": "resume", "why": f"its newest checkpoint is {stored[-1].name}"}
     return plan | {"action": "compute", "why": _why_new(job.store, "models", job.entry)}
+
+
+def _needs(choice: Choice) -> dict[str, Any]:
+    return {
+        "memory_bytes": choice.bytes_needed,
+        "compute": choice.compute.model_dump(mode="json"),
+        "compute_why": choice.why,
+        "memory_fits": choice.fits,
+        "host_memory_bytes": choice.host_bytes,
+        "host_fits": not choice.host_fault,
+        "host_why": choice.host_fault,
+    }
+
+
+def _sized_without_rows(step: Train, hardware: Hardware) -> dict[str, Any]:
+    """By the prepared rows in place of its own, or else as a long training on the longest."""
+    longest, saves = step.recipe.config.data.max_length, step.settings.keep_checkpoints + 1
+    if rows := step.recipe.rows().get("train"):
+        longest, saves = rows.lengths()["max"], step.schedule(rows).saves
+    choice = step.choose_compute(hardware, longest)
+    return _needs(choice) | {"disk_bytes": _stage_bytes(choice.footprint, step.settings, saves)}
 
 
 def _stage_bytes(footprint: Footprint, settings: TrainSettings, saves: int) -> int:

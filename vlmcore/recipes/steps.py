@@ -19,7 +19,7 @@ from vlmcore.data.examples import Examples
 from vlmcore.data.schedule import Schedule
 from vlmcore.errors import InputError
 from vlmcore.evaluation.evaluator import BEFORE, Evaluation, Evaluator, Trial
-from vlmcore.hardware import Hardware
+from vlmcore.hardware import GIB, Hardware
 from vlmcore.models.families import family_of
 from vlmcore.models.features import Features
 from vlmcore.models.overlays import DORA_MAGNITUDE, inject_lora
@@ -29,7 +29,7 @@ from vlmcore.precompute.computation import Computation
 from vlmcore.precompute.job import TableJob
 from vlmcore.store.tables import Table
 from vlmcore.train.job import NotYetError, TrainJob
-from vlmcore.train.memory import GIB, Choice, Footprint, choose_for_training
+from vlmcore.train.memory import Choice, Footprint, choose_for_training
 from vlmcore.train.objective import Objective
 
 if TYPE_CHECKING:
@@ -38,6 +38,9 @@ if TYPE_CHECKING:
 StepKind = Literal["prepare", "precompute", "train", "evaluate"]
 Splits = dict[str, Examples]
 """The rows of `train` and, if the run has any, of `eval`."""
+TRIAL_STEPS = 2
+_AS_A_TRIAL: dict[str, Any] = {"max_steps": TRIAL_STEPS, "save_every": TRIAL_STEPS}
+_AS_A_TRIAL |= dict.fromkeys(("epochs", "eval_every", "keep_best", "patience"))
 _CHOSEN_ON_THESE_ROWS = (
     "These rows also chose the step that was kept (train.keep_best), which favours the gain. For "
     "a figure to publish, score other rows with `vlmflow evaluate`."
@@ -249,7 +252,7 @@ class Train(Step):
             source=self.given or self.start(),
             dtype=recipe.dtype,
             seed=recipe.config.seed,
-            settings=self.settings,
+            settings=self.settings.model_copy(update=_AS_A_TRIAL if recipe.is_trial else {}),
             objective=self.objective(),
             examples=examples,
             weights=self._weights(examples),
@@ -278,10 +281,12 @@ class Train(Step):
         tuned = self.settings.model_dump_json(include={"lora", "parts", "optimizer"})
         return _footprint(self.recipe.source.model_dump_json(), tuned, self.recipe.dtype)
 
-    def choose_compute(self, hardware: Hardware) -> Choice:
+    def choose_compute(self, hardware: Hardware, longest: int | None = None) -> Choice:
+        """`longest` stands in for the rows."""
         recipe, footprint = self.recipe, self.footprint()
         # Sampled answers make a row longer than it was prepared, and a teacher may read more.
-        longest = max(rows()["train"].column("tokens").max() for rows in (recipe.rows, self.rows))
+        splits = recipe.rows, self.rows
+        longest = longest or max(rows()["train"].column("tokens").max() for rows in splits)
         teacher = footprint.weight_bytes if self.holds_teacher else 0
         hardware = replace(hardware, memory=max(0, hardware.memory - teacher))
         choice = choose_for_training(

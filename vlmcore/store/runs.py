@@ -4,6 +4,7 @@ import secrets
 from contextlib import suppress
 from datetime import UTC, datetime
 from difflib import get_close_matches
+from operator import not_
 from pathlib import Path
 from typing import Any, Literal
 
@@ -39,6 +40,7 @@ class StepRecord(BaseModel):
     rows_computed: int | None = None
     rows_reused: int | None = None
     rows_computed_earlier: int | None = None  # by the run's earlier attempts
+    busy_seconds: float | None = None  # that its workers spent on those rows, between them
     planned_steps: int | None = None
     resumed_from: int | None = None  # the step after which training last went on
     failed_rows: dict[str, str] = Field(default_factory=dict)  # the reason, by row key
@@ -73,6 +75,7 @@ class RunRecord(BaseModel):
     source: dict[str, Any]
     pins: dict[str, Any] | None = None  # what its other names stood for. Older records lack it.
     steps: list[StepRecord]
+    is_trial: bool = Field(False, exclude_if=not_)  # of `doctor`: two steps, on the longest rows
     state: State = "pending"
     error: str | None = None
     created: datetime = Field(default_factory=lambda: datetime.now(UTC))

@@ -14,6 +14,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import torch
 from safetensors import SafetensorError, safe_open
@@ -23,6 +24,7 @@ from vlmcore.errors import DamagedError, RowError
 from vlmcore.hashing import digest, digest_bytes
 from vlmcore.store.arrow import read_arrow, write_arrow
 from vlmcore.store.files import check, remove, seal, staged
+from vlmcore.store.key_index import KeyIndex, hashes_in
 from vlmcore.store.root import Entry
 
 Value = dict[str, Any]
@@ -33,29 +35,29 @@ log = logging.getLogger(__name__)
 
 
 class _Index:
-    """Rows are numbered through the shards, since a tuple for each would double the memory."""
+    """Rows are numbered through the shards."""
 
     def __init__(self) -> None:
-        self.numbers: dict[str, int] = {}
+        self.keys = KeyIndex()
         self.shards: list[Path] = []
         self.starts = [0]
         self.seen: set[str] = set()  # with the shards that are too shallow
         self.size = 0
 
-    def add(self, shard: Path, keys: list[str]) -> None:
-        self.shards.append(shard)
-        self.starts.append(self.starts[-1] + len(keys))
-        if self.numbers.keys().isdisjoint(keys):
-            self.numbers.update(zip(keys, range(*self.starts[-2:]), strict=True))
-            return
-        for number, key in enumerate(keys, self.starts[-2]):
-            # Of two shards with one row, every process takes the same, whichever it met first.
-            if self.numbers.setdefault(key, number) != number and shard < self.place(key)[0]:
-                self.numbers[key] = number
+    def add(self, rows_by_shard: dict[Path, int]) -> None:
+        hashes, filled = np.empty((sum(rows_by_shard.values()), 2), np.uint64), 0
+        for shard, rows in rows_by_shard.items():
+            hashes[filled : filled + rows] = hashes_in(_read_values(shard)["key"])
+            filled += rows
+        self.keys.add(hashes)
+        for shard, rows in rows_by_shard.items():
+            self.shards.append(shard)
+            self.starts.append(self.starts[-1] + rows)
 
-    def place(self, key: str) -> tuple[Path, int]:
-        which = bisect_right(self.starts, self.numbers[key]) - 1
-        return self.shards[which], self.numbers[key] - self.starts[which]
+    def place(self, key: str) -> tuple[Path, int] | None:
+        """Of two shards with one row, every process takes the same, whichever it met first."""
+        rows = ((bisect_right(self.starts, n) - 1, n) for n in self.keys.rows_with(key))
+        return min(((self.shards[at], n - self.starts[at]) for at, n in rows), default=None)
 
 
 class Table:
@@ -99,15 +101,19 @@ class Table:
         """In bytes."""
         return self._index.size
 
+    @property
+    def keys(self) -> KeyIndex:
+        return self._index.keys
+
     def __contains__(self, key: str) -> bool:
-        return key in self._index.numbers
+        return bool(self.keys.rows_with(key))
 
     def __getitem__(self, key: str) -> Value:
-        if key not in self:
+        if not (place := self._index.place(key)):
             raise DamagedError(
                 f"{self.entry.folder} has no value for row {key}. Run again to compute it."
             )
-        shard, position = self._index.place(key)
+        shard, position = place
         value = _values(shard).slice(position, 1).to_pylist()[0]
         found = value.pop("key")
         assert found == key, "the index and the shard disagree"
@@ -125,23 +131,28 @@ class Table:
                 self._known = _Index()
             if names and not self._known.seen:  # a repaired shard has its old name
                 _values.cache_clear()
-            for name in sorted(names - self._known.seen):
-                self._take_in(folder / name)
+            self._take_in([folder / name for name in sorted(names - self._known.seen)])
             self._is_current = True
         return self._known
 
-    def _take_in(self, shard: Path) -> None:
-        try:
-            # Tensors can be terabytes, so each is checked when it is read.
-            manifest = check(shard, read=VALUES)
-        except DamagedError as error:
-            log.warning("%s. Its rows will be computed again.", error)
-            remove(shard)
-            return
-        if manifest["depth"] >= self.depth:
-            self._known.add(shard, read_arrow(shard / VALUES)["key"].to_pylist())
-        self._known.seen.add(shard.name)
-        self._known.size += sum(facts["bytes"] for facts in manifest["files"].values())
+    def _take_in(self, shards: list[Path]) -> None:
+        whole, deep, size = [], {}, 0
+        for shard in shards:
+            try:
+                # Tensors can be terabytes, so each is checked when it is read.
+                manifest = check(shard, read=VALUES)
+            except DamagedError as error:
+                log.warning("%s. Its rows will be computed again.", error)
+                remove(shard)
+                continue
+            whole.append(shard.name)
+            size += sum(facts["bytes"] for facts in manifest["files"].values())
+            if manifest["depth"] >= self.depth:
+                deep[shard] = manifest["rows"]
+        if deep:
+            self._known.add(deep)
+        self._known.seen.update(whole)
+        self._known.size += size
 
 
 def require_finite(value: Value) -> None:
@@ -158,12 +169,14 @@ def _is_finite(field: Any) -> bool:
     return not isinstance(field, float) or math.isfinite(field)
 
 
-@lru_cache(maxsize=8192)
-def _values(shard: Path) -> pa.Table:
+def _read_values(shard: Path) -> pa.Table:
     try:
         return read_arrow(shard / VALUES)
     except FileNotFoundError:
         raise DamagedError(f"{shard} has been removed. Run again to compute its rows.") from None
+
+
+_values = lru_cache(maxsize=8192)(_read_values)
 
 
 def _shard_names(folder: Path) -> set[str]:

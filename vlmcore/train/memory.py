@@ -7,15 +7,16 @@ from typing import Any, NamedTuple, Self
 
 from vlmcore.config.compute import Compute, Strategy
 from vlmcore.errors import InputError
-from vlmcore.hardware import Hardware
+from vlmcore.hardware import GIB, Hardware
+from vlmcore.kernels.logprobs import CHUNK_LOGITS
 from vlmcore.models.base import Model, Stack
 from vlmcore.models.nf4 import BYTES_A_WEIGHT
+from vlmcore.models.sizes import NUMBER_BYTES
 
-GIB = 2**30
 # Of a rank's part of a checkpoint. On a CPU the copy would take the memory that training uses.
 LARGEST_SNAPSHOT = {"cuda": 8 * GIB, "cpu": GIB // 8}
 _USABLE = 0.88  # the rest goes to the CUDA context, communication buffers and fragmentation
-_HEAD_BYTES = 3 * GIB  # one chunk of logits, its softmax and its gradient
+_PROCESS_BYTES = 4 * GIB  # on the host: a GPU rank's libraries, buffers and loaders
 _SHARDING = ("zero3", "fsdp")
 _EFFICIENT_PACK = {"gpu": 4096, "cpu": 1024}
 _LARGEST_PACK = {"gpu": 16384, "cpu": 2048}
@@ -33,6 +34,8 @@ class Footprint:
     logits: int = 0  # a token, where the head is not chunked
     unshardable: str = ""  # why not
     moments: int = 2
+    vocabulary: int = 2**17
+    largest: int = 0  # of the weights, which pass through the host one at a time
 
     @classmethod
     def of(cls, model: Model, dtype: str, is_quantised: bool = False) -> Self:
@@ -45,11 +48,13 @@ class Footprint:
             weights=weights,
             trained=sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
             gathered=weights - sum(blocks) + 2 * max(blocks, default=0),
-            number_bytes=2 if dtype == "bfloat16" else 4,
+            number_bytes=NUMBER_BYTES[dtype],
             stacks=model.stacks(),
             quantisable=sum(x.weight.numel() for name, x in linear.items() if ".lora_" not in name),
             is_quantised=is_quantised,
             logits=0 if model.route.head == "chunked" else vocabulary,
+            vocabulary=vocabulary,
+            largest=max(weight.numel() for weight in model.parameters()),
             unshardable=model.route.unshardable,
         )
 
@@ -75,6 +80,15 @@ class Footprint:
             return weights + (2 * gradients + optimizer) // ranks
         return (weights + 2 * gradients + optimizer) // ranks + 2 * self.gathered * size
 
+    def head_bytes(self, tokens: int = CHUNK_LOGITS) -> int:
+        """One chunk of logits, its softmax and its gradient."""
+        return 12 * min(CHUNK_LOGITS, tokens * self.vocabulary)
+
+    def offloaded_bytes(self, strategy: Strategy, ranks: int) -> int:
+        """A rank's master weights, summed gradients and moments."""
+        sharers = 1 if strategy in ("single", "ddp") else ranks
+        return self.trained * (8 + 4 * self.moments) // sharers
+
     def token_bytes(self, checkpointing: float) -> int:
         """With that share of the layers checkpointed."""
         kept = 0
@@ -92,6 +106,8 @@ class Choice:
     bytes_needed: int
     fits: bool
     why: str
+    host_bytes: int = 0  # on each node
+    host_fault: str | None = None  # why a node cannot hold it
 
     def savings(self) -> list[str]:
         """The settings that would save memory, and are not on yet."""
@@ -124,7 +140,8 @@ def choose_for_training(
     tokens = compute.pack_tokens
     if tokens == "auto":
         tokens = max(512, min(_LARGEST_PACK[kind], room // 512 * 512))
-    needed = state + max(tokens, longest) * footprint.token_bytes(checkpointing)
+    most = max(tokens, longest)
+    needed = state + footprint.head_bytes(most) + most * footprint.token_bytes(checkpointing)
     why = f"{strategy} needs about {needed / GIB:.1f} of {hardware.memory / GIB:.1f} GiB a device"
     if not fits:
         why += f", which may not fit. Try {_remedy(footprint, compute, hardware, longest)}"
@@ -141,7 +158,31 @@ def choose_for_training(
     settled: dict[str, object] = {"strategy": strategy, "activation_checkpointing": checkpointing}
     settled |= {"pack_tokens": tokens, "loader_workers": workers, "devices": hardware.count}
     settled["offload"] = offload
-    return Choice(compute.model_copy(update=settled), footprint, needed, fits, why)
+    compute = compute.model_copy(update=settled)
+    return Choice(compute, footprint, needed, fits, why, *_on_host(footprint, compute, hardware))
+
+
+def _on_host(footprint: Footprint, compute: Compute, hardware: Hardware) -> tuple[int, str | None]:
+    """What a node should have. It is refused only if it lacks room for what is certain."""
+    strategy: Any = compute.strategy
+    if hardware.gpus:
+        certain = footprint.offloaded_bytes(strategy, hardware.count) if compute.offload else 0
+        likely = certain + _PROCESS_BYTES + 8 * footprint.largest
+    else:
+        certain = footprint.weight_bytes // (hardware.count if strategy in _SHARDING else 1)
+        certain += footprint.offloaded_bytes(strategy, hardware.count) // 2
+        likely = (
+            footprint.state_bytes(strategy, hardware.count, offload=False) + footprint.head_bytes()
+        )
+    certain, likely = (hardware.on_each_node * size for size in (certain, likely))
+    if not hardware.host_memory or certain <= hardware.host_memory:
+        return likely, None
+    what = "offloaded optimizer" if hardware.gpus else "model and optimizer"
+    return likely, (
+        f"under {strategy}, the {what} would take at least {certain / GIB:,.0f} GiB of host memory "
+        f"on a node that has {hardware.host_memory / GIB:,.0f}. Try train.lora, more nodes, or a "
+        "larger host"
+    )
 
 
 class _Attempt(NamedTuple):
@@ -173,8 +214,9 @@ def _first_to_fit(
         _options(compute.activation_checkpointing),
         _strategies(footprint, compute, hardware),
     ):
-        state = footprint.state_bytes(strategy, hardware.count, offload) + _HEAD_BYTES
-        room = int((hardware.memory * _USABLE - state) / footprint.token_bytes(checkpointing))
+        state = footprint.state_bytes(strategy, hardware.count, offload)
+        free = hardware.memory * _USABLE - state - footprint.head_bytes()
+        room = int(free / footprint.token_bytes(checkpointing))
         if fits := room >= max(longest, smallest):
             break
     return _Attempt(offload, checkpointing, strategy, state, room, fits)

@@ -110,7 +110,7 @@ class Answers(Computation):
         if self.held_out is None:
             return []
         absent = {example["donor"] for example in examples} - {e["identity"] for e in examples}
-        return [self.held_out[self.held_out.index_by_key[key]] for key in sorted(absent - {None})]
+        return list(self.held_out.with_keys(sorted(absent - {None})))
 
     def _answer(
         self,

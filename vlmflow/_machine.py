@@ -1,0 +1,88 @@
+"""`plan --gpu`: what a run would need of a machine that is not this one."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+from rich import filesize
+
+from vlmcore.config.cards import Card, find_card
+from vlmcore.config.run import Config
+from vlmcore.errors import InputError
+from vlmcore.hardware import GIB, Hardware
+from vlmflow._reports import Report
+from vlmflow._terminal import show_line
+
+if TYPE_CHECKING:
+    from vlmcore.recipes.base import Recipe
+
+_GPUS_A_NODE, _CPUS_A_GPU = 8, 8
+
+
+@dataclass(frozen=True)
+class Machine:
+    card: Card
+    hardware: Hardware
+
+    @classmethod
+    def named(cls, config: Config, gpu: str, count: int | None, host_gib: float | None) -> Self:
+        """What the flags leave open comes from the config's `compute`."""
+        card, compute = find_card(gpu), config.compute
+        each = len(compute.devices) if isinstance(compute.devices, list) else compute.devices
+        each = each or (compute.slurm and compute.slurm.gpus_per_node)
+        count = count or (each or 1) * (compute.nodes or 1)
+        if compute.nodes and not each and count % compute.nodes == 0:
+            each = count // compute.nodes
+        nodes = math.ceil(count / (each or _GPUS_A_NODE))
+        if count % nodes:
+            raise InputError(
+                f"--count: {count} GPUs do not fill {nodes} nodes alike. Set compute.devices."
+            )
+        host = int(host_gib * GIB) if host_gib else None
+        own = (card.name,) * count, nodes, _CPUS_A_GPU * count, host, card.bfloat16
+        return cls(card, Hardware(count, card.memory, *own))
+
+    def config_for(self, config: Config) -> Config:
+        """With nothing left that this machine would decide."""
+        dtype = config.model.dtype
+        if dtype == "auto":
+            dtype = "bfloat16" if self.card.bfloat16 else "float32"
+        self.hardware.require_dtype(dtype)
+        own = config.model_copy(deep=True)
+        own.model.dtype = dtype
+        own.compute.devices = own.compute.nodes = own.compute.slurm = None
+        return own
+
+    def report(self, recipe: "Recipe[Any]", steps: list[Report]) -> Report:
+        """The most that any step needs."""
+        from vlmcore.models.sizes import download_bytes
+
+        trained = [step for step in steps if "memory_bytes" in step]
+        sources = {own.folder: own for own in (recipe.source, *recipe.pins.models.values())}
+        models = sum(map(download_bytes, sources.values()))
+        largest = max(trained, key=lambda step: step["memory_bytes"], default={})
+        return {
+            "gpu": self.card.name,
+            "count": self.hardware.count,
+            "nodes": self.hardware.nodes,
+            "strategy": largest.get("compute", {}).get("strategy"),
+            "memory_bytes": largest.get("memory_bytes"),
+            "card_bytes": self.card.memory,
+            "host_memory_bytes": max((step["host_memory_bytes"] for step in trained), default=None),
+            "disk_bytes": models + sum(step["disk_bytes"] for step in steps),
+            "fits": all(step["memory_fits"] and step["host_fits"] for step in trained),
+        }
+
+
+def show_machine(machine: Report) -> None:
+    disk = f"{filesize.decimal(machine['disk_bytes'])} of disk, with the model"
+    if machine["strategy"]:
+        show_line(
+            f"{machine['count']} {machine['gpu']}: {machine['strategy']}, "
+            f"{machine['memory_bytes'] / GIB:.1f} of {machine['card_bytes'] / GIB:.1f} GiB a GPU, "
+            f"{machine['host_memory_bytes'] / GIB:,.0f} GiB of host memory a node, and {disk}. "
+            + ("It fits." if machine["fits"] else "It does not fit."),
+            "bold" if machine["fits"] else "red",
+        )
+    else:
+        show_line(f"{machine['count']} {machine['gpu']}: {disk}.", "bold")
