@@ -6,7 +6,7 @@ from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -197,8 +197,5 @@ class GradientsOnly(Engine):
     def _backward(self, loss: Tensor, last: bool) -> None:
         loss.backward()
 
-    def _get(self, name: str, kind: str) -> Tensor:
-        raise TypeError("a benchmark keeps no state")
-
-    def _set(self, name: str, kind: str, tensor: Tensor) -> None:
+    def _piece(self, name: str, kind: str) -> NoReturn:
         raise TypeError("a benchmark keeps no state")

@@ -61,7 +61,8 @@ def large(folder: Path) -> dict[str, Any]:
 def peaks(folder: Path) -> dict[str, Any]:
     """`plan`'s estimate, over the peak of a whole step of SmolLM2-135M on two CPU ranks."""
     return_freed_memory()
-    cases = [(own, "float32", {}) for own in ("ddp", "zero2", "zero3", "fsdp")]
+    cases: list[tuple[str, str, dict[str, Any]]] = []
+    cases += [(own, "float32", {}) for own in ("ddp", "zero2", "zero3", "fsdp")]
     cases += [(own, "bfloat16", {}) for own in ("ddp", "zero3")]
     cases += [("ddp", "float32", {"lora": {"r": 16}})]
     result = {}

@@ -1,5 +1,7 @@
 import shutil
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -56,3 +58,11 @@ def test_shards_are_cut_by_rows_and_by_bytes(tmp_path, llada):
     keys, [size, *_] = job.missing(), job.sizes(job.missing())
     assert list(map(len, job.cut(keys, Precompute(shard_rows=5)))) == [5, 5, 2]
     assert list(map(len, job.cut(keys, Precompute(shard_bytes=4 * size)))) == [4, 4, 4]
+
+
+def test_the_default_shard_grows_with_the_rows(tmp_path, llada):
+    job = prepared(kto_settings(tmp_path, llada)).step("bref").job()
+    keys = job.missing()[:1] * 700
+    for copies, rows in ((1, 256), (50_000, 600)):
+        many = replace(job, examples=job.examples.select(np.tile(np.arange(12), copies)))
+        assert len(many.cut(keys, Precompute())[0]) == rows

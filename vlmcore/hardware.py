@@ -4,7 +4,6 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -111,16 +110,9 @@ def local_hardware(wanted: int | list[int] | None) -> Hardware:
         uuids,
         cpus=cpu_count(),
         host_memory=host_memory(),
-        bfloat16=all(map(is_ampere_or_later, indexes)),
+        # From Ampere on. `is_bf16_supported` counts a slow emulation too.
+        bfloat16=all(card.major >= 8 for card in cards),
     )
-
-
-@cache
-def is_ampere_or_later(index: int) -> bool:
-    """Which bfloat16 and flash attention need. `is_bf16_supported` counts a slow emulation too."""
-    import torch
-
-    return torch.cuda.get_device_properties(index).major >= 8
 
 
 def host_memory(proc: Path = Path("/proc"), groups: Path = Path("/sys/fs/cgroup")) -> int:

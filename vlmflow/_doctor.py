@@ -38,7 +38,7 @@ def doctor(
     """Prove this machine's devices and strategies, in minutes. Each failure says what to do."""
     changes = overrides or []
     if config and "=" in config and not Path(config).exists():
-        config, changes = None, [config, *changes]
+        changes, config = [config, *changes], None
     with Output(as_json, _show) as output:
         loaded = load_config(Path(config), changes) if config else _of_the_machine(changes)
         if config:
@@ -109,7 +109,7 @@ def _duration(seconds: float) -> str:
 
 def _show(report: Report) -> None:
     show_line(f"On {report['devices']}", "bold")
-    rows = []
+    rows: list[tuple[object, ...]] = []
     for check in report["checks"]:
         detail = f"{check['where']}: {check['detail']}" if check["where"] else check["detail"]
         state = Text(check["state"], _COLOURS[check["state"]])

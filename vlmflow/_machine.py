@@ -29,7 +29,7 @@ class Machine:
         """What the flags leave open comes from the config's `compute`."""
         card, compute = find_card(gpu), config.compute
         each = len(compute.devices) if isinstance(compute.devices, list) else compute.devices
-        each = each or (compute.slurm and compute.slurm.gpus_per_node)
+        each = each or (compute.slurm.gpus_per_node if compute.slurm else None)
         count = count or (each or 1) * (compute.nodes or 1)
         if compute.nodes and not each and count % compute.nodes == 0:
             each = count // compute.nodes

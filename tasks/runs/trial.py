@@ -34,8 +34,7 @@ def try_config(config: Config, scratch: Store) -> dict[str, Any]:
         run, started = _trial_run(whole, scratch), time.monotonic()
         executor.carry_out(run)
         fixed = time.monotonic() - started
-        steps = [_foreseen(whole, run, plan) for plan in planned]
-    steps = [step for step in steps if step]
+        steps = [step for plan in planned if (step := _foreseen(whole, run, plan))]
     fixed -= sum(step.pop("trial_seconds") for step in steps)
     return {
         "rows": len(run.recipe.prepared["train"].examples),

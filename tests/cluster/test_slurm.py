@@ -1,6 +1,8 @@
 """Whole runs on a real Slurm of two nodes."""
 
+import json
 import re
+import shlex
 import time
 from pathlib import Path
 
@@ -173,3 +175,12 @@ def test_a_workers_run_waits_in_the_queue_and_is_cancelled_with_its_job(
     step = step_of(store, "bref")
     assert slurm.field(job, "State") == step.job["state"] == "CANCELLED"
     assert step.error == "it was interrupted"
+
+
+def test_the_doctor_checks_every_node_of_an_allocation(tmp_path, slurm):
+    line = [*COMMAND, "doctor", "compute.devices=1", f"store.path={tmp_path / 'store'}", "--json"]
+    files = f"--output={tmp_path / 'out'}", f"--error={tmp_path / 'err'}"
+    slurm.call("sbatch", "--wait", "--nodes=2", *files, f"--wrap={shlex.join(line)}")
+    found = json.loads((tmp_path / "out").read_text())
+    assert found["passed"] and found["devices"] == "2 CPU processes on 2 nodes"
+    assert "over 2 ranks" in steps({"steps": found["checks"]})["collectives"]["detail"]

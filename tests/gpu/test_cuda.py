@@ -17,12 +17,15 @@ from tests.support.runs import (
     curve,
     final_weights,
     kto_settings,
+    prepared,
     starting_weights,
     trainer,
     write_rows,
 )
 from vlmcore.config.compute import Compute
-from vlmcore.hardware import find_hardware
+from vlmcore.doctor.cards import Cards, check_driver
+from vlmcore.doctor.devices import check_attention
+from vlmcore.hardware import find_hardware, local_devices
 from vlmcore.kernels.attention import Call, Packed
 from vlmcore.kernels.masks import derive, mask_count, mask_positions, torch_cuda_keys
 
@@ -148,3 +151,22 @@ def test_a_child_process_finds_the_gpu_by_its_uuid():
         subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).strip()
         in uuid
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_doctor_finds_the_cards_and_their_attention_sound(dtype):
+    cards = Cards.here(find_hardware(Compute()))
+    assert check_driver(cards).state == "passed" and len(cards.seen) == torch.cuda.device_count()
+    assert check_attention(torch.device("cuda"), dtype).state == "passed"
+
+
+def test_a_model_on_two_cards_gives_one_cards_values(tmp_path, llada):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+    job = prepared(kto_settings(tmp_path, llada)).step("bref").job()
+    with torch.no_grad():
+        one, two = (
+            job.computation.compute(job.load(*local_devices(count)), list(job.examples), 512)
+            for count in (1, 2)
+        )
+    torch.testing.assert_close(two, one)

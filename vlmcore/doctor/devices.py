@@ -37,11 +37,11 @@ def check_attention(device: torch.device, dtype: torch.dtype) -> Finding:
     *inputs, slope = (torch.randn(sum(_LENGTHS), n, _HEAD_SIZE, generator=generator) for n in heads)
     own = [x.to(device, dtype, copy=True).requires_grad_() for x in inputs]
     plain = [x.detach().cpu().double().requires_grad_() for x in own]
+    fused = Packed.of(_LENGTHS, causal=True, device=device)(
+        own[0], own[1], own[2], Call(None, None)
+    )
     results = []
-    for tensors, output in (
-        (own, Packed.of(_LENGTHS, causal=True, device=device)(*own, Call(None, None))),  # type: ignore[call-arg]
-        (plain, _by_formula(*plain)),
-    ):
+    for tensors, output in ((own, fused), (plain, _by_formula(*plain))):
         gradients = torch.autograd.grad(output, tensors, slope.to(output))
         results.append(torch.cat([x.detach().flatten() for x in (output, *gradients)]))
     name = "flash attention" if has_flash(device, dtype) else "sdpa, row by row,"

@@ -52,9 +52,12 @@ class Deferred(Tensor):
         return torch.nn.Parameter(own, self.requires_grad) if is_parameter else own
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "data":
+        if name != "data":
+            super().__setattr__(name, value)
+        elif (value.shape, value.stride(), value.dtype) == (self.shape, self.stride(), self.dtype):
+            self.reader = (value if isinstance(value, Deferred) else mapped(value)).reader
+        else:
             raise TypeError("a deferred tensor cannot be changed in place")
-        super().__setattr__(name, value)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Deferred({list(self.shape)}, {self.dtype})"

@@ -170,7 +170,7 @@ def _on_host(footprint: Footprint, compute: Compute, hardware: Hardware) -> tupl
         likely = certain + _PROCESS_BYTES + 8 * footprint.largest
     else:
         certain = footprint.weight_bytes // (hardware.count if strategy in _SHARDING else 1)
-        certain += footprint.offloaded_bytes(strategy, hardware.count) // 2
+        certain += footprint.offloaded_bytes(strategy, hardware.count) // 2  # the least state
         likely = (
             footprint.state_bytes(strategy, hardware.count, offload=False) + footprint.head_bytes()
         )
