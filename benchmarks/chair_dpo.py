@@ -28,8 +28,9 @@ from vlmcore.models.llava import Llava
 from vlmcore.models.overlays import inject_lora
 from vlmcore.models.packs import VisionPack
 from vlmcore.recipes.chair_dpo.config import ChairDpo
-from vlmcore.recipes.chair_dpo.objective import Labels, loss_terms
-from vlmcore.recipes.chair_dpo.replies import ReplyPack, log_probs
+from vlmcore.recipes.chair_dpo.objective import loss_of
+from vlmcore.recipes.dpo.objective import Labels
+from vlmcore.recipes.dpo.replies import ReplyPack, log_probs
 
 IMAGE_TOKENS, PROMPT_TOKENS, ANSWER_TOKENS, PLAIN_BATCH = 576, 636, 150, 4
 METHOD = ChairDpo()
@@ -86,8 +87,8 @@ def dpo(device: torch.device) -> Case:
             engine.begin_step(len(packs))
             for pack, reference in zip(packs, stored, strict=True):
                 score = torch.tensor([[0.0, 1.0]] * len(reference), dtype=torch.float64)
-                labels = Labels(reference, score, pack.counts[:, 0])
-                terms = loss_terms(METHOD, engine.run(log_probs, pack), labels)
+                labels = Labels(reference, score, pack.counts)
+                terms = loss_of(METHOD).terms(engine.run(log_probs, pack), labels)
                 engine.backward(terms["loss"].sum().float() / len(rows))
 
         if with_reference:

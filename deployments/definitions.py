@@ -10,6 +10,7 @@ from vlmcore.config.operation import Schedule
 from vlmcore.config.registry import RECIPES
 from vlmcore.errors import InputError
 from vlmflow.deployments import forms
+from vlmflow.tasks.runs.allowed import named_by
 
 POOL = "vlmflow"
 # Relative paths in a form start at the worker's folder, and -P keeps that off the import path.
@@ -25,6 +26,7 @@ class Deployment:
     form: forms.Schema
     parameters: dict[str, Any] = field(default_factory=dict)
     schedule: Schedule | None = None
+    allows: tuple[str, ...] = ()  # the files of Python and the servers that its config names
 
 
 def deployments(config_files: Sequence[Path]) -> list[Deployment]:
@@ -66,6 +68,7 @@ def _for_config(path: Path) -> Deployment:
         form=forms.of_recipe(config.recipe),
         parameters=forms.as_parameters(config),
         schedule=config.schedule,
+        allows=tuple(named_by(config).values()),
     )
 
 

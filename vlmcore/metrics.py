@@ -21,7 +21,8 @@ _OF_ANOTHER_ANSWER = re.compile("_(swapped|forced|banned)$")  # than the model's
 _LOSS = ("recipe", "loss_average")
 _ANSWER = ("match",)
 _OBJECTS = ("vocabulary", "objects", "detector", "detector_revision", "detector_threshold")
-_HEADLINE = ("recipe", "generate", "metric", *_ANSWER, *_OBJECTS)
+_TEACHER = ("teacher", "top_k", "temperature", "answers")
+_HEADLINE = ("recipe", "generate", "metric", "reward", *_ANSWER, *_OBJECTS)
 
 METRICS = {
     **dict.fromkeys(("loss", "ce", "xe", "xe_loss", "dpo_loss"), Metric("lowest", _LOSS)),
@@ -29,10 +30,14 @@ METRICS = {
     **dict.fromkeys(("token_accuracy", "observation_accuracy"), Metric("highest")),
     "accuracy": Metric("highest", _ANSWER),
     **dict.fromkeys((*ANSWER_METRICS, "precision", "f1"), Metric("highest")),
-    OWN_METRIC: Metric("highest", ("metric",)),
+    OWN_METRIC: Metric("highest", ("metric", "reward")),
     **dict.fromkeys(("gain", "gain_low", "gain_high"), Metric("highest", _HEADLINE)),
     **dict.fromkeys(("cut_share", "unparsed_share"), Metric("lowest")),
     "yes_share": Metric(None),
+    # Distillation
+    "kl": Metric("lowest", _TEACHER),
+    "top_token_agreement": Metric("highest", _TEACHER),
+    "top_k_mass": Metric(None),
     # Monet
     **dict.fromkeys(("latent_share", "changed_by_swap", "start_probability"), Metric(None)),
     # ELBO-KTO
@@ -40,7 +45,7 @@ METRICS = {
     "margin_undesirable": Metric("lowest"),
     **dict.fromkeys(("margin_abs", "beta_margin_abs", "z0", "completion_length"), Metric(None)),
     **dict.fromkeys(("s_abs", "s_above_6", "s_above_8"), Metric(None)),
-    # CHAIR-DPO
+    # DPO and CHAIR-DPO
     **dict.fromkeys(("chair_s", "chair_i", "chair_i_mean"), Metric("lowest", _OBJECTS)),
     **dict.fromkeys(("recall", "recall_mean"), Metric("highest", _OBJECTS)),
     **dict.fromkeys(("reward_accuracy", "reward_margin", "reward_chosen"), Metric("highest")),

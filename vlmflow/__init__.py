@@ -7,6 +7,8 @@ from vlmcore.config.loading import load_config
 from vlmcore.config.run import Config
 from vlmcore.errors import InputError, RunError
 from vlmcore.recipes.chair_dpo.config import ChairDpoConfig
+from vlmcore.recipes.distill.config import DistillConfig
+from vlmcore.recipes.dpo.config import DpoConfig
 from vlmcore.recipes.elbo_kto.config import ElboKtoConfig
 from vlmcore.recipes.monet.config import MonetConfig
 from vlmcore.recipes.sft.config import SftConfig
@@ -15,6 +17,8 @@ from vlmflow._api import compare, evaluate, export, generate, plan, predict, ret
 __all__ = [
     "ChairDpoConfig",
     "Config",
+    "DistillConfig",
+    "DpoConfig",
     "ElboKtoConfig",
     "InputError",
     "MonetConfig",

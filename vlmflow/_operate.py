@@ -22,6 +22,7 @@ from vlmflow.deployments.definitions import Deployment, deployments
 from vlmflow.deployments.listen import Listen
 from vlmflow.deployments.services import Services
 from vlmflow.tasks.reporting import comparison
+from vlmflow.tasks.runs.allowed import allow, require_existing
 from vlmflow.tasks.services import addresses
 from vlmflow.tasks.services.prefect_server import find_server, prefect_server, require_server
 
@@ -45,6 +46,14 @@ def serve(
     is_open: Annotated[
         bool, typer.Option("--open", help="Let anyone who reaches --host in, with no password.")
     ] = False,
+    allowed: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--allow",
+            metavar="PATH|URL",
+            help="A file or folder of metrics and rewards, or a server, that forms may name.",
+        ),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Start the Prefect UI, a worker and the MLflow UI, until interrupted."""
@@ -52,8 +61,10 @@ def serve(
     with Services(listen) as services:
         with Output(as_json, display.show_served) as output:
             listen.check()
+            require_existing(allowed or ())
             wanted = deployments(configs or ())
             services.start_servers()
+            allow(allowed or (), {f"{x.flow}/{x.name}": x.allows for x in wanted})
             output.report = _register(wanted)
             services.start_worker()
         with suppress(KeyboardInterrupt):
@@ -69,6 +80,7 @@ def deploy(configs: Configs = None, as_json: Json = False) -> None:
                 "there is no Prefect server to deploy to. Start `vlmflow serve` (if it has a "
                 f"password, set {addresses.PASSWORD_VARIABLE} here too), or set PREFECT_API_URL."
             )
+        allow(None, {f"{x.flow}/{x.name}": x.allows for x in wanted})
         output.report = _register(wanted)
 
 

@@ -153,6 +153,8 @@ def _plan_details(step: Report, report: Report) -> str:
             f"{step['rows_computed']:,} rows in {step['shards']:,} shards "
             f"({filesize.decimal(step['disk_bytes'])}), {step['rows_reused']:,} reused",
         )
+    if most := step.get("most_disk_bytes"):
+        details.insert(0, f"at most {filesize.decimal(most)}")
     if "steps" in step:
         details[:0] = [line.format(**step, **step["training"]) for line in _TRAINING]
     if "compute" in step and step["action"] != "reuse":

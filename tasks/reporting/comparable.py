@@ -109,5 +109,7 @@ def _origins(store: Store, record: RunRecord, split: str) -> str:
 
 def _settings(record: RunRecord, names: tuple[str, ...]) -> dict[str, Any]:
     """Those that have one of these names, in any section."""
-    settings = flat_settings(record).items()
+    found = flat_settings(record)
+    found["teacher"] = found.get("distill.teacher.path")  # a section, and not a value
+    settings = found.items()
     return {k: v for k, v in settings if k.rpartition(".")[2] in names and v not in (None, [])}

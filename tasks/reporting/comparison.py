@@ -17,7 +17,17 @@ from vlmflow.tasks.services.addresses import mlflow_comparison_link, mlflow_link
 
 # A preference loss changes with beta, so the measures that do not come first.
 _RANK_BY = [
-    f"eval/{x}" for x in (*ANSWER_METRICS, OWN_METRIC, "accuracy", "chair_i", "auc", "loss")
+    f"eval/{x}"
+    for x in (
+        *ANSWER_METRICS,
+        OWN_METRIC,
+        "accuracy",
+        "chair_i",
+        "auc",
+        "reward_accuracy",
+        "kl",
+        "loss",
+    )
 ]
 
 

@@ -12,6 +12,7 @@ from vlmcore.recipes.base import Recipe
 from vlmcore.recipes.opening import open_recipe, pin_for_retry, run_identity, step_kinds
 from vlmcore.store.root import Store
 from vlmcore.store.runs import RunRecord, Runs
+from vlmflow.tasks.runs.allowed import require_allowed
 
 Files = dict[str, list[DataFile]]
 MAY_CHANGE = ("compute", "precompute")
@@ -30,6 +31,7 @@ class Opened:
     def of(cls, config: Config, until: str | None = None, files: Files | None = None) -> Self:
         if until is not None and until not in (steps := step_kinds(config)):
             raise InputError(f"{config.recipe} has no step {until!r}. It has {', '.join(steps)}.")
+        require_allowed(config)
         files = files or find_files(config.data)
         recipe = open_recipe(config, Store(config.store.folder))
         return cls(recipe, files, run_identity(recipe, files), until)

@@ -73,11 +73,11 @@ def _foreseen(whole: Recipe[Any], run: Run, plan: dict[str, Any]) -> dict[str, A
     schedule = whole.step(name, Train).schedule(every)
     # The first step also warms up the kernels and the allocator.
     each_row = taken[-1]["busy_seconds"] / len(job.schedule.rows_of(len(taken))) * shorter
-    passes = 0 if plan["action"] == "reuse" else schedule.steps / schedule.steps_per_epoch
+    passes = 0 if plan["action"] == "reuse" else schedule.passes
     choice = step.choose_compute(run.hardware)
     return {
         "name": name,
-        "seconds": each_row * passes * schedule.rows_per_epoch,
+        "seconds": each_row * passes * schedule.rows,
         "trial_seconds": sum(entry["busy_seconds"] for entry in taken),
         "steps": schedule.steps,
         "strategy": (done.compute or {})["strategy"],

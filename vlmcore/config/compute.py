@@ -100,6 +100,8 @@ class Compute(Section):
     """Processes for each rank that build packs ahead of the step."""
     stall_minutes: PositiveFloat | None = 60
     """A step that makes no progress for this long fails, with stack traces. `null` is no limit."""
+    function_seconds: float = Field(60, gt=0, le=10**6)
+    """How long one call of your own metric or reward may take."""
     deepspeed: dict[str, Any] = Field(default_factory=dict)
     """Extra DeepSpeed settings, merged over vlmflow's own."""
 

@@ -21,6 +21,15 @@ def _metric(value: Any, info: ValidationInfo) -> Any:
     return name
 
 
+MetricName = Annotated[str, BeforeValidator(_metric)]
+
+
+def own_function(metric: str | None) -> tuple[str, str] | None:
+    """The file and the function, if the metric is the user's."""
+    file, _, function = (metric or "").rpartition(":")
+    return (file, function) if file else None
+
+
 class Decoding(Section):
     max_new_tokens: Indirect[PositiveInt | None] = None
     """The longest answer. By default 128, or what is usual for the benchmark."""
@@ -35,13 +44,11 @@ class Decoding(Section):
 
 
 class Evaluation(Section):
-    metric: Inert[Annotated[str, BeforeValidator(_metric)] | None] = None
+    metric: Inert[MetricName | None] = None
     """How an answer is scored: a metric such as `relaxed`, or your own as `file.py:function`."""
     by: Inert[str | None] = None
     """A column, such as `category`, for each of whose values the score is given too."""
 
     @property
     def own_metric(self) -> tuple[str, str] | None:
-        """The file and the function, if the metric is the user's."""
-        file, _, function = (self.metric or "").rpartition(":")
-        return (file, function) if file else None
+        return own_function(self.metric)

@@ -104,6 +104,8 @@ def _apply(settings: dict[str, Any], override: str) -> str:
     for depth, section in enumerate(sections, 1):
         if settings.get(section) is None:
             settings[section], made = {}, min(made, ".".join(sections[:depth]), key=len)
+        if isinstance(settings[section], str) and section == "teacher":  # short for its path
+            settings[section] = {"path": settings[section]}
         settings = settings[section]
         if not isinstance(settings, dict):
             raise InputError(f"{override}: {section} is a value, not a section")

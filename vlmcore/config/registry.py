@@ -32,6 +32,8 @@ RECIPES = {
     "sft": Listing("vlmcore.recipes.sft", "SftConfig", "SftRecipe"),
     "monet": Listing("vlmcore.recipes.monet", "MonetConfig", "MonetRecipe"),
     "chair_dpo": Listing("vlmcore.recipes.chair_dpo", "ChairDpoConfig", "ChairDpoRecipe"),
+    "distill": Listing("vlmcore.recipes.distill", "DistillConfig", "DistillRecipe"),
+    "dpo": Listing("vlmcore.recipes.dpo", "DpoConfig", "DpoRecipe"),
     "predict": Listing("vlmcore.recipes.answering", "PredictConfig", "PredictRecipe"),
     "evaluate": Listing("vlmcore.recipes.answering", "EvaluateConfig", "EvaluateRecipe"),
 }

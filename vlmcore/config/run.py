@@ -20,6 +20,7 @@ from vlmcore.config.store import StoreSettings
 from vlmcore.config.train import Train
 
 NAME_LENGTH = 60
+OWN_METRIC = "evaluate.metric"
 NEEDS_HELD_OUT = (
     "eval_every needs held-out rows, as do keep_best and patience. Set data.eval or data.eval_share"
 )
@@ -67,6 +68,17 @@ class Config(Section):
     def scoring(self) -> Evaluation | None:
         """The `evaluate` section, in a recipe that scores answers against references."""
         return getattr(self, "evaluate", None)
+
+    @property
+    def own_functions(self) -> dict[str, tuple[str, str]]:
+        """The file and the name of each function of the user's, by the setting that names it."""
+        named = self.scoring and self.scoring.own_metric
+        return {OWN_METRIC: named} if named else {}
+
+    @property
+    def own_servers(self) -> dict[str, str]:
+        """The addresses that rows and a key are sent to, by setting."""
+        return {}
 
     def generation_settings(self) -> dict[str, Any]:
         """The settings that the trained model must be run with, by section. It records them."""

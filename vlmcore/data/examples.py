@@ -1,6 +1,6 @@
 """Prepared rows, as `prepare` stores them and every later step reads them."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -78,10 +78,29 @@ class Examples:
         is_it = pc.and_(pc.equal(self.table["file"], file), pc.equal(self.table["row"], row))
         return self.select(is_it.to_numpy(zero_copy_only=False)[self.positions])
 
-    def without(self, keys: Collection[str]) -> "Examples":
-        if not keys:
-            return self
-        return self.select(np.array([key not in keys for key in self.column("key")], dtype=bool))
+    def where(self, keep: Iterable[Any]) -> "Examples":
+        return self.select(np.fromiter(map(bool, keep), bool))
+
+    def without(self, keys: Collection[str], column: str = "key") -> "Examples":
+        return self.where(key not in keys for key in self.column(column)) if keys else self
+
+    def with_columns(
+        self, new_types: Mapping[str, pa.DataType] | None = None, /, **columns: Sequence[Any]
+    ) -> "Examples":
+        """Sets or adds columns, with a value for each row. The others are not copied."""
+        source, own = np.zeros(len(self.table), dtype=np.int64), self.table.schema
+        source[self.positions] = np.arange(len(self))
+        types = dict(zip(own.names, own.types, strict=True)) | dict(new_types or {})
+        arrays = {n: pa.array(x if len(self) else [None], types[n]) for n, x in columns.items()}
+        return self._with({name: array.take(source) for name, array in arrays.items()})
+
+    def aliased(self, **others: str) -> "Examples":
+        """With each of these columns set to the one that it names."""
+        return self._with({name: self.table[other] for name, other in others.items()})
+
+    def _with(self, columns: Mapping[str, Any]) -> "Examples":
+        own = dict(zip(self.table.column_names, self.table.columns, strict=True))
+        return Examples(pa.table(own | dict(columns)), self.positions)
 
     def in_canonical_order(self) -> "Examples":
         """Ordered by content, so that the order of a file's rows changes nothing."""

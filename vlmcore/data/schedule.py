@@ -39,6 +39,11 @@ class Schedule:
         return max(1, int(min(count for count in (by_epochs, limit) if count is not None)))
 
     @property
+    def passes(self) -> float:
+        """How often a row is trained on, on average."""
+        return self.steps / self.steps_per_epoch * self.rows_per_epoch / self.rows
+
+    @property
     def saves(self) -> int:
         return math.ceil(self.steps / self._steps_in(self.settings.save_every))
 

@@ -72,7 +72,7 @@ class AnswerEvaluator(Evaluator):
         found = []
         for row, answer in zip(_asked(rows), map(self.plain, answers), strict=True):
             try:
-                found.append(self._score(row, answer))
+                found.append(self.score(row, answer))
             except RowError as error:
                 metric = self.settings.metric or self.match
                 raise InputError(f"{metric} cannot score {origin(row)}: {error}") from None
@@ -108,7 +108,7 @@ class AnswerEvaluator(Evaluator):
             sample[f"{table}_score"] = scores[table]
         return sample
 
-    def _score(self, row: Example, answer: str) -> float | None:
+    def score(self, row: Example, answer: str) -> float | None:
         if self.own:
             return self.own(answer, json.loads(row["record"]))
         rule, references = RULES[self.settings.metric or self.match], references_of(row)

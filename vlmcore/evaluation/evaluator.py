@@ -95,7 +95,8 @@ class Evaluator(ABC):
     ) -> Evaluation:
         """The trials hold the same rows in the same order, and the first is the baseline.
 
-        Without the models' `names`, they are those before and after a training.
+        Without the models' `names`, they are those before and after a training, with any others
+        between them.
         """
         marks = {table: self.mark(*trial) for table, trial in trials.items()}
         *earlier, last = marks
@@ -103,23 +104,30 @@ class Evaluator(ABC):
         for table, own in marks.items():
             suffix = "" if table == last else f"_{BEFORE}" if table == earlier[0] else f"/{table}"
             metrics |= {name + suffix: value for name, value in own.metrics.items()}
-        scores = self._scores(trials[last].rows, list(marks.values()), names, doubts)
+        scores = self._scores(trials[last].rows, list(marks.values()), names, doubts, earlier[1:])
         if not self.has_answers:
             return Evaluation(metrics, scores=scores)
         samples, shown = self._answers(trials, marks, scores)
         return Evaluation(metrics, samples, {"answers.html": shown}, scores=scores)
 
     def _scores(
-        self, rows: Examples, marks: list[Marks], names: Sequence[str | None], doubts: Sequence[str]
+        self,
+        rows: Examples,
+        marks: list[Marks],
+        names: Sequence[str | None],
+        doubts: Sequence[str],
+        between: Sequence[str],
     ) -> Scores:
         if marks[-1].measure is None:
             why = f"The held-out rows give no {marks[-1].headline}"
             return {"verdict": f"{why}, so this run cannot say whether it helped.", "warnings": []}
         marks = [*filter(None, [self.mark_untrained(rows)]), *marks]
-        scores = scores_of(rows, names or (BEFORE, "after")[-len(marks) :], marks, self.by)
+        scores = scores_of(
+            rows, names or (BEFORE, *between, "after")[-len(marks) :], marks, self.by
+        )
         warnings: list[str | None] = [*self.faults(marks[-1])]
         for other, difference in zip(marks[1:], scores["differences"], strict=True):
-            if difference["score"] * other.sign > 0:
+            if difference["score"] * other.sign > 0 and (names or other is marks[-1]):
                 whose = "the first model's answer" if names else "the answer before training"
                 warnings += [format_warning(marks[0], other, whose), *self.doubts(marks[0], other)]
                 warnings += doubts

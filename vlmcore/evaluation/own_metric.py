@@ -1,48 +1,88 @@
-"""A metric of the user's own: `function(answer, row)` in a Python file."""
+"""A metric or reward of the user's own: `function(answer, row)` in a Python file.
 
+It runs in a process of its own, since only a process can be stopped wherever it hangs.
+"""
+
+import json
+import math
+import os
+import select
+import signal
+import subprocess
 import sys
-import traceback
-from collections.abc import Callable
+import weakref
+from base64 import b64encode
+from contextlib import suppress
 from dataclasses import dataclass
-from numbers import Real
-from types import ModuleType
-from typing import Any, Self
-
-import numpy as np
+from typing import Any
 
 from vlmcore.data.values import quoted
-from vlmcore.errors import InputError, RowError, describe
-from vlmcore.hashing import digest_bytes
+from vlmcore.errors import InputError, RowError
+from vlmcore.evaluation import own_process
+
+_LOADING_SECONDS = 600  # it may import or download a model
 
 
-@dataclass(frozen=True)
+@dataclass
 class OwnMetric:
+    setting: str
     path: str
-    function: Callable[[str, dict[str, Any]], Any]
+    name: str
+    code: bytes  # the file as it was when the run began
+    seconds: float  # for one call
+    is_share: bool = True  # else any finite number will do
+    _child: subprocess.Popen[bytes] | None = None
 
-    @classmethod
-    def load(cls, path: str, name: str, code: bytes) -> Self:
-        """`code` is the file as it was when the run began."""
-        module = ModuleType(f"vlmflow_metric_{digest_bytes(code)}")
-        module.__file__, sys.modules[module.__name__] = path, module
+    def load(self) -> None:
+        if self._child:
+            return
+        self._child = subprocess.Popen(
+            [sys.executable, "-P", own_process.__file__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            start_new_session=True,
+        )
+        self._stop = weakref.finalize(self, _kill, self._child, os.getpid())
+        request = {"path": self.path, "name": self.name, "code": b64encode(self.code).decode()}
         try:
-            exec(compile(code, path, "exec"), vars(module))
-        except (Exception, SystemExit) as error:
-            raise InputError(f"evaluate.metric: {path} failed: {_at_line(error, path)}") from None
-        if not callable(function := getattr(module, name, None)):
-            raise InputError(f"evaluate.metric: {path} has no function {name}")
-        return cls(path, function)
+            if not self._ask(request, _LOADING_SECONDS):
+                raise InputError(f"{self.setting}: {self.path} has no function {self.name}")
+        except RowError as error:
+            raise InputError(f"{self.setting}: {self.path} failed: {error}") from None
 
     def __call__(self, answer: str, row: dict[str, Any]) -> float:
-        try:
-            score = self.function(answer, row)
-        except (Exception, SystemExit) as error:
-            raise RowError(_at_line(error, self.path)) from None
-        if not isinstance(score, Real | np.bool_) or not 0 <= float(score) <= 1:
-            raise RowError(f"it returned {quoted(score)}, and not a number from 0 to 1")
+        self.load()
+        score = self._ask({"answer": answer, "row": row}, self.seconds)
+        is_number = isinstance(score, int | float) and math.isfinite(score)
+        if not is_number or (self.is_share and not 0 <= score <= 1):
+            wanted = "a number from 0 to 1" if self.is_share else "a finite number"
+            raise RowError(f"it returned {quoted(score)}, and not {wanted}")
         return float(score)
 
+    def _ask(self, request: dict[str, Any], seconds: float) -> Any:
+        child = self._child
+        assert child and child.stdin and child.stdout
+        with suppress(BrokenPipeError):
+            child.stdin.write(json.dumps(request | {"seconds": seconds}).encode() + b"\n")
+            child.stdin.flush()
+        (waiting := select.poll()).register(child.stdout, select.POLLIN)
+        has_spoken = waiting.poll(1000 * seconds)
+        if not (line := has_spoken and child.stdout.readline()):
+            self._child = None  # the next call gets a new one
+            self._stop()
+            if has_spoken:
+                raise RowError(f"its process ended, with status {child.returncode}")
+            raise RowError(f"it did not return in {seconds:g} s (compute.function_seconds)")
+        if "error" in (reply := json.loads(line)):
+            raise RowError(reply["error"])
+        return reply["value"]
 
-def _at_line(error: BaseException, path: str) -> str:
-    own = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
-    return describe(error) + (f", at line {own[-1].lineno}" if own else "")
+
+def _kill(child: subprocess.Popen[bytes], owner: int) -> None:
+    """With whatever it started. A forked loader must leave its parent's alone."""
+    if os.getpid() == owner:
+        with suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)
+        with suppress(BrokenPipeError), child:
+            pass

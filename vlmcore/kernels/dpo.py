@@ -1,4 +1,5 @@
-"""The DPO loss for one chosen answer among several (arXiv 2508.20181)."""
+"""The losses of DPO (arXiv 2305.18290) and IPO (2310.12036), for one chosen answer among
+several (2508.20181)."""
 
 import torch
 from torch import Tensor
@@ -32,3 +33,9 @@ def dpo_terms(d: Tensor, score: Tensor, beta: float, tau: float) -> dict[str, Te
         "reward_accuracy": (margin > 0).to(d.dtype),
         "margin_abs": d.abs().sum(1) / score.isfinite().sum(1),
     }
+
+
+def ipo_loss(d: Tensor, score: Tensor, beta: float, tau: float) -> Tensor:
+    """[rows]: (d_chosen - sum(gamma * d_rejected) - 1 / (2 beta))^2, with each d for one token."""
+    chosen, rejected = ((d * weights).sum(1) for weights in preference_weights(score, tau))
+    return (chosen - rejected - 1 / (2 * beta)).square()

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
 from vlmcore.errors import InputError, describe
+from vlmcore.kernels.reduction import Reduction
 from vlmcore.models.base import Model
 from vlmcore.models.generation import GREEDY, Sampling
 from vlmcore.models.head import ChunkedHead, finish_of
@@ -68,6 +69,10 @@ class CausalModel(Model):
 
     def score(self, pack: Any, targets: Tensor, tokens: Tensor, routers: bool = False) -> Scored:
         """How likely `tokens` are at the indexes `targets` of the pack, none a row's first."""
+        raise NotImplementedError
+
+    def reduce(self, pack: Any, targets: Tensor, reduction: Reduction) -> Tensor:
+        """[targets, figures], from the logits that predict the tokens at those indexes."""
         raise NotImplementedError
 
     def answers(

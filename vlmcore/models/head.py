@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from vlmcore.kernels.logprobs import PLAIN, Finish, target_log_probs
+from vlmcore.kernels.reduction import Reduction, reduce_logits
 
 _CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 _SCALES = ("logit_scale", "lm_head_multiplier", "output_multiplier")
@@ -19,10 +20,15 @@ class ChunkedHead(nn.Linear):
         self.weight, self.bias = stock.weight, stock.bias
         self.finish = finish
 
-    def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Any:
-        """As the stock head, or the log-probabilities of `targets` and if each is the likeliest."""
+    def forward(self, hidden: Tensor, targets: Tensor | Reduction | None = None) -> Any:
+        """As the stock head, or the log-probabilities of `targets` and if each is the likeliest.
+
+        For a reduction it gives that alone, also in a tuple.
+        """
         if targets is None:
             return nn.functional.linear(hidden, self._table(), self.bias)
+        if isinstance(targets, Reduction):
+            return (reduce_logits(hidden, self._table(), self.bias, targets, finish=self.finish),)
         return target_log_probs(hidden, self._table(), self.bias, targets, finish=self.finish)
 
     def _table(self) -> Tensor:

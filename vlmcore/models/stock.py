@@ -17,6 +17,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from vlmcore.kernels.attention import Attention, Packed
+from vlmcore.kernels.reduction import Reduction
 from vlmcore.models.attention import use_packed_attention, use_stock_attention
 from vlmcore.models.base import AnyPart, Stack
 from vlmcore.models.causal import CausalModel, Scored, SeesImages
@@ -57,6 +58,14 @@ class StockModel(CausalModel):
     def score(
         self, pack: Batches, targets: Tensor, tokens: Tensor, routers: bool = False
     ) -> Scored:
+        log_probs, is_top = self._at_targets(pack, targets, tokens)
+        return Scored(log_probs, is_top)
+
+    def reduce(self, pack: Batches, targets: Tensor, reduction: Reduction) -> Tensor:
+        return self._at_targets(pack, targets, reduction)[0]
+
+    def _at_targets(self, pack: Batches, targets: Tensor, wanted: Any) -> list[Tensor]:
+        """What the chunked head gives for `wanted`, which is tokens or a reduction."""
         starts = torch.tensor([0, *pack.lengths]).cumsum(0)
         rows = torch.bucketize(targets, starts, right=True) - 1
         found, order = [], []
@@ -66,11 +75,10 @@ class StockModel(CausalModel):
             own = (slots[rows] >= 0).nonzero()[:, 0]
             width = batch.inputs["input_ids"].shape[1]
             places = slots[rows[own]] * width + targets[own] - starts[rows[own]] - 1
-            found.append(self._score(batch, *self._on_device([places, tokens[own]])))
+            found.append(self._score(batch, self._on_device(places), wanted[own].to(self.device)))
             order.append(own)
         back = self._on_device(torch.cat(order).argsort())
-        log_probs, is_top = (torch.cat(column)[back] for column in zip(*found, strict=True))
-        return Scored(log_probs, is_top)
+        return [torch.cat(column)[back] for column in zip(*found, strict=True)]
 
     @torch.no_grad()
     def answers(
@@ -96,15 +104,15 @@ class StockModel(CausalModel):
                 found[row] = list(takewhile(lambda token: token not in stop_ids, answer))
         return [found[row] for row in range(len(prompts.lengths))]
 
-    def _score(self, batch: Batch, places: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    def _score(self, batch: Batch, places: Tensor, tokens: Any) -> tuple[Tensor, ...]:
         """`places` count through the padded batch."""
-        chunked: list[tuple[Tensor, Tensor]] = []
+        chunked: list[tuple[Tensor, ...]] = []
 
         def at_targets(_module: Any, args: Any) -> tuple[Tensor, ...]:
             states = args[0].flatten(0, 1)[places]
             return (states, tokens) if self.route.head == "chunked" else (states[None],)
 
-        def keep(_module: Any, args: Any, output: tuple[Tensor, Tensor]) -> Tensor:
+        def keep(_module: Any, args: Any, output: tuple[Tensor, ...]) -> Tensor:
             chunked.append(output)
             return args[0].new_zeros(1, 1, self.head.out_features)
 
@@ -119,6 +127,8 @@ class StockModel(CausalModel):
         if self.route.head == "chunked":
             return chunked[0]
         logits = logits.flatten(0, 1)[places] if self.route.head == "whole" else logits[0]
+        if isinstance(tokens, Reduction):
+            return (tokens(logits),)
         log_probs = logits.log_softmax(-1, torch.float32).gather(1, tokens[:, None])[:, 0]
         return log_probs, logits.argmax(-1) == tokens
 

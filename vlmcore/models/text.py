@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vlmcore.kernels.attention import Attention, Packed
 from vlmcore.kernels.block_sparse import BlockSparse, RuledAttention
+from vlmcore.kernels.reduction import Reduction
 from vlmcore.models.attention import use_packed_attention
 from vlmcore.models.causal import CausalModel, Scored
 from vlmcore.models.generation import GREEDY, Decoder, Sampling
@@ -45,6 +46,13 @@ class TextModel(CausalModel):
         states = self.decode(inputs, self.causal(pack.lengths), router_logits=routers)
         log_probs, is_top = self.head(states.last[before], tokens)
         return Scored(log_probs, is_top, states.router_logits)
+
+    def reduce(
+        self, pack: VisionPack, targets: Tensor, reduction: Reduction, inputs: Inputs | None = None
+    ) -> Tensor:
+        states = self.decode(inputs or self.embed(pack), self.causal(pack.lengths)).last
+        before = (targets - 1).to(self.device, non_blocking=True)
+        return self.head(states[before], reduction.to(self.device))[0]
 
     def answers(
         self, prompts: VisionPack, length: int, stop_ids: Sequence[int], sampling: Sampling = GREEDY

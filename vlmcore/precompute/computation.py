@@ -10,6 +10,7 @@ from torch import nn
 
 from vlmcore.data.examples import Example, Examples
 from vlmcore.data.packing import pack
+from vlmcore.errors import RowError
 from vlmcore.models.families import family_of
 from vlmcore.models.sizes import weight_bytes
 from vlmcore.models.source import Source
@@ -47,6 +48,17 @@ class Computation(ABC):
 
     @abstractmethod
     def compute(self, model: Any, examples: Sequence[Example], pack_tokens: int) -> list[Value]: ...
+
+
+class RowByRow(Computation):
+    """One without a model, whose rows may each fail, or cost time or money. None is asked twice."""
+
+    @abstractmethod
+    def each(self, examples: Iterable[Example]) -> Iterator[Value | RowError]:
+        """In order. An error that it raises is no row's fault."""
+
+    def compute(self, model: Any, examples: Sequence[Example], pack_tokens: int) -> list[Value]:
+        raise TypeError("its rows are taken from `each`")
 
 
 class PackComputation(Computation):

@@ -3,14 +3,15 @@
 import gc
 import logging
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import torch
 from torch import nn
 
 from vlmcore.data.examples import Example, origin
-from vlmcore.errors import DamagedError, RunError, describe, disk_remedy
+from vlmcore.errors import DamagedError, RowError, RunError, describe, disk_remedy
 from vlmcore.models.base import Model
+from vlmcore.precompute.computation import RowByRow
 from vlmcore.precompute.job import TableJob
 from vlmcore.store.tables import Value, require_finite
 
@@ -35,27 +36,60 @@ class ShardComputer:
         values: dict[str, Value] = {}
         failed: dict[str, str] = {}
         started = time.perf_counter()
+        computation = self.job.computation
+        if isinstance(computation, RowByRow):
+            outcomes = self._row_by_row(computation, keys, on_rows)
+        else:
+            outcomes = self._in_groups(keys, on_rows)
+        try:
+            for example, outcome in outcomes:
+                if not isinstance(outcome, str):
+                    values[example["key"]] = outcome
+                    continue
+                failed[example["key"]] = f"{origin(example)}: {outcome}"
+                if len(failed) > may_fail:
+                    raise RunError(too_many_failed(failed.values()))
+        except RunError:
+            if values and isinstance(computation, RowByRow):
+                self.job.table.write(values, computation.schema)
+            raise
+        log.info("computed %d rows in %.2f s", len(values), time.perf_counter() - started)
+        if values:
+            self.job.table.write(values, computation.schema)
+        if isinstance(self.model, Model) and self.model.feature_writer:
+            self.model.feature_writer.finish()
+        return failed
+
+    def _row_by_row(
+        self, computation: RowByRow, keys: Sequence[str], on_rows: Callable[[int], None]
+    ) -> Iterator[tuple[Example, Value | str]]:
+        rows = self.job.missing_among(keys)  # a try that failed has stored what it had
+        unreported, reported = len(keys) - len(rows), time.monotonic()
+        for example, outcome in zip(rows, computation.each(rows), strict=True):
+            yield example, describe(outcome) if isinstance(outcome, RowError) else outcome
+            unreported += 1
+            if time.monotonic() - reported > 1:
+                on_rows(unreported)
+                unreported, reported = 0, time.monotonic()
+        on_rows(unreported)
+
+    def _in_groups(
+        self, keys: Sequence[str], on_rows: Callable[[int], None]
+    ) -> Iterator[tuple[Example, Value | str]]:
+        """A group that fails is halved, until the rows that fail alone are found."""
         for group in self._groups(keys):
             waiting = [group]
             while waiting:
                 examples = waiting.pop()
                 outcome = self._attempt(examples)
                 if not isinstance(outcome, str):
-                    values.update(outcome)
+                    yield from zip(examples, outcome, strict=True)
                 elif len(examples) > 1:
                     half = len(examples) // 2
                     waiting += [examples[half:], examples[:half]]
                 else:
-                    failed[examples[0]["key"]] = f"{origin(examples[0])}: {outcome}"
-                    if len(failed) > may_fail:
-                        raise RunError(too_many_failed(failed.values()))
+                    yield examples[0], outcome
             on_rows(len(group))
-        log.info("computed %d rows in %.2f s", len(values), time.perf_counter() - started)
-        if values:
-            self.job.table.write(values, self.job.computation.schema)
-        if isinstance(self.model, Model) and self.model.feature_writer:
-            self.model.feature_writer.finish()
-        return failed
 
     def _groups(self, keys: Sequence[str]) -> Iterable[list[Example]]:
         group: list[Example] = []
@@ -69,7 +103,7 @@ class ShardComputer:
         if group:
             yield group
 
-    def _attempt(self, examples: list[Example]) -> dict[str, Value] | str:
+    def _attempt(self, examples: list[Example]) -> list[Value] | str:
         """The rows' values, or why they could not be had."""
         while True:
             try:
@@ -77,7 +111,7 @@ class ShardComputer:
                     values = self.job.computation.compute(self.model, examples, self.pack_tokens)
                 for value in values:
                     require_finite(value)
-                return {e["key"]: value for e, value in zip(examples, values, strict=True)}
+                return values
             except (torch.AcceleratorError, DamagedError):
                 raise  # whatever the row
             except Exception as error:

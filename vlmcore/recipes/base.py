@@ -12,7 +12,7 @@ import torch
 
 from vlmcore.config.data import Data
 from vlmcore.config.evaluation import Decoding
-from vlmcore.config.run import Config
+from vlmcore.config.run import OWN_METRIC, Config
 from vlmcore.data.examples import Example
 from vlmcore.data.prepare import Encoder, Place, Prepared
 from vlmcore.data.rows import Image, Part, Row, Turn, Video
@@ -25,7 +25,7 @@ from vlmcore.models.generation import GREEDY, Sampling
 from vlmcore.models.source import Source, resolve_model
 from vlmcore.models.spreading import place
 from vlmcore.recipes.answerer import Answerer
-from vlmcore.recipes.pins import OWN_METRIC, Pins
+from vlmcore.recipes.pins import Pins
 from vlmcore.recipes.steps import Splits, Step, Train
 from vlmcore.store.root import Store
 from vlmcore.store.runs import StepRecord
@@ -149,9 +149,17 @@ class Recipe(ABC, Generic[ConfigT]):
         return answerer.compute(model, [prompt], prompt["tokens"])[0]["answer"]
 
     @cached_property
+    def functions(self) -> dict[str, OwnMetric]:
+        """The user's own, by setting. A metric gives a share, and a reward any number."""
+        files, seconds = self.pins.files, self.config.compute.function_seconds
+        return {
+            setting: OwnMetric(setting, *named, files[setting], seconds, setting == OWN_METRIC)
+            for setting, named in self.config.own_functions.items()
+        }
+
+    @property
     def own_metric(self) -> OwnMetric | None:
-        named = self.config.scoring and self.config.scoring.own_metric
-        return OwnMetric.load(*named, self.pins.files[OWN_METRIC]) if named else None
+        return self.functions.get(OWN_METRIC)
 
     def rows(self) -> Splits:
         """The prepared rows."""

@@ -36,6 +36,7 @@ def find_model(store: Store, settings: ModelSettings) -> tuple[Source, RunRecord
 def settings_to_generate(source: Source, record: RunRecord | None) -> dict[str, Any]:
     """A config's `recipe`, and that recipe's section as the model must be run."""
     recipe = record.config["recipe"] if record else _recipe_for(source)
+    recipe = "sft" if recipe == "distill" else recipe  # whose config would ask for the teacher
     # The first release's folders do not record these.
     own = build_config(record.config).generation_settings() if record else {}
     own = generation_settings(source) | own

@@ -17,7 +17,7 @@ from vlmcore.hardware import find_hardware
 from vlmcore.hashing import digest
 from vlmcore.models.source import Source
 from vlmcore.recipes.base import Recipe
-from vlmcore.recipes.pins import OWN_METRIC, Pins
+from vlmcore.recipes.pins import Pins
 from vlmcore.recipes.steps import TRIAL_STEPS, StepKind
 from vlmcore.store.root import Store
 from vlmcore.store.runs import RunRecord
@@ -71,14 +71,15 @@ def open_recipe(config: Config, store: Store) -> Recipe[Any]:
         raise InputError(f"tracking.also: {extra} is missing. pip install 'vlmflow[{extra}]'")
     try:
         recipe = RECIPES[config.recipe].recipe_class.open(config, store)
-        if named := config.scoring and config.scoring.own_metric:
-            recipe.pins.files[OWN_METRIC] = Path(named[0]).read_bytes()
+        for setting, (file, _) in config.own_functions.items():
+            recipe.pins.files[setting] = Path(file).read_bytes()
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}") from error
     for folder in (recipe.source.folder, *recipe.source.overlays):
         if store.root.is_relative_to(folder):
             raise InputError(f"the store, {store.root}, may not lie inside the model's folder")
-    _ = recipe.own_metric
+    for function in recipe.functions.values():
+        function.load()
     return recipe
 
 

@@ -9,8 +9,6 @@ from vlmcore.errors import InputError
 from vlmcore.hashing import digest_bytes
 from vlmcore.models.source import Source
 
-OWN_METRIC = "evaluate.metric"
-
 
 class Pins(BaseModel):
     """Models and small files, each by the setting that names it. `model.path` is not among them.

@@ -11,7 +11,7 @@ from vlmcore.hardware import GIB, Hardware
 from vlmcore.precompute.job import TableJob
 from vlmcore.recipes.base import Recipe
 from vlmcore.recipes.mistakes import likely_mistakes, training_of
-from vlmcore.recipes.steps import Step, TableStep, Train
+from vlmcore.recipes.steps import Precompute, Step, TableStep, Train
 from vlmcore.store.checkpoints import RESUMABLE
 from vlmcore.store.files import size_of
 from vlmcore.store.root import Entry, Kind, Store
@@ -75,6 +75,8 @@ def _foresee(step: Step, hardware: Hardware) -> dict[str, Any]:
         foreseen.has_stand_ins = True
         with suppress(NotYetError):  # it waits for a table too
             return _plan_step(foreseen.step(step.name), hardware)
+    if isinstance(step, Precompute) and step.most_bytes:
+        return {"most_disk_bytes": step.most_bytes()}
     return _sized_without_rows(step, hardware) if isinstance(step, Train) else {}
 
 

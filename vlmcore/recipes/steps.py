@@ -107,7 +107,8 @@ class Precompute(TableStep):
     model: Callable[[], Source] | None
     compute: Callable[[], Computation]
     needed: bool = True
-    dtype: str | None = None  # by default the run's
+    dtype: Callable[[], str] | None = None  # by default the run's
+    most_bytes: Callable[[], int] | None = None  # for `plan`, while its rows are not yet known
     like_base: bool = True  # the model is the run's or trained from it, so it shares its tower
     summarise: Callable[[], Evaluation] | None = None
 
@@ -120,8 +121,8 @@ class Precompute(TableStep):
         model = self.model() if self.model else None
         # A reference must round as its policy does, whose adapter stays apart if it goes on.
         loras = (step.settings.lora for step in recipe.training_steps)
-        merge = not any(lora and lora.same_adapter for lora in loras)
-        dtype = self.dtype or recipe.dtype
+        merge = not (self.like_base and any(lora and lora.same_adapter for lora in loras))
+        dtype = self.dtype() if self.dtype else recipe.dtype
         job = TableJob.of(recipe.store, self.compute(), model, dtype, rows, merge)
         if not (model and self.like_base):
             return job
@@ -149,6 +150,7 @@ class Candidate:
     keyed: Callable[[Examples], Examples]  # the rows as its table has them
     features: Features | None
     merge: bool = False
+    dtype: str | None = None  # by default the run's
 
 
 @dataclass
@@ -183,8 +185,8 @@ class Trials(TableStep):
         sound = np.fromiter(map(self.failed_keys().isdisjoint, keys), bool)
         jobs = {}
         for name, own in candidates.items() if sound.any() else ():
-            rows, store = views[name].select(sound), recipe.store
-            job = TableJob.of(store, own.computation, own.model, recipe.dtype, rows, own.merge)
+            rows, dtype = views[name].select(sound), own.dtype or recipe.dtype
+            job = TableJob.of(recipe.store, own.computation, own.model, dtype, rows, own.merge)
             jobs[name] = replace(job, features=own.features, compile=recipe.config.compute.compile)
         return jobs
 
@@ -237,7 +239,7 @@ class Train(Step):
     rows: Callable[[], Splits]
     settings: TrainSettings
     given: Source | None = None  # a finished model that stands for this step
-    holds_teacher: bool = False  # each rank also holds a frozen model of the same size
+    teacher_bytes: Callable[[], int] | None = None  # of a frozen model that each rank holds too
     warn: Callable[[dict[str, float]], str | None] | None = None
     summarise: Callable[[TrainJob], Evaluation | None] | None = None
 
@@ -287,7 +289,7 @@ class Train(Step):
         # Sampled answers make a row longer than it was prepared, and a teacher may read more.
         splits = recipe.rows, self.rows
         longest = longest or max(rows()["train"].column("tokens").max() for rows in splits)
-        teacher = footprint.weight_bytes if self.holds_teacher else 0
+        teacher = self.teacher_bytes() if self.teacher_bytes else 0
         hardware = replace(hardware, memory=max(0, hardware.memory - teacher))
         choice = choose_for_training(
             footprint, recipe.config.compute, hardware, int(longest), recipe.encoder.takes_images

@@ -17,6 +17,7 @@ from vlmcore.models.sizes import NUMBER_BYTES
 LARGEST_SNAPSHOT = {"cuda": 8 * GIB, "cpu": GIB // 8}
 _USABLE = 0.88  # the rest goes to the CUDA context, communication buffers and fragmentation
 _PROCESS_BYTES = 4 * GIB  # on the host: a GPU rank's libraries, buffers and loaders
+_ZERO3_AT_ONCE = 10**9
 _SHARDING = ("zero3", "fsdp")
 _EFFICIENT_PACK = {"gpu": 4096, "cpu": 1024}
 _LARGEST_PACK = {"gpu": 16384, "cpu": 2048}
@@ -78,7 +79,11 @@ class Footprint:
             return weights + gradients * (2 if ranks > 1 else 1) + optimizer
         if strategy == "zero2":
             return weights + (2 * gradients + optimizer) // ranks
-        return (weights + 2 * gradients + optimizer) // ranks + 2 * self.gathered * size
+        passing = 2 * self.gathered * size
+        if strategy == "zero3":  # it keeps so many weights gathered, and steps so many at once
+            passing = max(passing, size * min(self.weights, _ZERO3_AT_ONCE))
+            passing += 0 if offload else 4 * min(self.trained // ranks, _ZERO3_AT_ONCE)
+        return (weights + 2 * gradients + optimizer) // ranks + passing
 
     def head_bytes(self, tokens: int = CHUNK_LOGITS) -> int:
         """One chunk of logits, its softmax and its gradient."""

@@ -9,8 +9,9 @@ from tests.support.runs import assert_same_training, carry_out, prepared, starti
 from tests.support.vision import FAMILIES, turn
 from vlmcore.data.rows import Image, Turn
 from vlmcore.recipes.chair_dpo.config import ChairDpo
-from vlmcore.recipes.chair_dpo.objective import Labels, loss_terms
-from vlmcore.recipes.chair_dpo.replies import ReplyPack, log_probs
+from vlmcore.recipes.chair_dpo.objective import loss_of
+from vlmcore.recipes.dpo.objective import Labels
+from vlmcore.recipes.dpo.replies import ReplyPack, log_probs
 
 PUBLISHED = [
     {
@@ -46,8 +47,10 @@ def test_the_loss_has_the_published_values(case):
         torch.tensor(case[name], dtype=torch.float64)
         for name in ("policy", "reference", "score", "xe")
     )
-    labels = Labels(reference, score, torch.full_like(xe, 7))
-    terms = loss_terms(ChairDpo(**case["method"]), torch.cat([-7 * xe[:, None], policy], 1), labels)
+    labels = Labels(reference, score, torch.full_like(xe, 7)[:, None])
+    terms = loss_of(ChairDpo(**case["method"])).terms(
+        torch.cat([-7 * xe[:, None], policy], 1), labels
+    )
     assert terms["loss"].mean().item() == pytest.approx(case["loss"], abs=1e-6)
 
 

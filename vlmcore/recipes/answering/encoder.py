@@ -31,10 +31,7 @@ _OF_EACH_MODEL = ("key", "tokens", "prompt_ids", "images", "answer")
 
 def as_read_by(number: int, rows: Examples) -> Examples:
     """The rows with the columns of a model, counted from 0, under the plain names."""
-    table = rows.table
-    for name in _OF_EACH_MODEL if number else ():
-        table = table.drop_columns(name).append_column(name, table[f"{name}_{number}"])
-    return Examples(table, rows.positions)
+    return rows.aliased(**{name: f"{name}_{number}" for name in _OF_EACH_MODEL if number})
 
 
 @dataclass(frozen=True)

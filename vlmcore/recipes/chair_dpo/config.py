@@ -17,8 +17,7 @@ from vlmcore.config.fields import LocalPath, PathOrHubName, Section
 from vlmcore.config.keys import Indirect, Keyed
 from vlmcore.config.train import Lora, Train
 from vlmcore.config.vision import VisionConfig
-
-MAX_ANSWERS = 64
+from vlmcore.recipes.dpo.config import MAX_ANSWERS
 
 
 def is_address(value: Any) -> bool:

@@ -9,26 +9,19 @@ import pyarrow as pa
 
 from vlmcore.data.cells import from_json
 from vlmcore.data.examples import Example
-from vlmcore.data.images import IMAGES_TYPE, StoredImage, identities
+from vlmcore.data.images import StoredImage, identities
 from vlmcore.data.limits import MAX_TEXT_CHARACTERS
 from vlmcore.data.prepare import Place
 from vlmcore.data.rows import Row, Turn, images_of
 from vlmcore.data.values import is_scalar, to_text
 from vlmcore.errors import RowError
 from vlmcore.hashing import digest, seed_from
-from vlmcore.models.text_processing import TextProcessing
-from vlmcore.recipes.chair_dpo.config import MAX_ANSWERS
 from vlmcore.recipes.chair_dpo.objects import ObjectsFile
+from vlmcore.recipes.dpo.config import MAX_ANSWERS
+from vlmcore.recipes.dpo.encoder import REPLY_COLUMNS, TEXTS, answer_ids, room_after
 from vlmcore.recipes.encoding import VisionEncoder
 
-IDS, TEXTS = pa.list_(pa.int32()), pa.list_(pa.large_string())
 _NUMBERED_ANSWER = re.compile(r"answer_(\d{1,3})")
-
-
-def answer_ids(processing: TextProcessing, text: str) -> list[int]:
-    """The tokens that follow a prompt when the assistant says `text`, with the end token."""
-    tokens = processing.encode([Turn("user", ("?",)), Turn("assistant", (text,))], [])
-    return tokens.ids[tokens.target].tolist()
 
 
 @dataclass(frozen=True)
@@ -36,17 +29,11 @@ class ChairEncoder(VisionEncoder):
     needs_answer: ClassVar[bool] = False
     schema: ClassVar[pa.Schema] = pa.schema(
         [
-            ("prompt_key", pa.string()),  # `key` starts as this, and each step sets its own
-            ("prompt_ids", IDS),
-            ("prompt_length", pa.int32()),
-            ("images", IMAGES_TYPE),
+            *REPLY_COLUMNS,
             ("image_keys", TEXTS),
             ("objects", TEXTS),  # empty until `detect`, unless a file gives them
             ("question", pa.string()),
             ("target", pa.string()),
-            ("target_ids", IDS),
-            ("answers", TEXTS),  # empty until `sample`, unless the row has its own
-            ("answer_ids", pa.list_(IDS)),
         ]
     )
 
@@ -78,11 +65,7 @@ class ChairEncoder(VisionEncoder):
         if self.needs_target and not target:
             raise RowError("it has no true reply or target, which chair_dpo.xe_weight needs")
         prompt = self.processing.encode(asked.turns, images, generation_prompt=True).ids.tolist()
-        if (room := self.max_length - len(prompt)) < 1:
-            raise RowError(
-                f"its prompt has {len(prompt)} tokens, so no part of an answer fits in "
-                f"{self.max_length} (data.max_length, or the model's limit)"
-            )
+        room = room_after(prompt, self.max_length)
         whole = [answer_ids(self.processing, target) if target else []]
         whole += [answer_ids(self.processing, answer) for answer in answers]
         fitted, key = [ids[:room] for ids in whole], digest([prompt, identities(images)])

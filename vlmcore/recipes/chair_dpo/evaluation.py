@@ -12,7 +12,7 @@ from vlmcore.evaluation.intervals import Ratio
 from vlmcore.evaluation.page import Runs
 from vlmcore.evaluation.scores import Marks
 from vlmcore.recipes.chair_dpo.chair import Verdict
-from vlmcore.recipes.chair_dpo.objective import DpoObjective, held_out_metrics
+from vlmcore.recipes.chair_dpo.objective import ChairObjective, held_out_metrics
 from vlmcore.recipes.chair_dpo.vocabulary import Vocabulary
 from vlmcore.store.tables import Value
 
@@ -21,7 +21,7 @@ _SAYS_LESS = 0.9  # of the recall or the length before
 
 @dataclass(frozen=True)
 class ChairEvaluator(Evaluator):
-    objective: DpoObjective
+    objective: ChairObjective
     vocabulary: Vocabulary
 
     def mark(self, rows: Examples, values: Sequence[Value]) -> Marks:

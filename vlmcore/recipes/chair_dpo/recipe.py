@@ -1,94 +1,88 @@
-"""CHAIR-DPO's steps: objects, answers, their scores, the reference, training and evaluation."""
+"""CHAIR-DPO: DPO's steps after a detector, with answers ranked by the objects that they name."""
 
 import logging
-from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from vlmcore.data.examples import Example, Examples
-from vlmcore.errors import InputError, redact
+from vlmcore.errors import redact
 from vlmcore.evaluation.evaluator import Evaluation
-from vlmcore.recipes.chair_dpo import preferences
+from vlmcore.models.processing import Processing
 from vlmcore.recipes.chair_dpo.captions import require_some_known
 from vlmcore.recipes.chair_dpo.config import ChairDpo, ChairDpoConfig
 from vlmcore.recipes.chair_dpo.detection import Detections, find_detector
 from vlmcore.recipes.chair_dpo.encoder import ChairEncoder
 from vlmcore.recipes.chair_dpo.evaluation import ChairEvaluator
-from vlmcore.recipes.chair_dpo.objective import DpoObjective, measure_means
+from vlmcore.recipes.chair_dpo.objective import ChairObjective, measure_means
 from vlmcore.recipes.chair_dpo.objects import read_objects
-from vlmcore.recipes.chair_dpo.replies import Sampler
+from vlmcore.recipes.chair_dpo.preferences import (
+    MEASURES,
+    by_image,
+    by_text,
+    detected,
+    scored,
+    without_images,
+)
 from vlmcore.recipes.chair_dpo.tables import Mentions, Reference, Samples, Trials
 from vlmcore.recipes.chair_dpo.vocabulary import Vocabulary, fetch
+from vlmcore.recipes.dpo import preferences
+from vlmcore.recipes.dpo.recipe import PreferenceRecipe, each
+from vlmcore.recipes.dpo.sampler import Sampler
 from vlmcore.recipes.pins import Pins, resolving
-from vlmcore.recipes.steps import Evaluate, Precompute, Prepare, Splits, Step, Train
+from vlmcore.recipes.steps import Evaluate, Precompute, Splits, Step, Train
 from vlmcore.recipes.vision import VisionRecipe
-from vlmcore.train.job import NotYetError
+from vlmcore.store.tables import Table
 
 _DETECTOR, _VOCABULARY = "chair_dpo.detector", "chair_dpo.vocabulary"
 
 log = logging.getLogger(__name__)
 
 
-class ChairDpoRecipe(VisionRecipe[ChairDpoConfig]):
-    @property
-    def steps(self) -> list[Step]:
-        method = self.method
+class ChairDpoRecipe(PreferenceRecipe[ChairDpoConfig, Processing]):
+    needs = VisionRecipe.needs
+    reference_class = Reference
+    against_ties = (
+        "Ask for detailed descriptions, or raise chair_dpo.answers, max_new_tokens or "
+        "recall_weight."
+    )
+
+    def ranking_steps(self) -> list[Step]:
         detect = Precompute(
             self,
             "detect",
             model=lambda: self.pins.models[_DETECTOR],
             compute=Detections,
-            rows=lambda: _each(preferences.by_image, self._rows),
-            needed=not method.objects,
-            dtype="float32",  # rounding would move scores across the threshold
+            rows=lambda: each(by_image, self._rows),
+            needed=not self.method.objects,
+            dtype=lambda: "float32",  # rounding would move scores across the threshold
             like_base=False,
         )
-        sample = Precompute(
-            self,
-            "sample",
-            model=lambda: self.base,
-            compute=lambda: Samples(self._sampler, method.answers),
-            rows=lambda: {"train": preferences.with_answers(self._rows["train"], wanted=False)},
-        )
-        score = Precompute(
-            self,
-            "score",
-            model=None,
-            compute=lambda: Mentions(self.vocabulary),
-            rows=lambda: _each(preferences.with_answers, self._answered),
-            summarise=self._scoring,
-        )
-        reference = Precompute(
-            self,
-            "reference",
-            model=lambda: self.base,
-            compute=lambda: Reference(self.packing),
-            rows=lambda: _each(preferences.with_answers, self._preferences),
-        )
+        return [detect, *super().ranking_steps()]
 
-        def objective() -> DpoObjective:
-            return DpoObjective(method, self._sampler, self.vocabulary, reference.job().table)
+    def samples(self) -> Samples:
+        return Samples(self._sampler, self.method.answers)
 
-        train = Train(
-            self,
-            "train",
-            start=lambda: self.base,
-            objective=objective,
-            rows=self._training_rows,
-            settings=self.config.train,
-        )
-        evaluate = Evaluate(
+    def scorer(self) -> Mentions:
+        return Mentions(self.vocabulary)
+
+    def objective(self, reference: Table) -> ChairObjective:
+        return ChairObjective(self.method, self._sampler, self.vocabulary, reference)
+
+    def evaluation(self, train: Train) -> Evaluate:
+        def evaluator() -> ChairEvaluator:
+            reference = self.step("reference", Precompute).job().table
+            return ChairEvaluator(self.objective(reference), self.vocabulary)
+
+        return Evaluate(
             self,
             model=train.model,
             against=train.start,
             compute=lambda: Trials(self._sampler),
-            rows=lambda: self._preferences,
-            evaluator=lambda: ChairEvaluator(objective(), self.vocabulary),
+            rows=lambda: self.ranked,
+            evaluator=evaluator,
             keyed=preferences.by_replies,
         )
-        return [Prepare(self), detect, sample, score, reference, train, evaluate]
 
     @property
     def method(self) -> ChairDpo:
@@ -125,11 +119,6 @@ class ChairDpoRecipe(VisionRecipe[ChairDpoConfig]):
             require_some_known(labels, vocabulary, _DETECTOR)
         return pins
 
-    def preview(self, example: Example) -> list[tuple[str, bool]]:
-        """The prompt, with the row's own first answer or else its true reply."""
-        prompt, reply = example["prompt_ids"], (*example["answer_ids"], example["target_ids"])[0]
-        return self.processing.preview(prompt + reply, [False] * len(prompt) + [True] * len(reply))
-
     def _vocabulary_in(self, pins: Pins) -> Vocabulary:
         if source := self.method.vocabulary:
             return Vocabulary.parse(pins.files[_VOCABULARY], redact(source))
@@ -138,30 +127,13 @@ class ChairDpoRecipe(VisionRecipe[ChairDpoConfig]):
     @property
     def _sampler(self) -> Sampler:
         method = self.method
-        return Sampler(self.packing, method.temperature, method.max_new_tokens, self.config.seed)
+        own = method.temperature, method.max_new_tokens, self.config.seed
+        return Sampler(self.packing, *own, "chair_dpo")
 
-    def _training_rows(self) -> Splits:
-        try:
-            rows = self._preferences
-        except NotYetError as error:
-            most = self.step("train", Train).schedule(self.prepared["train"].examples).steps
-            raise NotYetError(f"{error}; at most {most:,} steps, fewer if rows tie") from None
-        if self._scored["train"] and not rows["train"]:
-            raise InputError(
-                f"the answers tie in all {len(self._scored['train'])} rows, so there is nothing to "
-                "prefer. Ask for detailed descriptions, or raise chair_dpo.answers, "
-                "max_new_tokens or recall_weight."
-            )
-        return rows
-
-    def _scoring(self) -> Evaluation:
-        """What `score` found among the training rows."""
-        rows, kept, vocabulary = self._scored["train"], self._preferences["train"], self.vocabulary
-        metrics = {"rows_kept": float(len(kept)), "rows_cut": float(kept.column("cut").sum())}
-        if rows:
-            metrics["tie_share"] = float(preferences.ties(rows).mean())
+    def scoring(self) -> Evaluation:
+        metrics, kept, vocabulary = super().scoring().metrics, self.ranked["train"], self.vocabulary
         if kept:
-            columns = {name: list(kept.column(name)) for name in preferences.MEASURES}
+            columns = {name: list(kept.column(name)) for name in MEASURES}
             metrics |= measure_means(columns, self.method.tau)
         lists = (own for rows in self._rows.values() for own in rows.column("objects"))
         if unknown := vocabulary.unknown(name for own in lists for name in own):
@@ -177,36 +149,36 @@ class ChairDpoRecipe(VisionRecipe[ChairDpoConfig]):
             by_content = rows["eval"].canonical_order()
             rows["eval"] = rows["eval"].select(np.sort(by_content[: self.method.eval_rows]))
         failed = self.failed_rows.get("detect", ())
-        return {split: preferences.without_images(own, failed) for split, own in rows.items()}
+        return {split: without_images(own, failed) for split, own in rows.items()}
+
+    def unanswered(self) -> Splits:
+        return {"train": preferences.with_answers(self._rows["train"], wanted=False)}
 
     @cached_property
-    def _answered(self) -> Splits:
+    def answered(self) -> Splits:
         """Held-out rows are not sampled, so they have their own answers or none."""
         sample = self.step("sample", Precompute)
         train = sample.usable(self._rows)["train"]
         train = preferences.sampled(train, sample.filled(), self.max_length)
-        return _each(preferences.by_text, self._rows | {"train": train})
+        return each(by_text, self._rows | {"train": train})
 
     @cached_property
-    def _scored(self) -> Splits:
-        method, scored = self.method, {}
+    def scored(self) -> Splits:
+        method, found = self.method, {}
         detections = None if method.objects else self.step("detect", Precompute).filled()
         mentions = self.step("score", Precompute).filled()
-        for split, rows in self._answered.items():
+        for split, rows in self.answered.items():
             objects = list(rows.column("objects"))
             if detections is not None:
-                objects = preferences.detected(rows, detections, method.detector_threshold)
+                objects = detected(rows, detections, method.detector_threshold)
             classes = list(map(self.vocabulary.classes_of, objects))
-            scored[split] = preferences.scored(
-                preferences.with_columns(rows, objects=classes), mentions, method
-            )
-        return scored
+            found[split] = scored(rows.with_columns(objects=classes), mentions, method)
+        return found
 
     @cached_property
-    def _preferences(self) -> Splits:
-        """A training row that ties is left out. A held-out one is still answered."""
+    def ranked(self) -> Splits:
         method, found = self.method, {}
-        for split, rows in self._scored.items():
+        for split, rows in self.scored.items():
             tied = preferences.ties(rows) & (not method.keep_ties)
             rows = preferences.answers_dropped(rows, tied)
             if split == "train":
@@ -214,7 +186,3 @@ class ChairDpoRecipe(VisionRecipe[ChairDpoConfig]):
             else:
                 found[split] = preferences.by_answers(rows, True, method.max_new_tokens)
         return found
-
-
-def _each(change: Callable[[Examples], Examples], splits: Splits) -> Splits:
-    return {split: change(rows) for split, rows in splits.items()}

@@ -16,6 +16,7 @@ from vlmcore.hashing import digest
 from vlmcore.kernels.latent_visibility import Visibility
 from vlmcore.models.export import generation_settings
 from vlmcore.models.processing import Processing
+from vlmcore.models.sizes import weight_bytes
 from vlmcore.models.source import Source, resolve_model
 from vlmcore.models.towers import tower_of
 from vlmcore.recipes.monet.config import EPOCHS, MonetConfig
@@ -89,6 +90,9 @@ class MonetRecipe(VisionRecipe[MonetConfig]):
         if max(chosen) > last:
             raise InputError(f"monet.layers: this model has layers 0 to {last}, not {max(chosen)}")
         return sorted(set(chosen))
+
+    def _weight_bytes(self) -> int:
+        return weight_bytes(self.source.model_dump_json(), self.dtype)
 
     def check_model(self) -> None:
         super().check_model()
@@ -186,7 +190,7 @@ class MonetRecipe(VisionRecipe[MonetConfig]):
             rows=lambda: self._as_read_by(stage),
             settings=settings,
             given=self._given(stage),
-            holds_teacher=method.teacher == "online" and teacher is not None,
+            teacher_bytes=self._weight_bytes if method.teacher == "online" and teacher else None,
             summarise=alignment_plot,
         )
         return step

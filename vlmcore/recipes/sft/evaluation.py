@@ -46,8 +46,7 @@ class Scores(PackComputation):
     def compute_pack(self, model: Any, rows: list[Example], sft: SftPack) -> list[Value]:
         # A staged model encodes each image once, for the loss and for the answers.
         inputs = None if model.route.general else model.embed(sft.pack)
-        entropy, right, _ = score(model, sft, **({"inputs": inputs} if inputs else {}))
-        columns = [entropy.tolist(), right.int().tolist(), sft.counts.tolist()]
+        columns: list[Any] = self.losses(model, rows, sft, **({"inputs": inputs} if inputs else {}))
         if (limit := self.max_new_tokens) is None:
             columns += [[None] * len(rows)] * 2
         else:
@@ -55,6 +54,13 @@ class Scores(PackComputation):
             texts = [self.processing.decode(answer) for answer in answers]
             columns += [texts, [len(answer) == limit for answer in answers]]
         return [dict(zip(self.schema.names, x, strict=True)) for x in zip(*columns, strict=True)]
+
+    def losses(
+        self, model: Any, rows: list[Example], sft: SftPack, **embedded: Inputs
+    ) -> list[list[float]]:
+        """The schema's first columns."""
+        entropy, right, _ = score(model, sft, False, **embedded)
+        return [entropy.tolist(), right.int().tolist(), sft.counts.tolist()]
 
     def _generated(self, model: Any, rows: list[Example]) -> list[list[int]]:
         ids = [row["input_ids"][: row["prompt_length"]] for row in rows]

@@ -116,8 +116,7 @@ class SftRecipe(_Sft, CausalRecipe[SftConfig, TextProcessing]):
                 raise InputError("sft.router_loss_weight: vlmflow cannot read this model's routers")
 
     def passes(self) -> float:
-        schedule = self.step("train", Train).schedule(self.prepared["train"].examples)
-        return schedule.steps / schedule.steps_per_epoch * schedule.rows_per_epoch / schedule.rows
+        return self.step("train", Train).schedule(self.prepared["train"].examples).passes
 
 
 class DiffusionSftRecipe(_Sft):

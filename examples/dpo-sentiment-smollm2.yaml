@@ -1,0 +1,14 @@
+# Given pairs, on a CPU. `python examples/pairs.py` makes the rows.
+recipe: dpo
+name: pairs
+model: {path: HuggingFaceTB/SmolLM2-135M-Instruct}
+data:
+  train: sentiment/pairs-train.jsonl
+  eval: sentiment/pairs-test.jsonl
+  limit: 320
+  system: Answer in one word.
+train:
+  global_batch: 8
+  learning_rate: 3e-4
+  epochs: 2
+  lora: {r: 16, alpha: 32}

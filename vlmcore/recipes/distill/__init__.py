@@ -1,0 +1,1 @@
+"""Distillation: a small model learns a large one's distributions, which are stored once."""

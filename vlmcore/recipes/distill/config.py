@@ -1,0 +1,131 @@
+"""Settings of the `distill` recipe."""
+
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from vlmcore.config.evaluation import Evaluation
+from vlmcore.config.fields import Section
+from vlmcore.config.keys import Indirect, Inert, Keyed
+from vlmcore.config.vision import VisionConfig, VisionModelSettings
+from vlmcore.recipes.sft.config import SftTrain
+
+KEY_VARIABLE = "OPENAI_API_KEY"
+Teacher = Annotated[
+    VisionModelSettings | None,
+    BeforeValidator(
+        lambda value: {"path": value} if isinstance(value, str) else value,
+        json_schema_input_type=str | VisionModelSettings | None,
+    ),
+]
+
+
+class DistillTrain(SftTrain):
+    figures = ("loss", "kl", "top_token_agreement")
+
+
+class Server(Section):
+    url: Inert[str]
+    """An OpenAI-compatible API, such as `http://gpu-1:8000/v1`. Its key is `OPENAI_API_KEY`."""
+    model: Indirect[str] = Field(min_length=1)
+    """As the server names it. Stored answers go by this name, so other weights need another."""
+    concurrency: Inert[int] = Field(16, ge=1, le=1024)
+    """Requests under way at once."""
+    retries: Inert[int] = Field(6, ge=0, le=100)
+    """Further tries of a request that was limited, failed on the server or got no answer."""
+    seconds: Inert[PositiveFloat] = 600
+    """How long to wait for one answer."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_keys(cls, value: Any) -> Any:
+        """Here, because an error of the field itself would repeat its value."""
+        if isinstance(value, dict) and {*"@?"} & {*str(value.get("url"))}:
+            raise ValueError(f"url may hold no key or query. Put the key in {KEY_VARIABLE}")
+        return value
+
+    @field_validator("url")
+    @classmethod
+    def _check_url(cls, typed: str) -> str:
+        url = typed.strip().rstrip("/").removesuffix("/chat/completions")
+        if (parts := urlsplit(url)).scheme not in ("http", "https") or not parts.hostname:
+            raise ValueError("should be an address such as http://gpu-1:8000/v1")
+        _ = parts.port  # which raises for one that is no number
+        return url if parts.path else f"{url}/v1"
+
+
+class Distill(Section):
+    teacher: Indirect[Teacher] = None
+    """The frozen model to learn from: its path, or a section with the keys of `model`."""
+    answers: Indirect[Literal["data", "teacher"]] = "data"
+    """`teacher` has it write each row's last answer, so rows need none."""
+    top_k: Keyed[NonNegativeInt] = 32
+    """The teacher's likeliest tokens to learn at each target. 0 learns its text, as `sft` would."""
+    temperature: Keyed[PositiveFloat] = 1.0
+    """Softens both distributions. The divergence is multiplied by its square."""
+    ce_weight: Keyed[NonNegativeFloat] = 0.0
+    """The weight of the answer's own cross-entropy."""
+    online: Inert[bool] = False
+    """Holds the teacher in each training rank, and stores nothing for the training rows."""
+    server: Indirect[Server | None] = None
+    """Where the teacher's answers come from, in place of its weights. It implies those answers."""
+    answer_temperature: Indirect[NonNegativeFloat] = 0.0
+    """Of the answers that the teacher writes. 0 is greedy."""
+    max_new_tokens: Indirect[PositiveInt] = 256
+    """The longest answer, of the teacher and in evaluation."""
+    generate: Indirect[bool] = True
+    """Whether evaluation also has each model answer the held-out rows that can be scored."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_server_gives_text(cls, value: Any) -> Any:
+        if not isinstance(value, dict) or not value.get("server"):
+            return value
+        return {"answers": "teacher"} | ({} if value.get("teacher") else {"top_k": 0}) | value
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not (self.teacher or self.server):
+            raise ValueError("set teacher, or a server that writes the answers")
+        if self.server and self.answers == "data":
+            raise ValueError("a server only writes answers, so it needs answers: teacher")
+        if self.top_k and not self.teacher:
+            raise ValueError("top_k needs the teacher's weights. Set teacher, or top_k: 0")
+        if not self.top_k and self.answers == "data":
+            raise ValueError("top_k: 0 learns text alone, so it needs answers: teacher")
+        if not self.top_k and (self.online or self.ce_weight or self.temperature != 1):
+            raise ValueError("online, ce_weight and temperature need a top_k above 0")
+        if not self.top_k and self.teacher and self.server:
+            raise ValueError("with a server and top_k: 0, teacher would not be used")
+        return self
+
+
+class DistillConfig(VisionConfig):
+    """Distillation: a small model learns a large one's distributions, which are stored once."""
+
+    recipe: Literal["distill"] = "distill"
+    train: DistillTrain = Field(default_factory=DistillTrain)
+    distill: Distill
+    evaluate: Evaluation = Field(default_factory=Evaluation)
+
+    @property
+    def own_servers(self) -> dict[str, str]:
+        return {"distill.server.url": self.distill.server.url} if self.distill.server else {}
+
+    @model_validator(mode="after")
+    def _check_figures(self) -> Self:
+        if self.evaluate.metric and not self.distill.generate:
+            raise ValueError("evaluate.metric scores answers, so it needs distill.generate")
+        if not self.distill.top_k and self.train.chooses_by not in (None, "loss"):
+            raise ValueError("train.keep_best: with distill.top_k: 0, there is only the loss")
+        return self

@@ -1,0 +1,108 @@
+"""The student before and after, beside its teacher: their answers, and its divergence."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from vlmcore.data.examples import Example, Examples
+from vlmcore.evaluation.answers import AnswerEvaluator
+from vlmcore.evaluation.evaluator import BEFORE, Trial
+from vlmcore.evaluation.intervals import Ratio
+from vlmcore.evaluation.scores import Marks
+from vlmcore.models.stages import Inputs
+from vlmcore.models.text_processing import TextProcessing
+from vlmcore.precompute.job import TableJob
+from vlmcore.recipes.distill.config import Distill
+from vlmcore.recipes.distill.objective import SUMS, row_sums, summarise
+from vlmcore.recipes.distill.server import ANSWER_SCHEMA
+from vlmcore.recipes.sft.evaluation import Scores
+from vlmcore.recipes.sft.scoring import SftPack
+from vlmcore.recipes.steps import Candidate, Evaluate
+from vlmcore.store.tables import Table, Value
+
+TEACHER = "teacher"
+
+
+class Divergences(Scores):
+    """`sft`'s scores, with each row's divergence from the teacher."""
+
+    name = "distill_scores"
+    version = 1
+    schema = pa.schema([*((name, pa.float64()) for name in SUMS), *ANSWER_SCHEMA])
+
+    def __init__(
+        self, processing: TextProcessing, max_new_tokens: int | None, teacher: TableJob
+    ) -> None:
+        super().__init__(processing, max_new_tokens)
+        self.teacher = teacher.table
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return super().settings | {"distill.teacher": self.teacher.entry.key}
+
+    def losses(
+        self, model: Any, rows: list[Example], sft: SftPack, **embedded: Inputs
+    ) -> list[list[float]]:
+        taught = [self.teacher[row["teacher_key"]] for row in rows]
+        temperature = self.teacher.entry.description["distill.temperature"]
+        return row_sums(model, sft, taught, temperature, **embedded).T.tolist()
+
+
+@dataclass(frozen=True)
+class DistillEvaluator(AnswerEvaluator):
+    method: Distill = field(kw_only=True)
+    generates: bool = field(kw_only=True)
+
+    @property
+    def has_answers(self) -> bool:
+        return self.generates
+
+    def check(self, rows: Examples) -> None:
+        if self.generates:
+            super().check(rows)
+
+    def mark(self, rows: Examples, values: Sequence[Value]) -> Marks:
+        if "targets" not in values[0]:  # the teacher's own answers
+            return super().mark(rows, values)
+        sums = {x: np.array([own[x] for own in values]) for x in SUMS if x in values[0]}
+        totals = {name: float(column.sum()) for name, column in sums.items()}
+        if self.method.top_k:
+            metrics, headline, parts = summarise(totals, self.method), "kl", sums["kl"]
+        else:
+            metrics = {"loss": totals["entropy"] / totals["targets"]}
+            metrics["token_accuracy"] = totals["right"] / totals["targets"]
+            headline, parts = "loss", sums["entropy"]
+        if not self.generates:
+            return Marks(metrics, headline, Ratio(parts, sums["targets"]))
+        marks = super().mark(rows, values)
+        return replace(marks, metrics=metrics | marks.metrics)
+
+    def doubts(self, before: Marks, after: Marks) -> list[str]:
+        doubt = (
+            "Being nearer to the teacher need not mean better answers. To score those, give the "
+            "held-out rows answers of their own, or set evaluate.metric to a function."
+        )
+        return [] if self.generates else [doubt]
+
+
+@dataclass(kw_only=True)
+class EvaluateWithTeacher(Evaluate):
+    """The teacher's answers are made here, unless an earlier step has them."""
+
+    teacher: Callable[[], Candidate | Table | None]
+
+    def candidates(self) -> dict[str, Candidate]:
+        found, teacher = super().candidates(), self.teacher()
+        return {TEACHER: teacher} | found if isinstance(teacher, Candidate) else found
+
+    def trials(self) -> dict[str, Trial]:
+        if not (found := super().trials()):
+            return found
+        before, after = found[BEFORE], found[self.table]
+        if isinstance(table := self.teacher(), Table):
+            found[TEACHER] = Trial(after.rows, [table[x] for x in after.rows.column("prompt_key")])
+        between = {TEACHER: found[TEACHER]} if TEACHER in found else {}
+        return {BEFORE: before, **between, self.table: after}

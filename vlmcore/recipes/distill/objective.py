@@ -1,0 +1,100 @@
+"""The student's divergence from the teacher, summed over targets and divided by the step's."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vlmcore.config.keys import keyed
+from vlmcore.data.examples import Example
+from vlmcore.kernels.distill import divergence_terms
+from vlmcore.kernels.logprobs import segment_sums
+from vlmcore.kernels.reduction import Reduction
+from vlmcore.models.causal import CausalModel
+from vlmcore.models.text_processing import TextProcessing
+from vlmcore.precompute.job import TableJob
+from vlmcore.recipes.distill.config import Distill
+from vlmcore.recipes.distill.encoder import teachers_row
+from vlmcore.recipes.distill.teacher import TopTokens
+from vlmcore.recipes.sft.scoring import SftPack
+from vlmcore.store.tables import Value
+from vlmcore.train.engine import Engine
+from vlmcore.train.objective import Piece, Step, SumObjective
+
+SUMS = ("kl", "entropy", "agreeing", "right", "mass", "targets")
+
+
+def row_sums(
+    model: CausalModel, sft: SftPack, taught: Sequence[Value], temperature: float, **embedded: Any
+) -> Tensor:
+    """[rows, SUMS]. `taught` is the teacher's value for each row, and is empty for a filler."""
+    counts, ids, log_probs = sft.counts.tolist(), torch.zeros(0, 1), torch.zeros(0, 2)
+    if taught:  # the student's row may have been cut sooner
+        ids, log_probs = (
+            torch.cat([own[name][:count] for own, count in zip(taught, counts, strict=True)])
+            for name in ("ids", "log_probs")
+        )
+    columns = ids.long(), log_probs, sft.pack.input_ids[sft.targets]
+    reduction = Reduction(partial(divergence_terms, temperature=temperature), columns)
+    terms = model.reduce(sft.pack, sft.targets, reduction, **embedded)
+    mass = 1 - log_probs[:, -1].to(terms.device, torch.float32, non_blocking=True).exp()
+    terms = torch.cat([terms, mass[:, None], torch.ones_like(mass)[:, None]], 1)
+    return segment_sums(terms, sft.counts.to(terms.device, non_blocking=True))
+
+
+def summarise(totals: Mapping[str, float], method: Distill) -> dict[str, float]:
+    kl, entropy, agreeing, right, mass, _ = (totals[name] / totals["targets"] for name in SUMS)
+    return {
+        "loss": method.temperature**2 * kl + method.ce_weight * entropy,
+        **{"kl": kl, "ce": entropy, "token_accuracy": right},
+        **{"top_token_agreement": agreeing, "top_k_mass": mass},
+    }
+
+
+@dataclass(frozen=True)
+class DistillPack:
+    sft: SftPack
+    taught: list[Value]
+    for_teacher: SftPack | None  # in place of those values, if it is online
+
+
+class DistillObjective(SumObjective):
+    def __init__(self, method: Distill, processing: TextProcessing, teacher: TableJob) -> None:
+        self.method, self.processing, self.teacher = method, processing, teacher
+        assert isinstance(teacher.computation, TopTokens)
+        self._top_tokens = teacher.computation
+        self._frozen: nn.Module | None = None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return keyed(self.method, "distill.") | {"distill.teacher": self.teacher.table.entry.key}
+
+    def collate(self, pieces: Sequence[Piece], step: int) -> DistillPack:
+        rows: list[Example] = [piece.example for piece in pieces]
+        sft = SftPack.of(self.processing, rows)
+        if self.method.online and step and rows:
+            return DistillPack(sft, [], self._top_tokens.collate(list(map(teachers_row, rows))))
+        return DistillPack(sft, [self.teacher.table[row["teacher_key"]] for row in rows], None)
+
+    def score(
+        self, engine: Engine, pack: DistillPack, step: Step
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        method, taught = self.method, pack.taught
+        # This comes in the empty step that precedes training, so it cannot disturb dropout's seed.
+        if method.online and self._frozen is None:
+            self._frozen = self.teacher.load(engine.device)
+        if pack.for_teacher:
+            assert isinstance(self._frozen, CausalModel)
+            with torch.no_grad():
+                taught = self._top_tokens.compute_pack(self._frozen, [], pack.for_teacher)
+        sums = engine.run(row_sums, pack.sft, taught, method.temperature).sum(0)
+        totals = dict(zip(SUMS, sums, strict=True))
+        loss = method.temperature**2 * totals["kl"] + method.ce_weight * totals["entropy"]
+        return loss / max(1, sum(sum(row["target"]) for row in step.examples)), totals
+
+    def summarise(self, totals: dict[str, float], rows: int) -> dict[str, float]:
+        own = {"target_tokens": int(totals["targets"])} if torch.is_grad_enabled() else {}
+        return summarise(totals, self.method) | own

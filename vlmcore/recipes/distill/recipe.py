@@ -1,0 +1,257 @@
+"""Distillation's steps: the teacher's answers if it writes them, its distributions, training, and
+the evaluation of both models."""
+
+from functools import cached_property
+from importlib.util import find_spec
+
+from vlmcore.data.examples import Examples, origin
+from vlmcore.errors import InputError
+from vlmcore.evaluation.evaluator import Evaluation
+from vlmcore.evaluation.judging import Judging
+from vlmcore.models.causal import CausalModel
+from vlmcore.models.families import family_of
+from vlmcore.models.source import Source, resolve_model
+from vlmcore.models.text_processing import TextProcessing
+from vlmcore.recipes.distill.config import Distill, DistillConfig
+from vlmcore.recipes.distill.encoder import (
+    TEXT_ALONE,
+    DistillEncoder,
+    as_teacher,
+    with_written_answers,
+)
+from vlmcore.recipes.distill.evaluation import DistillEvaluator, Divergences, EvaluateWithTeacher
+from vlmcore.recipes.distill.objective import DistillObjective
+from vlmcore.recipes.distill.server import ServerAnswers
+from vlmcore.recipes.distill.teacher import TeacherAnswers, TopTokens, tokens_in_use
+from vlmcore.recipes.dpo.encoder import answer_ids
+from vlmcore.recipes.dpo.sampler import Sampler
+from vlmcore.recipes.pins import Pins, resolving
+from vlmcore.recipes.sft.config import Sft
+from vlmcore.recipes.sft.encoder import SftEncoder
+from vlmcore.recipes.sft.evaluation import Scores
+from vlmcore.recipes.sft.objective import SftObjective
+from vlmcore.recipes.steps import Candidate, Precompute, Prepare, Splits, Step, Train
+from vlmcore.recipes.vision import CausalRecipe
+from vlmcore.store.root import Store
+from vlmcore.store.tables import Table
+from vlmcore.train.objective import Objective
+
+_TEACHER = "distill.teacher"
+
+
+class DistillRecipe(CausalRecipe[DistillConfig, TextProcessing]):
+    @property
+    def steps(self) -> list[Step]:
+        method = self.method
+        answers = Precompute(
+            self,
+            "answers",
+            model=None if method.server else lambda: self.teacher,
+            compute=self._writer,
+            rows=lambda: {split: self._asking(rows) for split, rows in self.rows().items()},
+            dtype=lambda: self._teacher_dtype,
+            like_base=False,
+            summarise=self._writing,
+        )
+        teacher = Precompute(
+            self,
+            "teacher",
+            model=lambda: self.teacher,
+            compute=self._top_tokens,
+            rows=self._to_store,
+            needed=method.top_k > 0,
+            dtype=lambda: self._teacher_dtype,
+            like_base=False,
+            most_bytes=self._most_bytes,
+        )
+
+        def objective() -> Objective:
+            if method.top_k:
+                return DistillObjective(method, self.packing, teacher.job())
+            return SftObjective(Sft(), self.packing)
+
+        def scores() -> Scores:
+            limit = method.max_new_tokens if self._generates else None
+            if method.top_k:
+                return Divergences(self.packing, limit, teacher.job())
+            return Scores(self.packing, limit)
+
+        train = Train(
+            self,
+            "train",
+            start=lambda: self.base,
+            objective=objective,
+            rows=lambda: self._taught,
+            settings=self.config.train,
+            teacher_bytes=self._teacher_bytes if method.online else None,
+        )
+        evaluate = EvaluateWithTeacher(
+            self,
+            model=train.model,
+            against=train.start,
+            compute=scores,
+            rows=train.rows,
+            evaluator=lambda: DistillEvaluator(
+                self.config.evaluate, self.own_metric, method=method, generates=self._generates
+            ),
+            keyed=lambda rows, _: rows.aliased(key="identity"),
+            teacher=self._teacher_on_trial,
+        )
+        written = [answers] if method.answers == "teacher" else []
+        return [Prepare(self), *written, teacher, train, evaluate]
+
+    @property
+    def method(self) -> Distill:
+        return self.config.distill
+
+    @property
+    def teacher(self) -> Source:
+        return self.pins.models[_TEACHER]
+
+    @property
+    def language_models(self) -> list[Source]:
+        return [self.source, *self.pins.models.values()]
+
+    @classmethod
+    def open(cls, config: DistillConfig, store: Store) -> "DistillRecipe":
+        """The teacher is looked up first, since each row is encoded for it too."""
+        recipe = cls(config, store, resolve_model(config.model, store))
+        recipe.pins = recipe.resolve_names()
+        recipe.check_model()
+        return recipe
+
+    def resolve_names(self) -> Pins:
+        if self.method.server and not find_spec("openai"):
+            raise InputError("distill.server needs openai: pip install 'vlmflow[server]'")
+        if not self.method.teacher:
+            return Pins()
+        with resolving(_TEACHER):
+            teacher = resolve_model(self.method.teacher, self.store)
+            teacher.require_readable()
+        return Pins(models={_TEACHER: teacher})
+
+    def check_model(self) -> None:
+        super().check_model()
+        if not self.method.top_k:
+            return
+        own, other = self.processing, self._teacher_processing
+        if own.tokenizer.get_vocab() != other.tokenizer.get_vocab():
+            raise InputError(f"{_TEACHER}: its tokenizer is not the student's. {TEXT_ALONE}")
+        if tokens_in_use(own) < tokens_in_use(other):
+            raise InputError(f"{_TEACHER}: it has tokens that the student lacks. {TEXT_ALONE}")
+        if answer_ids(own, "An answer.") != answer_ids(other, "An answer."):
+            raise InputError(
+                f"{_TEACHER}: its chat template begins or ends an answer with other tokens than "
+                f"the student's. Give both the same chat_template. {TEXT_ALONE}"
+            )
+
+    @cached_property
+    def encoder(self) -> DistillEncoder:
+        def of(processing: TextProcessing, source: Source, judging: Judging) -> SftEncoder:
+            limit = min(self.config.data.max_length, processing.length_limit)
+            reader = processing.image_reader(self.config.data)
+            return SftEncoder(processing, source.processing, reader, limit, judging=judging)
+
+        student = of(self.processing, self.source, Judging.of(self.config.evaluate))
+        teacher = (
+            of(self._teacher_processing, self.teacher, Judging()) if self.pins.models else None
+        )
+        method = self.method
+        return DistillEncoder(student, teacher, method.answers == "data", bool(method.server))
+
+    def passes(self) -> float:
+        return self.step("train", Train).schedule(self.prepared["train"].examples).passes
+
+    @cached_property
+    def _teacher_processing(self) -> TextProcessing:
+        with resolving(_TEACHER):
+            if not issubclass(family := family_of(self.teacher), CausalModel):
+                raise InputError(f"a {self.teacher.model_type} is not a causal model")
+            return family.read_processing(self.teacher)
+
+    @property
+    def _teacher_dtype(self) -> str:
+        own = self.method.teacher.dtype if self.method.teacher else "auto"
+        return self.dtype if own == "auto" else own
+
+    def _teacher_bytes(self) -> int:
+        return self._top_tokens().weight_bytes(self.teacher, self._teacher_dtype)
+
+    def _top_tokens(self) -> TopTokens:
+        return TopTokens(self._teacher_processing, self.method, self._teacher_dtype)
+
+    def _writer(self, temperature: float | None = None) -> TeacherAnswers | ServerAnswers:
+        method, seed = self.method, self.config.seed
+        if method.server:
+            return ServerAnswers(method, seed)
+        temperature = method.answer_temperature if temperature is None else temperature
+        own = self._teacher_processing, temperature, method.max_new_tokens
+        return TeacherAnswers(Sampler(*own, seed, "distill"))
+
+    def _asking(self, rows: Examples) -> Examples:
+        return (rows if self.method.server else as_teacher(rows)).aliased(key="prompt_key")
+
+    def _writing(self) -> Evaluation:
+        table, rows = self.step("answers", Precompute).filled(), self._answered["train"]
+        cut = [table[key]["cut"] for key in rows.column("prompt_key")]
+        return Evaluation({"cut_share": sum(cut) / max(1, len(cut))})
+
+    @cached_property
+    def _answered(self) -> Splits:
+        if self.method.answers == "data":
+            return self.rows()
+        answers, teacher = self.step("answers", Precompute), self.encoder.teacher
+        table, failed = answers.filled(), answers.failed_keys()
+        limits = self.max_length, teacher.max_length if self.method.top_k and teacher else 2**31
+        return {
+            split: with_written_answers(
+                rows.without(failed, "prompt_key"), table, self.processing, limits
+            )
+            for split, rows in self.rows().items()
+        }
+
+    def _to_store(self) -> Splits:
+        """An online teacher's held-out rows are stored too, since evaluation reads them."""
+        kept = (split for split in self._answered if split == "eval" or not self.method.online)
+        none = self._answered["train"].select(slice(0))
+        return {"train": as_teacher(none)} | {x: as_teacher(self._answered[x]) for x in kept}
+
+    def _most_bytes(self) -> int:
+        """While the answers are still to be written."""
+        if not self.method.top_k:
+            return 0
+        stored = (
+            rows for split, rows in self.rows().items() if split == "eval" or not self.method.online
+        )
+        return (
+            sum(map(len, stored)) * self.method.max_new_tokens * self._top_tokens().target_bytes()
+        )
+
+    @property
+    def _taught(self) -> Splits:
+        """Keyed so that a row which failed in the teacher is left out."""
+        return {split: rows.aliased(key="teacher_key") for split, rows in self._answered.items()}
+
+    @cached_property
+    def _generates(self) -> bool:
+        """Answers are generated if they can be scored."""
+        held_out, scoring = self.rows().get("eval"), self.config.evaluate
+        if not (held_out and self.method.generate):
+            return False
+        lacking = held_out.where(not text.strip() for text in held_out.column("answer"))
+        if not lacking or scoring.own_metric:
+            return True
+        if scoring.metric or len(lacking) < len(held_out):
+            raise InputError(
+                f"{origin(lacking[0])} is held out, and has no answer to score by. Give it one, "
+                "or set distill.generate: false."
+            )
+        return False
+
+    def _teacher_on_trial(self) -> Candidate | Table | None:
+        if not self._generates:
+            return None
+        if self.method.answers == "teacher":
+            return self.step("answers", Precompute).filled()
+        own = self.teacher, self._writer(temperature=0), self._asking
+        return Candidate(*own, features=None, merge=True, dtype=self._teacher_dtype)

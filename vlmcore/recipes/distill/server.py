@@ -1,0 +1,135 @@
+"""The teacher's answers from an OpenAI-compatible server, such as vLLM's."""
+
+import io
+import json
+import os
+from base64 import b64encode
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import pyarrow as pa
+
+from vlmcore.data.examples import Example, Examples
+from vlmcore.data.images import StoredImage, load
+from vlmcore.data.rows import Image, Turn
+from vlmcore.errors import RowError, RunError, describe
+from vlmcore.hashing import seed_from
+from vlmcore.precompute.computation import RowByRow
+from vlmcore.recipes.distill.config import KEY_VARIABLE, Distill
+from vlmcore.store.tables import Value
+
+ANSWER_SCHEMA = pa.schema([("answer", pa.string()), ("cut", pa.bool_())])
+_OF_THE_ROW = (400, 413, 422)
+_REMEDIES = {
+    401: f"Set {KEY_VARIABLE} to its key.",
+    403: f"Set {KEY_VARIABLE} to a key that may use this model.",
+    404: "Check distill.server.url, which mostly ends in /v1, and distill.server.model.",
+    429: "Lower distill.server.concurrency, or raise its retries.",
+}
+_LONGEST_CAUSE = 300
+
+
+def as_messages(turns: Sequence[Turn]) -> str:
+    """As JSON, with `null` for each image, whose pixels are not stored twice."""
+    if any(turn.calls or turn.tools or turn.role == "tool" for turn in turns):
+        raise RowError("it has tools, which are not sent to a server")
+    return json.dumps(
+        [
+            [turn.role, [None if isinstance(x, Image) else str(x) for x in turn.parts]]
+            for turn in turns
+        ]
+    )
+
+
+class ServerAnswers(RowByRow):
+    """OpenAI's own client tries again after 408, 409, 429, 5xx and a lost connection. It waits
+    as `Retry-After` says, or else twice as long each time."""
+
+    name = "server_answers"
+    version = 1
+    schema = ANSWER_SCHEMA
+
+    def __init__(self, method: Distill, seed: int) -> None:
+        assert method.server
+        self.server, self.method, self.seed = method.server, method, seed
+        self._is_down = False
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        own = {"server.model": self.server.model, "max_new_tokens": self.method.max_new_tokens}
+        own["temperature"] = self.method.answer_temperature
+        seed = {"seed": self.seed} if self.method.answer_temperature else {}
+        return seed | {f"distill.{name}": value for name, value in own.items()}
+
+    def value_bytes(self, examples: Examples) -> Iterable[int]:
+        return [64 + 4 * self.method.max_new_tokens] * len(examples)
+
+    def each(self, examples: Iterable[Example]) -> Iterator[Value | RowError]:
+        import openai
+
+        key, server = os.environ.get(KEY_VARIABLE, "").strip(), self.server
+        # Once one shard has waited in vain, the others need not each do so.
+        retries = 0 if self._is_down else server.retries
+        client = openai.OpenAI(
+            base_url=server.url, api_key=key or "none", max_retries=retries, timeout=server.seconds
+        )
+        threads, asked = ThreadPoolExecutor(server.concurrency), deque[Future[Value | RowError]]()
+        try:
+            for row in examples:
+                asked.append(threads.submit(self._ask, client, row, key))
+                # More than can be under way, so that one long answer leaves no thread idle.
+                if len(asked) >= 8 * server.concurrency:
+                    yield asked.popleft().result()
+            while asked:
+                yield asked.popleft().result()
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+            client.close()
+
+    def _ask(self, client: Any, row: Example, key: str) -> Value | RowError:
+        import openai
+
+        try:
+            reply = client.chat.completions.create(
+                model=self.server.model,
+                messages=_with_images(row["messages"], row["images"]),
+                max_tokens=self.method.max_new_tokens,
+                temperature=self.method.answer_temperature,
+                seed=seed_from(self.seed, row["key"]) % 2**31,
+            )
+            text, ending = reply.choices[0].message.content, reply.choices[0].finish_reason
+        except (openai.OpenAIError, AttributeError, LookupError, TypeError, ValueError) as error:
+            status = getattr(error, "status_code", None)
+            cause = " ".join(describe(error).replace(key or "\0", "…").split())[:_LONGEST_CAUSE]
+            if status in _OF_THE_ROW:
+                return RowError(f"the server refused it: {cause}")
+            self._is_down = True
+            remedy = _REMEDIES.get(status or 0, "Check that it is up, and serves OpenAI's API.")
+            raise RunError(f"{self.server.url} gave no answer ({cause}). {remedy}") from None
+        self._is_down = False
+        if ending == "content_filter" or not isinstance(text, str) or not text.strip():
+            return RowError(
+                f"the server's answer is empty or withheld (it ended on {ending!r:.40})"
+            )
+        return {"answer": text.strip().encode(errors="replace").decode(), "cut": ending == "length"}
+
+
+def _with_images(messages: str, images: list[StoredImage]) -> list[dict[str, Any]]:
+    remaining, found = iter(images), []
+    for role, parts in json.loads(messages):
+        content: Any = [_image(next(remaining)) if x is None else _text(x) for x in parts]
+        found.append({"role": role, "content": content if None in parts else "".join(parts)})
+    return found
+
+
+def _text(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": text}
+
+
+def _image(image: StoredImage) -> dict[str, Any]:
+    """Upright and in RGB, as the student sees it, whatever the server would make of the file."""
+    load(image).save(content := io.BytesIO(), "PNG", compress_level=1)
+    address = f"data:image/png;base64,{b64encode(content.getvalue()).decode()}"
+    return {"type": "image_url", "image_url": {"url": address}}

@@ -1,0 +1,1 @@
+"""Direct preference optimisation, on given pairs or on samples that a reward ranks."""

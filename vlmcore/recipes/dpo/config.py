@@ -1,0 +1,58 @@
+"""Settings of the `dpo` recipe."""
+
+from typing import Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from vlmcore.config.evaluation import Evaluation, MetricName, own_function
+from vlmcore.config.fields import Section
+from vlmcore.config.keys import Indirect, Keyed
+from vlmcore.config.train import Train
+from vlmcore.config.vision import VisionConfig
+
+MAX_ANSWERS = 64
+REWARD = "dpo.reward"
+
+
+class DpoTrain(Train):
+    figures = ("loss", "reward_accuracy")
+
+    global_batch: PositiveInt = 64
+    learning_rate: PositiveFloat = 1e-6
+
+
+class Dpo(Section):
+    beta: Keyed[PositiveFloat] = 0.1
+    """Scales the margin. A larger one keeps the model nearer to where it started."""
+    loss: Keyed[Literal["sigmoid", "ipo"]] = "sigmoid"
+    """`ipo` draws the margin, taken for each token, towards `1 / (2 beta)`."""
+    sft_weight: Keyed[NonNegativeFloat] = 0.0
+    """The weight of the chosen answer's mean cross-entropy."""
+    reward: Indirect[MetricName | None] = None
+    """A metric, or `file.py:function`, that ranks sampled answers. Without it, rows are pairs."""
+    answers: Indirect[int] = Field(4, ge=2, le=MAX_ANSWERS)
+    """With `reward`: answers to sample for each row. A stored table with more serves fewer."""
+    temperature: Indirect[PositiveFloat] = 1.0
+    """With `reward`: the temperature of those samples. Evaluation is greedy."""
+    max_new_tokens: Indirect[PositiveInt] = 256
+    """The longest answer, in `sample` and in evaluation."""
+
+
+class DpoConfig(VisionConfig):
+    """Preference training, on your own pairs or on samples that a reward ranks."""
+
+    recipe: Literal["dpo"] = "dpo"
+    train: DpoTrain = Field(default_factory=DpoTrain)
+    dpo: Dpo = Field(default_factory=Dpo)
+    evaluate: Evaluation = Field(default_factory=Evaluation)
+
+    @property
+    def own_functions(self) -> dict[str, tuple[str, str]]:
+        reward = own_function(self.dpo.reward)
+        return super().own_functions | ({REWARD: reward} if reward else {})
+
+    @model_validator(mode="after")
+    def _check_by(self) -> Self:
+        if self.evaluate.by and not (self.evaluate.metric or self.dpo.reward):
+            raise ValueError("evaluate.by divides the scores of answers. Set evaluate.metric")
+        return self

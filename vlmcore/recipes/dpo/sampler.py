@@ -1,0 +1,79 @@
+"""Drawing answers. Each depends on the seed, its prompt and its number, and on no other row."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from vlmcore.data.examples import Example
+from vlmcore.hashing import seed_from
+from vlmcore.models.generation import Decoder, Sampling
+from vlmcore.models.packs import Pack
+from vlmcore.models.stages import Inputs
+from vlmcore.models.text_processing import TextProcessing
+from vlmcore.recipes.dpo.replies import ReplyPack, log_probs, prompt_pack
+
+
+class Answer(NamedTuple):
+    text: str
+    is_cut: bool
+
+
+class Prompts(NamedTuple):
+    keys: list[str]
+    packs: list[Pack]  # one for all, or for the stock `generate`'s sampling one for each
+
+
+@dataclass(frozen=True)
+class Sampler:
+    processing: TextProcessing
+    temperature: float  # 0 is greedy
+    max_new_tokens: int
+    seed: int
+    section: str  # of the config that these come from
+
+    @property
+    def settings(self) -> dict[str, float]:
+        own = {"temperature": self.temperature, "max_new_tokens": self.max_new_tokens}
+        seed = {"seed": self.seed} if self.temperature else {}
+        return seed | {f"{self.section}.{name}": value for name, value in own.items()}
+
+    def prompts(
+        self, rows: Sequence[Example], count: int, within: ReplyPack | None = None
+    ) -> Prompts:
+        """On the host, for `count` answers to each. A staged model's lie `within` their replies."""
+        keys = [row["prompt_key"] for row in rows] or ["filler"]
+        if not self.processing.route.general:
+            return Prompts(keys, [within.pack if within else prompt_pack(self.processing, rows)])
+        batches = [[row] * count for row in rows] if self.temperature else [rows]
+        return Prompts(keys, [prompt_pack(self.processing, own) for own in batches])
+
+    def draw(
+        self, model: Any, prompts: Prompts, count: int, inputs: Inputs | None = None
+    ) -> list[list[Answer]]:
+        """`inputs` begin with the prompts, if those are embedded already."""
+        limit, stops, [pack, *_] = self.max_new_tokens, self.processing.stop_ids, prompts.packs
+        if model.route.general:
+            drawn = []
+            for key, own in zip(prompts.keys, prompts.packs, strict=False):
+                how = Sampling(self.temperature, seed_from(self.seed, key) >> 1)
+                drawn += model.answers(own, limit, stops, how)
+        else:
+            spans = torch.arange(sum(pack.lengths)).split(pack.lengths)
+            copies = [span for span in spans for _ in range(count)]
+            inputs = (inputs or model.embed(pack)).select(torch.cat(copies).to(model.device))
+            seeds = [seed_from(self.seed, key, n) for key in prompts.keys for n in range(count)]
+            decoder = Decoder(model, inputs, [*map(len, copies)], limit)
+            drawn = decoder.generate(stops, self.temperature, seeds)
+        answers = [Answer(self.processing.decode(ids), len(ids) == limit) for ids in drawn]
+        return [answers[start : start + count] for start in range(0, len(answers), count)]
+
+    def score_and_answer(
+        self, model: Any, replies: ReplyPack, prompts: Prompts
+    ) -> tuple[Tensor, list[Answer]]:
+        """What evaluation needs of a pack. A staged model encodes each image once."""
+        inputs = None if model.route.general else model.embed(replies.pack)
+        answers = self.draw(model, prompts, 1, inputs)
+        return log_probs(model, replies, inputs), [first for [first] in answers]

@@ -1,0 +1,101 @@
+"""What `sample`, `reference` and `evaluate` store for each row."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import pyarrow as pa
+
+from vlmcore.data.examples import Example, Examples
+from vlmcore.models.causal import CausalModel
+from vlmcore.models.text_processing import TextProcessing
+from vlmcore.precompute.computation import Generation, PackComputation
+from vlmcore.recipes.dpo.encoder import IDS, TEXTS, answer_ids
+from vlmcore.recipes.dpo.preferences import NUMBERS
+from vlmcore.recipes.dpo.replies import ReplyPack, log_probs
+from vlmcore.recipes.dpo.sampler import Prompts, Sampler
+from vlmcore.store.tables import Value
+
+
+class Generating(Generation):
+    def __init__(self, sampler: Sampler) -> None:
+        self.sampler = sampler
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.sampler.settings
+
+
+class Samples(Generating):
+    """Answers as text, and as the tokens that a file with that text would give."""
+
+    name = "dpo_samples"
+    version = 1
+    schema = pa.schema([("answers", TEXTS), ("answer_ids", pa.list_(IDS))])
+    ends_cut_answers = False
+
+    def __init__(self, sampler: Sampler, answers: int) -> None:
+        super().__init__(sampler)
+        self.depth = answers
+
+    def tokens(self, example: Example) -> int:
+        return (example["prompt_length"] + self.sampler.max_new_tokens) * self.depth
+
+    def value_bytes(self, examples: Examples) -> Iterable[int]:
+        return [64 + 9 * self.sampler.max_new_tokens * self.depth] * len(examples)
+
+    def collate(self, rows: list[Example]) -> Prompts:
+        return self.sampler.prompts(rows, self.depth)
+
+    def compute_pack(self, model: CausalModel, rows: list[Example], prompts: Any) -> list[Value]:
+        processing, is_open = self.sampler.processing, not self.ends_cut_answers
+        return [
+            {
+                "answers": [answer.text for answer in own],
+                "answer_ids": [answer_ids(processing, x.text, is_open and x.is_cut) for x in own],
+            }
+            for own in self.sampler.draw(model, prompts, self.depth)
+        ]
+
+
+class Reference(PackComputation):
+    """Each answer's summed log-probability."""
+
+    name = "dpo_reference"
+    version = 1
+    schema = pa.schema([("log_probs", NUMBERS)])
+
+    def __init__(self, processing: TextProcessing) -> None:
+        self.processing = processing
+
+    def collate(self, rows: list[Example]) -> ReplyPack:
+        return ReplyPack.of(self.processing, rows, targets=False)
+
+    def compute_pack(self, model: CausalModel, rows: list[Example], replies: Any) -> list[Value]:
+        found = zip(log_probs(model, replies).tolist(), rows, strict=True)
+        return [{"log_probs": of_answers(*pair)} for pair in found]
+
+
+class Trials(Generating):
+    """A model's own answer to a held-out row, and how likely it finds the row's answers."""
+
+    name = "dpo_trials"
+    version = 1
+    schema = pa.schema([("answer", pa.string()), ("cut", pa.bool_()), ("log_probs", NUMBERS)])
+
+    def value_bytes(self, examples: Examples) -> Iterable[int]:
+        return [100 + 5 * self.sampler.max_new_tokens] * len(examples)
+
+    def collate(self, rows: list[Example]) -> tuple[ReplyPack, Prompts]:
+        replies = ReplyPack.of(self.sampler.processing, rows, targets=False)
+        return replies, self.sampler.prompts(rows, 1, within=replies)
+
+    def compute_pack(self, model: CausalModel, rows: list[Example], both: Any) -> list[Value]:
+        found, answers = self.sampler.score_and_answer(model, *both)
+        return [
+            {"answer": answer.text, "cut": answer.is_cut, "log_probs": of_answers(own, row)}
+            for row, own, answer in zip(rows, found.tolist(), answers, strict=True)
+        ]
+
+
+def of_answers(found: list[float], row: Example) -> list[float]:
+    return found[1 : 1 + len(row["answer_ids"])]
