@@ -17,8 +17,9 @@ AGAINST_PLAIN = {
     **{"sft": "sft", "dpo": "chair_dpo"},
 }
 WHOLE = {
-    **dict.fromkeys(("trl-sft", "trl-dpo"), "against_trl"),
-    **{"trl-losses": "trl_losses", "general": "general"},
+    **dict.fromkeys(("trl-sft", "trl-dpo", "trl-distill"), "against_trl"),
+    **dict.fromkeys(("trl-losses", "trl-dpo-losses"), "trl_losses"),
+    **{"top-k": "top_k", "general": "general"},
     **dict.fromkeys(("plan", "growth", "shards", "reads"), "store"),
     **dict.fromkeys(("waiting", "tasks"), "overheads"),
     **dict.fromkeys(("large", "peaks"), "large"),

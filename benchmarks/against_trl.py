@@ -1,4 +1,4 @@
-"""Whole runs against TRL's trainers, on the same model and rows, each in fresh processes.
+"""Whole runs against TRL's trainers, on the same models and rows, each in fresh processes.
 
 Both train LoRA of rank 16 on the language model, 4 rows a step. TRL gets its fastest settings: no
 activation checkpointing, a fused optimizer, and the better of two micro-batch sizes. It refuses
@@ -8,65 +8,73 @@ packing and a precomputed reference for rows with images.
 import json
 import random
 import time
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from benchmarks.runs import (
-    SMOLVLM,
-    command,
-    sentence,
-    step_named,
-    training_seconds,
-    write_picture,
-    write_rows,
-)
+from benchmarks.runs import SMOLVLM, command, sentence, training_seconds, write_picture, write_rows
 from benchmarks.timing import Stopwatch, in_fresh_process
 
-ROWS, BATCH, RANK = 24, 4, 16
-EPOCHS = {"sft": 3, "chair_dpo": 1}  # the recipes' defaults
+BATCH, RANK = 4, 16
+TEACHER = "HuggingFaceTB/SmolVLM-500M-Instruct"
 _ADAPTED = r".*text_model\.layers.*_proj"
 
 
+@dataclass(frozen=True)
+class Case:
+    recipe: str
+    rows: int
+    epochs: int
+    words: dict[str, int]  # of each answer, by the key that both read it under
+    rates: tuple[float, ...] = (1e-5,)  # more than one makes a sweep
+    section: dict[str, Any] = field(default_factory=dict)
+
+
 def trl_sft(folder: Path) -> dict[str, Any]:
-    return _compare(folder, "sft", {"answer": 100}, {})
+    return _compare(folder, Case("sft", 24, 3, {"completion": 100}))
 
 
 def trl_dpo(folder: Path) -> dict[str, Any]:
-    objects = folder / "objects.json"
-    objects.write_text(json.dumps({str(number): ["cat"] for number in range(ROWS)}))
-    section = {"objects": str(objects), "keep_ties": True}
-    return _compare(folder, "chair_dpo", {"answer_1": 150, "answer_2": 150}, section)
+    return _compare(folder, Case("dpo", 24, 1, {"chosen": 150, "rejected": 150}))
 
 
-def _compare(
-    folder: Path, recipe: str, answer_words: dict[str, int], section: dict[str, Any]
-) -> dict[str, Any]:
+def trl_distill(folder: Path) -> dict[str, Any]:
+    """Against `GOLDTrainer` on the rows' own answers, which is TRL's trainer for such a teacher."""
+    teacher = {"teacher": {"path": TEACHER, "image_splitting": False}}
+    case = Case("distill", 16, 2, {"completion": 100}, (1e-4, 2e-4, 4e-4), teacher)
+    return _compare(folder, case)
+
+
+def _compare(folder: Path, case: Case) -> dict[str, Any]:
     generator, rows = random.Random(0), []
-    for number in range(ROWS):
+    for number in range(case.rows):
         write_picture(image := folder / f"{number}.jpg", seed=number)
-        texts = {"question": 40} | answer_words
-        row = {name: sentence(generator, words) for name, words in texts.items()}
-        rows.append(row | {"id": str(number), "image": str(image)})
+        texts = {"prompt": 40} | case.words
+        rows.append({x: sentence(generator, n) for x, n in texts.items()} | {"image": str(image)})
     settings = {
-        "recipe": recipe,
+        "recipe": case.recipe,
         "model": {"path": SMOLVLM, "image_splitting": False},
         "data": {"train": str(write_rows(folder / "rows.jsonl", rows))},
-        "train": {"global_batch": BATCH, "epochs": EPOCHS[recipe], "lora": {"r": RANK}},
+        "train": {"global_batch": BATCH, "epochs": case.epochs, "lora": {"r": RANK}},
         "compute": {"devices": 1},
-        recipe: section,
+        case.recipe: case.section,
     }
     (config := folder / "run.yaml").write_text(json.dumps(settings))
 
     def with_trl(micro_batch: int, steps: int = -1) -> float:
-        return in_fresh_process(_train_with_trl, folder, recipe, rows, micro_batch, steps)
+        return in_fresh_process(_train_with_trl, folder, case, rows, micro_batch, steps)
 
     micro_batch = min((1, BATCH), key=lambda size: with_trl(size, steps=1))
     with Stopwatch() as theirs:
         their_training = with_trl(micro_batch)
+    rates = f"train.learning_rate={','.join(map(str, case.rates))}"
     with Stopwatch() as ours:
-        report = command(folder, "run", config)
-    assert report["rows"]["kept"] == ROWS
-    our_training = training_seconds(step_named(report, "train"))["all"]
+        command(folder, "run" if len(case.rates) == 1 else "sweep", config, rates)
+    curves = list(folder.glob("home/store/models/*/metrics.jsonl"))
+    assert [len(path.read_text().splitlines()) for path in curves] == [
+        case.epochs * case.rows // BATCH
+    ] * len(case.rates)
+    our_training = sum(training_seconds({"output": path})["all"] for path in curves)
     return {
         "trl": {"micro_batch": micro_batch, "training": their_training, "whole": theirs.seconds},
         "vlmflow": {"training": our_training, "whole": ours.seconds},
@@ -75,64 +83,71 @@ def _compare(
     }
 
 
-def as_trl_reads(rows: list[dict[str, str]], answers: dict[str, str]) -> Any:
-    """`answers` gives, for each of TRL's keys, the rows' own."""
+def as_trl_reads(rows: list[dict[str, str]]) -> Any:
     import datasets
 
-    return datasets.Dataset.from_list(
-        [
-            {"image": row["image"], "prompt": [{"role": "user", "content": row["question"]}]}
-            | {key: [{"role": "assistant", "content": row[name]}] for key, name in answers.items()}
-            for row in rows
-        ]
-    ).cast_column("image", datasets.Image())
+    def turn(key: str, text: str) -> list[dict[str, str]]:
+        return [{"role": "user" if key == "prompt" else "assistant", "content": text}]
+
+    listed = [{key: x if key == "image" else turn(key, x) for key, x in r.items()} for r in rows]
+    dataset = datasets.Dataset.from_list(listed)
+    return dataset.cast_column("image", datasets.Image()) if "image" in rows[0] else dataset
 
 
 def _train_with_trl(
-    folder: Path, recipe: str, rows: list[dict[str, str]], micro_batch: int, steps: int
+    folder: Path, case: Case, rows: list[dict[str, str]], micro_batch: int, steps: int
 ) -> float:
-    """Returns the seconds that its steps took."""
+    """Returns the seconds that its steps took. A sweep's runs share this process."""
     import peft
     import torch
     import transformers
     import trl
 
-    on_gpu = torch.cuda.is_available()
+    on_gpu, seconds = torch.cuda.is_available(), 0.0
     processor = transformers.AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=False)
-    model = transformers.AutoModelForImageTextToText.from_pretrained(
-        SMOLVLM, dtype=torch.bfloat16 if on_gpu else torch.float32
-    )
-    trainer_class, config_class, answers = {
-        "sft": (trl.SFTTrainer, trl.SFTConfig, {"completion": "answer"}),
-        "chair_dpo": (
-            trl.DPOTrainer,
-            trl.DPOConfig,
-            {"chosen": "answer_1", "rejected": "answer_2"},
-        ),
-    }[recipe]
-    dataset = as_trl_reads(rows, answers)
-    arguments = config_class(
-        output_dir=str(folder / "trl"),
-        per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=BATCH // micro_batch,
-        num_train_epochs=EPOCHS[recipe],
-        max_steps=steps,
-        activation_checkpointing=False,
-        optim="adamw_torch_fused",
-        bf16=on_gpu,
-        use_cpu=not on_gpu,
-        dataloader_num_workers=4 if on_gpu else 0,
-        max_length=None,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-    )
-    lora = peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules=_ADAPTED)
-    trainer = trainer_class(
-        model, args=arguments, train_dataset=dataset, processing_class=processor, peft_config=lora
-    )
-    started = time.perf_counter()
-    trainer.train()
-    seconds = time.perf_counter() - started
-    trainer.save_model()
+
+    def load(name: str) -> Any:
+        dtype = torch.bfloat16 if on_gpu else torch.float32
+        return transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=dtype)
+
+    own: dict[str, Any] = {}
+    trainer_class, config_class, others = trl.SFTTrainer, trl.SFTConfig, {}
+    if case.recipe == "dpo":
+        trainer_class, config_class = trl.DPOTrainer, trl.DPOConfig
+    elif case.recipe == "distill":
+        from trl.experimental import gold
+
+        trainer_class, config_class = gold.GOLDTrainer, gold.GOLDConfig
+        own, others = {"lmbda": 0, "beta": 0, "temperature": 1}, {"teacher_model": load(TEACHER)}
+    for rate in case.rates if steps < 0 else case.rates[:1]:
+        arguments = config_class(
+            output_dir=str(folder / "trl"),
+            per_device_train_batch_size=micro_batch,
+            gradient_accumulation_steps=BATCH // micro_batch,
+            num_train_epochs=case.epochs,
+            max_steps=steps,
+            learning_rate=rate,
+            activation_checkpointing=False,
+            optim="adamw_torch_fused",
+            bf16=on_gpu,
+            use_cpu=not on_gpu,
+            dataloader_num_workers=4 if on_gpu else 0,
+            max_length=None,
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+            **own,
+        )
+        trainer = trainer_class(
+            load(SMOLVLM),
+            args=arguments,
+            train_dataset=as_trl_reads(rows),
+            processing_class=processor,
+            peft_config=peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules=_ADAPTED),
+            **others,
+        )
+        started = time.perf_counter()
+        trainer.train()
+        seconds += time.perf_counter() - started
+        trainer.save_model()
     return seconds

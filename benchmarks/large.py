@@ -18,7 +18,7 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3MoeConfig
 
 from benchmarks.memory import PrivateMemory, return_freed_memory
-from benchmarks.runs import opened, write_rows
+from benchmarks.runs import SMOLLM, opened, write_rows
 from benchmarks.timing import in_fresh_process
 from vlmcore.data.prepare import prepare
 from vlmcore.data.sources import find_files
@@ -28,7 +28,6 @@ from vlmcore.store.files import remove, size_of
 from vlmcore.train.loop import Trainer
 
 RANKS = 4
-_SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def large(folder: Path) -> dict[str, Any]:
@@ -67,7 +66,7 @@ def peaks(folder: Path) -> dict[str, Any]:
     cases += [("ddp", "float32", {"lora": {"r": 16}})]
     result = {}
     for strategy, dtype, train in cases:
-        settings = sft_settings(folder, _SMALL_MODEL, strategy, words=480)
+        settings = sft_settings(folder, SMOLLM, strategy, words=480)
         settings["model"]["dtype"] = dtype
         settings["train"] |= {"global_batch": 2, "max_steps": 1, **train}
         settings["compute"] |= {"pack_tokens": 512, "activation_checkpointing": False}
@@ -91,7 +90,7 @@ def _peak_and_estimate(settings: dict[str, Any]) -> tuple[int, int]:
 
 
 def write_mixture(folder: Path, layers: int = 16) -> None:
-    tokenizer = AutoTokenizer.from_pretrained(_SMALL_MODEL)
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
     shape = {"hidden_size": 1024, "num_hidden_layers": layers, "num_attention_heads": 16}
     shape |= {"num_experts": 32, "num_experts_per_tok": 2, "moe_intermediate_size": 576}
     config = Qwen3MoeConfig(vocab_size=len(tokenizer), **shape)

@@ -19,6 +19,7 @@ from vlmcore.store.journal import Journal
 from vlmcore.store.root import Store
 
 MODERNBERT, SMOLVLM = "answerdotai/ModernBERT-base", "HuggingFaceTB/SmolVLM-256M-Instruct"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _WORDS = ["the", "a", "small", "red", "old", "stands", "beside", "near", "and", "room", "wall"]
 
 
@@ -59,6 +60,18 @@ def text_settings(folder: Path, count: int, words: int) -> dict[str, Any]:
 def opened(settings: dict[str, Any]) -> Recipe[Any]:
     config = build_config(settings)
     return open_recipe(config, Store(config.store.folder))
+
+
+def trained(settings: dict[str, Any]) -> Any:
+    """The recipe, after a whole run in this process and with no server."""
+    from vlmflow.tasks.runs.executor import carry_out
+    from vlmflow.tasks.runs.opened import Opened
+    from vlmflow.tasks.runs.run import Run
+
+    run = Run.start(Opened.of(build_config(settings)))
+    run.in_process = True
+    carry_out(run)
+    return run.recipe
 
 
 def environment(folder: Path) -> dict[str, str]:

@@ -1,12 +1,11 @@
 # SmolLM2-360M into 135M, on a CPU. `python examples/pairs.py` makes the rows.
 recipe: distill
 name: distilled
-model: {path: HuggingFaceTB/SmolLM2-135M-Instruct}
+model: {path: HuggingFaceTB/SmolLM2-135M-Instruct, system_prompt: Answer in one word.}
 data:
   train: sentiment/pairs-train.jsonl
   eval: sentiment/pairs-test.jsonl
   limit: 320
-  system: Answer in one word.
 evaluate: {metric: "pairs.py:is_right"}
 train:
   global_batch: 8

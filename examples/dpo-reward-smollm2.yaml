@@ -1,12 +1,11 @@
 # Pairs made by sampling and a reward, on a CPU. `python examples/pairs.py` makes the rows.
 recipe: dpo
 name: rewarded
-model: {path: HuggingFaceTB/SmolLM2-135M-Instruct}
+model: {path: HuggingFaceTB/SmolLM2-135M-Instruct, system_prompt: Answer in one word.}
 data:
   train: sentiment/pairs-train.jsonl
   eval: sentiment/pairs-test.jsonl
   limit: 320
-  system: Answer in one word.
 train:
   global_batch: 8
   learning_rate: 3e-4

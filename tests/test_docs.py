@@ -28,7 +28,7 @@ def test_the_json_schema_is_current_and_finds_mistakes():
     assert page == SCHEMA.read_text(), "run `make docs`"
     settings = {"recipe": "sft", "model": {"path": "m"}, "data": {"train": "a"}, "train": None}
     jsonschema.validate(settings, json.loads(page))
-    for mistake in ({"train": {"epoch": 1}}, {"seed": "one"}, {"monet": {}}, {"recipe": "dpo"}):
+    for mistake in ({"train": {"epoch": 1}}, {"seed": "one"}, {"monet": {}}, {"recipe": "ppo"}):
         with pytest.raises(jsonschema.ValidationError):
             jsonschema.validate(settings | mistake, json.loads(page))
 

@@ -178,6 +178,7 @@ def test_a_row_that_one_model_cuts_sooner_is_learned_that_far(tmp_path, tiny, te
     settings = distill_settings(tmp_path, tiny("llama"), teacher)
     write_rows(tmp_path / "long.jsonl", [{"question": "Say.", "answer": "a" * 50}])
     changes = f"data.train={tmp_path}/long.jsonl", "data.eval=null", "data.max_length=60"
+    changes += ("distill.teacher.system_prompt=''",)
     outcome = carry_out(settings, *changes, f"{limited}.system_prompt=Be brief.")
     [row] = outcome.recipe.rows()["train"]
     counts = sum(row["target"]), sum(row["teacher_target"])

@@ -44,6 +44,21 @@ def chair_dpo(folder, models):
     return settings
 
 
+def distill(folder, models):
+    settings = sft(folder, models)
+    own = {"teacher": str(models("own:qwen2_5_vl")), "answers": "teacher", "top_k": 8}
+    own |= settings.pop("sft")
+    return settings | {"recipe": "distill", "distill": own}
+
+
+def dpo(folder, models):
+    (folder / "own.py").write_text("def reward(answer, row):\n    return sum(answer.encode())\n")
+    settings = sft(folder, models)
+    own = {"reward": f"{folder / 'own.py'}:reward", "answers": 3}
+    own |= settings.pop("sft")
+    return settings | {"recipe": "dpo", "dpo": own}
+
+
 def settings_of(recipe, folder, models, strategy):
     settings = globals()[recipe](folder, models)
     settings["train"] |= {"max_steps": 24, "save_every": 3, "max_skipped_steps": 1}

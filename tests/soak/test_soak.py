@@ -18,6 +18,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(7200), pytest.mark.usefixtur
 CASES = [
     ("monet", "single"),
     ("chair_dpo", "single"),
+    ("distill", "fsdp"),
+    ("dpo", "single"),
     ("elbo_kto", "ddp"),
     ("sft", "zero2"),
     ("sft", "single"),

@@ -53,6 +53,7 @@ class DistillEncoder:
     teacher: SftEncoder | None
     needs_answer: bool
     for_server: bool
+    system_prompt: str | None  # which a server must be sent. A template has it already.
 
     @property
     def takes_images(self) -> bool:
@@ -85,7 +86,7 @@ class DistillEncoder:
         asked = taught["input_ids"][: taught["prompt_length"]]
         example["prompt_key"] = digest([asked, identities(taught["images"])])
         if self.for_server:
-            example["messages"] = as_messages(before_the_answer(row.turns))
+            example["messages"] = as_messages(before_the_answer(row.turns), self.system_prompt)
             example["prompt_key"] = digest(
                 [example["messages"], [x["digest"] for x in example["images"]]]
             )

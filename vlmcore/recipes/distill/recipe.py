@@ -126,7 +126,8 @@ class DistillRecipe(CausalRecipe[DistillConfig, TextProcessing]):
         if not self.method.teacher:
             return Pins()
         with resolving(_TEACHER):
-            teacher = resolve_model(self.method.teacher, self.store)
+            own = self.method.teacher.model_copy(update={"system_prompt": self._system_prompt})
+            teacher = resolve_model(own, self.store)
             teacher.require_readable()
         return Pins(models={_TEACHER: teacher})
 
@@ -156,8 +157,8 @@ class DistillRecipe(CausalRecipe[DistillConfig, TextProcessing]):
         teacher = (
             of(self._teacher_processing, self.teacher, Judging()) if self.pins.models else None
         )
-        method = self.method
-        return DistillEncoder(student, teacher, method.answers == "data", bool(method.server))
+        needs_answer, for_server = self.method.answers == "data", bool(self.method.server)
+        return DistillEncoder(student, teacher, needs_answer, for_server, self._system_prompt)
 
     def passes(self) -> float:
         return self.step("train", Train).schedule(self.prepared["train"].examples).passes
@@ -168,6 +169,12 @@ class DistillRecipe(CausalRecipe[DistillConfig, TextProcessing]):
             if not issubclass(family := family_of(self.teacher), CausalModel):
                 raise InputError(f"a {self.teacher.model_type} is not a causal model")
             return family.read_processing(self.teacher)
+
+    @property
+    def _system_prompt(self) -> str | None:
+        """The teacher is told what the student is, unless it has its own."""
+        own = self.method.teacher.system_prompt if self.method.teacher else None
+        return self.config.model.system_prompt if own is None else own
 
     @property
     def _teacher_dtype(self) -> str:

@@ -31,10 +31,12 @@ _REMEDIES = {
 _LONGEST_CAUSE = 300
 
 
-def as_messages(turns: Sequence[Turn]) -> str:
+def as_messages(turns: Sequence[Turn], system_prompt: str | None) -> str:
     """As JSON, with `null` for each image, whose pixels are not stored twice."""
     if any(turn.calls or turn.tools or turn.role == "tool" for turn in turns):
         raise RowError("it has tools, which are not sent to a server")
+    if system_prompt and turns[0].role != "system":
+        turns = [Turn("system", (system_prompt,)), *turns]
     return json.dumps(
         [
             [turn.role, [None if isinstance(x, Image) else str(x) for x in turn.parts]]
