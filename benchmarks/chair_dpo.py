@@ -77,7 +77,9 @@ def dpo(device: torch.device) -> Case:
         [groups] = pack_for_ranks(lengths, int(engine.compute.pack_tokens), ranks=1)
         with_pixels = packs = [_packed([rows[index] for index in group]) for group in groups]
         if stored_features:
-            packs = [replace(p, pack=with_stored_features(model, p.pack)) for p in packs]
+            own: list[Any] = [replies.pack for replies in packs]
+            stored_packs = (with_stored_features(model, pack) for pack in own)
+            packs = [replace(p, pack=x) for p, x in zip(packs, stored_packs, strict=True)]
 
         def reference_pass() -> list[Tensor]:
             found = [_without_adapters(model, partial(log_probs, model), p) for p in with_pixels]

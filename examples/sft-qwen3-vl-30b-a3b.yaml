@@ -1,5 +1,4 @@
 # The mixture of experts, fully trained, inside an allocation or under a launcher: 4 nodes of 8 GPUs.
-# Each rank loads the whole model on the host before it is sharded, so a node needs about 1 TB.
 recipe: sft
 name: qwen-30b
 model: {path: Qwen/Qwen3-VL-30B-A3B-Instruct, max_pixels: 1204224}

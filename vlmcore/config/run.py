@@ -32,7 +32,7 @@ class ModelSettings(Section):
     revision: Indirect[str | None] = None
     """The hub branch, tag or commit."""
     dtype: Indirect[Literal["auto", "float32", "bfloat16"]] = "auto"
-    """The precision of the forward pass. `auto` is bfloat16 on a GPU and float32 on a CPU."""
+    """The precision of the forward pass. `auto` is bfloat16 from Ampere on, and else float32."""
     quantize: Keyed[Literal["nf4", "none"] | None] = None
     """`nf4` holds the frozen language model in 4 bits (QLoRA). By default, as it was trained."""
     system_prompt: Indirect[str | None] = Field(None, max_length=100_000)

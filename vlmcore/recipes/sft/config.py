@@ -1,6 +1,6 @@
 """Settings of the `sft` recipe."""
 
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import (
     Field,
@@ -19,7 +19,7 @@ from vlmcore.config.vision import Match, VisionConfig
 
 
 class SftTrain(Train):
-    figures = ("loss", "token_accuracy")
+    figures: ClassVar[tuple[str, ...]] = ("loss", "token_accuracy")
 
     global_batch: PositiveInt = 64
     epochs: PositiveFloat | None = 3
