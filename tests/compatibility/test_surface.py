@@ -64,6 +64,7 @@ def reports(folder):
         "status": ["status", *store],
         "status RUN": ["status", "stored-270f", *store],
         "plan": ["plan", folder / "run.yaml"],
+        "plan --gpu": ["plan", folder / "run.yaml", "--gpu=h100"],
         "compare": ["compare", "stored-270f", *store],
         "generate": ["generate", folder / "model", "hi", "--max-new-tokens=2", *store],
         "export": ["export", folder / "model", folder / "exported", *store],
