@@ -95,6 +95,7 @@ class _Following:
                 step.resumed_from = resumed
                 self._launch.run.save()
                 log.info("%s: resuming after step %d", step.name, resumed)
+            step.memory = chosen.get("memory", step.memory)
             if step.compute != chosen.get("compute", step.compute):
                 step.compute = chosen["compute"]
                 self._launch.run.save()

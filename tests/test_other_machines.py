@@ -17,6 +17,7 @@ from tests.support.runs import carry_out, start
 from vlmcore import hardware
 from vlmcore.config.cards import find_card
 from vlmcore.config.compute import Compute
+from vlmcore.config.loading import load_config
 from vlmcore.errors import InputError
 from vlmcore.hardware import GIB, host_memory, local_hardware, resolve_dtype
 from vlmcore.kernels.attention import has_flash
@@ -69,6 +70,21 @@ def test_without_its_data_a_run_is_sized_for_the_longest_rows_and_says_so(config
     report = invoke("plan", config, "data.train=absent.jsonl", "--gpu", "h200", "--count", 8)
     assert "absent.jsonl" in report["data_not_read"] and report["machine"]["strategy"] == "zero2"
     assert "absent.jsonl" in invoke("plan", config, "data.train=absent.jsonl", status=2)["error"]
+
+
+def test_a_teacher_must_fit_too(config, tiny):
+    own = load_config(config)
+    settings = {"recipe": "distill", "model": {"path": str(tiny("llama"))}}
+    settings |= {"data": {"train": own.data.train}, "distill": {"teacher": own.model.path}}
+    (folder := config.parent / "distill").mkdir()
+    on_t4s = "plan", write_config(folder, settings), "--gpu=t4", "--count"
+    two, four = (invoke(*on_t4s, count)["machine"] for count in (2, 4))
+    assert (two["fits"], two["devices_per_model"], two["frozen_bytes"]) == (
+        False,
+        None,
+        4 * WEIGHTS,
+    )
+    assert (four["fits"], four["devices_per_model"]) == (True, 3)
 
 
 def test_an_old_card_is_planned_in_float32(config):

@@ -23,6 +23,10 @@ FIRST_DEVICE_SPARES = 0.3
 _FOR_WEIGHTS = 0.85  # of a card that runs a frozen model
 
 
+class DriverError(InputError):
+    """There are GPUs, which torch cannot use. A run does not fall back to the CPU then."""
+
+
 @dataclass(frozen=True)
 class Hardware:
     """`count` processes: one on each of `gpus`, or on the CPU where there are none."""
@@ -58,11 +62,19 @@ class Hardware:
             if setting > most:
                 raise InputError(f"precompute.devices_per_model is {setting}, of {most} on a node")
             return setting
-        for count in range(1, most + 1) if self.gpus else ():
-            fullest = weight_bytes / count * (1 + (count > 1) * FIRST_DEVICE_SPARES / count)
-            if fullest <= _FOR_WEIGHTS * self.memory:
-                return count
-        return most if self.gpus else 1
+        if not self.gpus:
+            return 1
+        if weight_bytes > most * self.memory:
+            raise InputError(
+                f"the frozen model takes {weight_bytes / GIB:,.0f} GiB, and a node's GPUs have "
+                f"{most * self.memory / GIB:,.0f}. Give it `quantize: nf4`, or more GPUs a node."
+            )
+        return next((count for count in range(1, most) if self.holds(weight_bytes, count)), most)
+
+    def holds(self, weight_bytes: int, count: int) -> bool:
+        """Whether so many devices have room for a frozen model, and for running it."""
+        fullest = weight_bytes / count * (1 + (count > 1) * FIRST_DEVICE_SPARES / count)
+        return fullest <= _FOR_WEIGHTS * self.memory
 
     def require_dtype(self, dtype: str) -> None:
         if dtype == "bfloat16" and not self.bfloat16:
@@ -102,7 +114,11 @@ def local_hardware(wanted: int | list[int] | None) -> Hardware:
     indexes = _gpu_indexes(wanted, torch.cuda.device_count(), "torch sees")
     if not indexes:
         return _on_cpu(wanted)
-    cards = [torch.cuda.get_device_properties(index) for index in indexes]
+    try:  # torch counts them without starting CUDA
+        cards = [torch.cuda.get_device_properties(index) for index in indexes]
+    except RuntimeError as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise DriverError(f"CUDA does not start ({cause}). See `vlmflow doctor`.") from error
     uuids = tuple(f"{'MIG' if 'MIG' in card.name else 'GPU'}-{card.uuid}" for card in cards)
     return Hardware(
         len(cards),

@@ -14,7 +14,7 @@ from vlmcore.config.loading import build_config, load_config
 from vlmcore.config.placement import find_placement
 from vlmcore.config.run import Config
 from vlmcore.data.sources import find_files
-from vlmcore.doctor.findings import Finding, failed, passed
+from vlmcore.doctor.findings import SKIPPED, Finding, failed, passed
 from vlmcore.errors import InputError, VlmflowError
 from vlmcore.hardware import GIB
 from vlmcore.hashing import digest
@@ -75,9 +75,9 @@ def _examine(config: Config, tries_it: bool, folder: Path) -> Report:
 
     trial = None
     with scratch_store(folder) as scratch:
-        hardware, findings = check_machine(config, scratch)
+        devices, findings = check_machine(config, scratch)
         if tries_it and any(own.state == "skipped" for own in findings.values()):
-            findings["two steps"] = Finding("skipped", "an earlier check must pass first")
+            findings["two steps"] = SKIPPED
         elif tries_it:
             try:
                 findings["two steps"] = _judged(trial := try_config(config, scratch))
@@ -86,7 +86,7 @@ def _examine(config: Config, tries_it: bool, folder: Path) -> Report:
                 findings["two steps"] = failed(str(error), remedy)
     return {
         "passed": all(own.state in ("passed", "warning") for own in findings.values()),
-        "devices": str(hardware),
+        "devices": devices,
         "checks": [{"name": name, **asdict(own)} for name, own in findings.items()],
         "trial": trial,
     }

@@ -55,12 +55,19 @@ class Machine:
 
     def report(self, recipe: "Recipe[Any]", steps: list[Report]) -> Report:
         """The most that any step needs."""
-        from vlmcore.models.sizes import download_bytes
+        from vlmcore.models.sizes import download_bytes, weight_bytes
 
         trained = [step for step in steps if "memory_bytes" in step]
         sources = {own.folder: own for own in (recipe.source, *recipe.pins.models.values())}
         models = sum(map(download_bytes, sources.values()))
         largest = max(trained, key=lambda step: step["memory_bytes"], default={})
+        hardware, each = self.hardware, range(1, self.hardware.on_each_node + 1)
+        sizes = (
+            weight_bytes(own.model_dump_json(), recipe.dtype) for own in recipe.language_models
+        )
+        frozen = max(sizes, default=0)
+        devices = next((count for count in each if hardware.holds(frozen, count)), None)
+        fits = all(step["memory_fits"] and step["host_fits"] for step in trained)
         return {
             "gpu": self.card.name,
             "count": self.hardware.count,
@@ -70,19 +77,26 @@ class Machine:
             "card_bytes": self.card.memory,
             "host_memory_bytes": max((step["host_memory_bytes"] for step in trained), default=None),
             "disk_bytes": models + sum(step["disk_bytes"] for step in steps),
-            "fits": all(step["memory_fits"] and step["host_fits"] for step in trained),
+            "frozen_bytes": frozen,
+            "devices_per_model": devices,
+            "fits": fits and devices is not None,
         }
 
 
 def show_machine(machine: Report) -> None:
-    disk = f"{filesize.decimal(machine['disk_bytes'])} of disk, with the model"
+    needs = []
     if machine["strategy"]:
-        show_line(
-            f"{machine['count']} {machine['gpu']}: {machine['strategy']}, "
-            f"{machine['memory_bytes'] / GIB:.1f} of {machine['card_bytes'] / GIB:.1f} GiB a GPU, "
-            f"{machine['host_memory_bytes'] / GIB:,.0f} GiB of host memory a node, and {disk}. "
-            + ("It fits." if machine["fits"] else "It does not fit."),
-            "bold" if machine["fits"] else "red",
-        )
-    else:
-        show_line(f"{machine['count']} {machine['gpu']}: {disk}.", "bold")
+        needs += [
+            machine["strategy"],
+            f"{machine['memory_bytes'] / GIB:.1f} of {machine['card_bytes'] / GIB:.1f} GiB a GPU",
+            f"{machine['host_memory_bytes'] / GIB:,.0f} GiB of host memory a node",
+        ]
+    if (devices := machine["devices_per_model"]) != 1 or not needs:
+        where = f"on {devices} of them" if devices else "that no node's GPUs hold"
+        needs.append(f"a frozen model of {machine['frozen_bytes'] / GIB:,.0f} GiB {where}")
+    show_line(
+        f"{machine['count']} {machine['gpu']}: {', '.join(needs)}, and "
+        f"{filesize.decimal(machine['disk_bytes'])} of disk, with the model. "
+        + ("It fits." if machine["fits"] else "It does not fit."),
+        "bold" if machine["fits"] else "red",
+    )

@@ -28,7 +28,7 @@ def run_report(store: Store, run: str) -> Report:
     steps = []
     for step in record.steps:
         shown = step.model_dump(
-            exclude={"curves", "failed_rows", "busy_seconds"}, exclude_none=True
+            exclude={"curves", "failed_rows", "busy_seconds", "memory"}, exclude_none=True
         )
         if step.rows_computed is not None:
             shown |= {

@@ -68,9 +68,13 @@ class Node:
     def _introduce(self) -> Hardware:
         record = self._work.spec.record
         compute = Compute.model_validate(record.config["compute"])
-        hardware = self._work.spec.hardware or local_hardware(compute.devices)
-        if self._work.spec.checkup:
-            check_this_node(self._work, self._start, hardware, self._name or socket.gethostname())
+        hardware = Hardware(1, 0)
+        try:
+            hardware = self._work.spec.hardware or local_hardware(compute.devices)
+        finally:
+            if self._work.spec.checkup:  # which says why, if CUDA did not start
+                name = self._name or socket.gethostname()
+                check_this_node(self._work, self._start, hardware, name)
         if not self._work.owner.is_taken():
             raise InputError("store.path must be on a file system whose locks reach every node")
         for path in map(Path, (record.source["folder"], *record.source["overlays"])):
@@ -115,7 +119,8 @@ class Node:
         setting = self._work.spec.record.config["precompute"].get("devices_per_model", "auto")
         fewest = hardware.devices_for(self._work.spec.weight_bytes, setting)
         count = hardware.count // fewest
-        start = partial(self._start_worker, hardware, hardware.count // count)
+        each = hardware.count // count if setting == "auto" else fewest  # so that none is idle
+        start = partial(self._start_worker, hardware, each)
         workers = {number: start(number) for number in range(count)}
         failed_starts = 0
         while workers:

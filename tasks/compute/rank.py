@@ -46,7 +46,8 @@ def train(
             raise InputError(choice.host_fault)
         if is_first:
             chosen = choice.compute.model_dump(mode="json")
-            start.training.append({"compute": chosen, "why": choice.why})
+            memory = {"planned": choice.bytes_needed, "device": hardware.memory}
+            start.training.append({"compute": chosen, "why": choice.why, "memory": memory})
         trainer = Trainer(job, choice.compute, device, prune=not recipe.config.store.mirror)
         if is_first and trainer.step:
             start.training.append({"resumed_from": trainer.step})

@@ -8,13 +8,14 @@ from typing import Any
 
 from vlmcore.config.loading import build_config
 from vlmcore.config.run import Config
+from vlmcore.doctor.cards import Cards, check_driver
 from vlmcore.doctor.devices import LINKS
-from vlmcore.doctor.findings import Finding, failed, worst
+from vlmcore.doctor.findings import SKIPPED, Finding, failed, worst
 from vlmcore.doctor.host import NODE_CHECKS
 from vlmcore.doctor.patient import patient_settings, write_patient
 from vlmcore.doctor.strategies import RANK_CHECKS
 from vlmcore.errors import VlmflowError
-from vlmcore.hardware import Hardware, find_hardware
+from vlmcore.hardware import DriverError, Hardware, find_hardware
 from vlmcore.recipes.steps import Train
 from vlmcore.store.files import entries, remove
 from vlmcore.store.leases import Lease
@@ -47,9 +48,13 @@ def scratch_store(folder: Path) -> Iterator[Store]:
                 remove(folder / name)
 
 
-def check_machine(config: Config, scratch: Store) -> tuple[Hardware, dict[str, Finding]]:
-    """Of `config`, only `compute` and `model.dtype` matter."""
-    run = _patient_run(config, scratch)
+def check_machine(config: Config, scratch: Store) -> tuple[str, dict[str, Finding]]:
+    """The devices in words, and the findings. Only `compute` and `model.dtype` are read."""
+    try:
+        run = _patient_run(config, scratch)
+    except DriverError:
+        driver = check_driver(Cards.here(Hardware(1, 0)))
+        return "no device", dict.fromkeys(CHECKS, SKIPPED) | {"driver": driver}
     found: dict[str, list[Finding]] = {}
     try:
         with run:
@@ -66,8 +71,7 @@ def check_machine(config: Config, scratch: Store) -> tuple[Hardware, dict[str, F
         hint = LINKS if name in RANK_CHECKS else "Check that the nodes start, and share store.path."
         logs = f"The logs are in {run.folder / 'logs'}"
         findings[name] = failed(cause or "its processes ended without a word", f"{hint} {logs}")
-    skipped = Finding("skipped", "an earlier check must pass first")
-    return run.hardware, {name: findings.get(name, skipped) for name in CHECKS}
+    return str(run.hardware), {name: findings.get(name, SKIPPED) for name in CHECKS}
 
 
 def _most(found: dict[str, list[Finding]]) -> int:

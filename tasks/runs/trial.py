@@ -39,7 +39,9 @@ def try_config(config: Config, scratch: Store) -> dict[str, Any]:
     return {
         "rows": len(run.recipe.prepared["train"].examples),
         "peak_memory_bytes": max(step.get("peak_memory_bytes", 0) for step in steps),
-        "device_memory_bytes": run.hardware.memory,
+        "device_memory_bytes": min(
+            (x.memory["device"] for x in run.record.steps if x.memory), default=run.hardware.memory
+        ),
         "seconds": fixed + sum(step["seconds"] for step in steps),
         "steps": steps,
     }
@@ -62,9 +64,10 @@ def _foreseen(whole: Recipe[Any], run: Run, plan: dict[str, Any]) -> dict[str, A
     step, done, longest = run.recipe.step(name), run.record.step(name), run.recipe.rows()["train"]
     shorter = every.column("tokens").mean() / longest.column("tokens").mean()
     if isinstance(step, Precompute):
-        busy = (done.busy_seconds or 0) / min(run.hardware.count, _shards(run, name))
+        busy, workers = done.busy_seconds or 0, _workers(run, step)
         wanted = plan.get("rows_computed", len(every)) / max(1, done.rows_computed or 0)
-        seconds = (done.busy_seconds or 0) * wanted * shorter / run.hardware.count
+        seconds = busy * wanted * shorter / workers
+        busy /= min(workers, _shards(run, name))
         return {"name": name, "seconds": seconds, "trial_seconds": busy}
     if not isinstance(step, Train) or step.given:
         return None
@@ -74,16 +77,24 @@ def _foreseen(whole: Recipe[Any], run: Run, plan: dict[str, Any]) -> dict[str, A
     # The first step also warms up the kernels and the allocator.
     each_row = taken[-1]["busy_seconds"] / len(job.schedule.rows_of(len(taken))) * shorter
     passes = 0 if plan["action"] == "reuse" else schedule.passes
-    choice = step.choose_compute(run.hardware)
+    assert done.compute and done.memory
     return {
         "name": name,
         "seconds": each_row * passes * schedule.rows,
         "trial_seconds": sum(entry["busy_seconds"] for entry in taken),
         "steps": schedule.steps,
-        "strategy": (done.compute or {})["strategy"],
+        "strategy": done.compute["strategy"],
         "peak_memory_bytes": int(GIB * max(entry["train"]["peak_memory_gib"] for entry in taken)),
-        "memory_bytes": choice.bytes_needed,
+        "memory_bytes": done.memory["planned"],
     }
+
+
+def _workers(run: Run, step: Precompute) -> int:
+    if not step.on_devices:
+        return 1
+    hardware, size = run.hardware, max((x.weight_bytes for x in step.tables().values()), default=0)
+    each = hardware.devices_for(size, run.recipe.config.precompute.devices_per_model)
+    return hardware.nodes * (hardware.on_each_node // each)
 
 
 def _shards(run: Run, step: str) -> int:

@@ -1,10 +1,12 @@
 import json
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from tests.support.runs import kto_rows, kto_settings, prepared
 from vlmcore.data import prepare
+from vlmcore.data.examples import Examples
 from vlmcore.errors import InputError
 
 
@@ -99,3 +101,9 @@ def test_workers_give_the_rows_of_one_process(tmp_path, llada, monkeypatch):
     parallel = prepared(kto_settings(tmp_path / "b", llada, rows)).prepared["train"]
     assert list(parallel.examples) == list(alone.examples)
     assert [row["row"] for row in parallel.rejected()] == [334]
+
+
+def test_rows_whose_columns_were_stored_in_another_order_are_joined():
+    first, second = pa.table({"a": [1], "b": ["x"]}), pa.table({"b": ["y"], "a": [2]})
+    joined = Examples.joined([Examples.of(first), Examples.of(second)])
+    assert list(joined) == [{"a": 1, "b": "x"}, {"a": 2, "b": "y"}]

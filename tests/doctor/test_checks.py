@@ -49,6 +49,7 @@ def test_the_driver(changes, state, cause, remedy):
     ("card", "state", "cause", "remedy"),
     [
         (Card("V100", (7, 0), GIB, 0), "failed", "no kernels for the V100 (sm_70)", "CUDA 12.6"),
+        (Card("B200", (10, 0), GIB, 0), "failed", "no kernels for the B200", "a later one"),
         (replace(H100, used=30 * GIB), "failed", "30.0 GiB of GPU 1", "nvidia-smi"),
         (T4, "warning", "H100 (80 GiB), T4 (15 GiB)", "compute.devices"),
     ],

@@ -3,7 +3,9 @@
 import json
 import os
 
+import pynvml
 import pytest
+import torch
 
 from tests.support.cli import invoke, report, vlmflow, write_config
 from tests.support.runs import kto_rows, kto_settings, prepared
@@ -59,6 +61,26 @@ def test_ranks_that_cannot_meet_fail_the_collectives(tmp_path, monkeypatch):
     assert (states(found)["collectives"], states(found)["fsdp"]) == ("failed", "skipped")
     [remedy] = (check["remedy"] for check in found["checks"] if check["state"] == "failed")
     assert "GLOO_SOCKET_IFNAME" in remedy and os.listdir(remedy.rpartition(" in ")[2])  # noqa: PTH208
+
+
+def test_a_driver_that_is_too_old_is_named_and_no_run_falls_to_the_cpu(
+    tmp_path, llada, monkeypatch
+):
+    def start_cuda(_index):
+        raise RuntimeError("The NVIDIA driver on your system is too old\nPlease update")
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", start_cuda)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    answers = {"Init": None, "SystemGetDriverVersion": "535.1", "DeviceGetCount": 8}
+    for name, answer in (answers | {"SystemGetCudaDriverVersion": 12020}).items():
+        monkeypatch.setattr(pynvml, f"nvml{name}", lambda answer=answer: answer)
+    [driver, *others] = invoke("doctor", status=1)["checks"]
+    assert "535.1 is too old" in driver["detail"] and "CUDA 12" in driver["remedy"]
+    assert {check["state"] for check in others} == {"skipped"}
+    refused = invoke("plan", write_config(tmp_path, kto_settings(tmp_path, llada)), status=2)
+    assert refused["error"].endswith("is too old). See `vlmflow doctor`.")
 
 
 def test_a_trial_takes_the_longest_rows_and_a_run_that_cannot_fit_has_none(

@@ -89,7 +89,7 @@ def test_a_model_on_several_devices_scores_and_answers_as_on_one(tmp_path, tiny,
 
 def test_a_model_gets_as_few_cards_as_hold_it():
     node = Hardware(8, 79 * GIB, ("GPU",) * 8)
-    assert [node.devices_for(2 * n * 10**9) for n in (8, 32, 38, 73, 235, 999)] == [
+    assert [node.devices_for(2 * n * 10**9) for n in (8, 32, 38, 73, 235, 320)] == [
         1,
         1,
         2,
@@ -98,5 +98,7 @@ def test_a_model_gets_as_few_cards_as_hold_it():
         8,
     ]
     assert Hardware(2, GIB).devices_for(10**12) == 1 and node.devices_for(0, 4) == 4
+    with pytest.raises(InputError, match="takes 931 GiB, and a node's GPUs have 632"):
+        node.devices_for(10**12)
     with pytest.raises(InputError, match="devices_per_model is 9, of 8 on a node"):
         node.devices_for(0, 9)

@@ -201,16 +201,24 @@ def test_the_teacher_writes_the_answers_of_rows_that_have_none(tmp_path, tiny, t
     invoke("export", teacher, tmp_path / "stock")
     for row in outcome.recipe.step("train").job().examples.select(slice(2)):
         said = stock_answer(tmp_path / "stock", row["question"], 4)
-        assert answers[row["prompt_key"]] == {"answer": said, "cut": True}
-        assert (
-            outcome.recipe.processing.tokenizer.decode(row["input_ids"][row["prompt_length"] :])
-            == said
-        )
+        assert answers[row["prompt_key"]].items() > {"answer": said, "cut": True}.items()
+        assert outcome.recipe.processing.decode(row["input_ids"][row["prompt_length"] :]) == said
     assert outcome.record.step("evaluate").scores["metric"] == ("kl" if top_k else "loss")
     with pytest.raises(
         InputError, match=r"asked.jsonl row 1 is held out, and has no answer to score"
     ):
         carry_out(settings, "evaluate.metric=exact")
+
+
+def test_a_row_whose_written_answer_is_empty_is_left_out_by_name(tmp_path, tiny, teacher, caplog):
+    settings = distill_settings(tmp_path, tiny("llama"), teacher, answers="teacher")
+    job = prepared(settings).step("answers").job()
+    empty = {"answer": "", "cut": False, "ids": [257]}
+    job.table.write({job.examples[2]["key"]: empty}, job.computation.schema)
+    outcome = carry_out(settings)
+    assert outcome.record.step("answers").metrics["rows_kept"] == 6
+    assert "train.jsonl row 3: it is empty" in caplog.text
+    assert outcome.record.step("evaluate").scores["rows"] == 6
 
 
 def test_another_tokenizer_is_refused_and_its_text_is_learned(tmp_path, tiny, vlm):

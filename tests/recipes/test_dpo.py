@@ -204,8 +204,10 @@ def test_only_what_a_change_affects_is_computed(tmp_path, tiny):
     assert (
         carry_out(settings, "dpo.beta=0.5", "dpo.loss=ipo", until="reference").computed == nothing
     )
-    (tmp_path / "own.py").write_text(f"# Edited\n{BYTES}")
-    assert carry_out(settings, until="reference").computed == nothing | {"score": 6}
+    carry_out(settings, until="train")
+    (tmp_path / "own.py").write_text(BYTES.replace("return", "return answer[0] and 2 *"))
+    rescaled = carry_out(settings, until="train")
+    assert (rescaled.computed, rescaled.trained) == (nothing | {"score": 6}, [])
     assert carry_out(settings, "dpo.answers=2", until="score").computed == {"sample": 0, "score": 6}
 
 
@@ -216,6 +218,10 @@ def test_rows_that_tie_are_left_out_and_counted(tmp_path, tiny):
     outcome = carry_out(with_reward(tmp_path, tiny("llama"), code), until="train")
     metrics = outcome.record.step("score").metrics
     assert (metrics["rows_kept"], metrics["tie_share"]) == (4, pytest.approx(1 / 3))
+    held_out = write_rows(tmp_path / "tied.jsonl", [{"question": "Hi.", "weight_of_row": 0}])
+    changes = f"data.eval={held_out}", "train.keep_best=loss"
+    with pytest.raises(InputError, match="tie in all held-out rows"):
+        carry_out(with_reward(tmp_path, tiny("llama"), code), *changes)
     rows = [{"question": word, "answer": "never said"} for word in WORDS[:3]]
     with pytest.raises(InputError, match=r"tie in all 3 rows.*dpo.answers"):
         carry_out(dpo_settings(tmp_path, tiny("llama"), rows, reward="contains"))

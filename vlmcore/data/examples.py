@@ -45,8 +45,9 @@ class Examples:
     @classmethod
     def joined(cls, parts: Sequence["Examples"]) -> "Examples":
         starts = np.cumsum([0, *(len(part.table) for part in parts)])
+        names = parts[0].table.column_names  # an earlier release may have ordered them otherwise
         return cls(
-            pa.concat_tables([part.table for part in parts]),
+            pa.concat_tables([part.table.select(names) for part in parts]),
             np.concatenate([p.positions + start for p, start in zip(parts, starts, strict=False)]),
         )
 

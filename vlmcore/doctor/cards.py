@@ -1,6 +1,7 @@
 """A node's driver and cards, as NVIDIA's library and torch each see them."""
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Self
@@ -79,13 +80,13 @@ def check_driver(cards: Cards) -> Finding:
 def check_cards(cards: Cards) -> Finding:
     if not cards.seen:
         return passed("none")
-    built = [int(name.partition("_")[2].rstrip("af")) for name in cards.built_for if "_" in name]
     for number, card in enumerate(cards.seen):
-        major, minor = card.capability
-        if built and 10 * major + minor < min(built):
+        if cards.built_for and not any(_runs_on(card, target) for target in cards.built_for):
             return failed(
-                f"this torch has no kernels for the {card.name} (sm_{major}{minor})",
-                "Install a build that has. Those for CUDA 12.6 go back to the V100.",
+                "this torch has no kernels for the {} (sm_{}{})".format(
+                    card.name, *card.capability
+                ),
+                "Install one that has: for a V100 that of CUDA 12.6, and for a B200 a later one.",
             )
         if card.used > _BUSY_SHARE * card.memory:
             return failed(
@@ -97,6 +98,14 @@ def check_cards(cards: Cards) -> Finding:
         remedy = "Each step waits for the slowest. List one kind in compute.devices."
         return Finding("warning", f"they differ: {', '.join(kinds)}", remedy)
     return passed(f"{len(cards.seen)} of {kinds[0]}")
+
+
+def _runs_on(card: Card, target: str) -> bool:
+    """A binary runs on later cards of its generation, and PTX on all later ones."""
+    if not (found := re.fullmatch(r"(sm|compute)_(\d+)(\d)[a-z]?", target)):
+        return True  # another maker's
+    built = int(found[2]), int(found[3])
+    return built <= card.capability and (found[1] == "compute" or built[0] == card.capability[0])
 
 
 def check_bfloat16(hardware: Hardware, dtype: str) -> Finding:

@@ -18,6 +18,9 @@ class Finding:
     where: str | None = None  # the node or rank
 
 
+SKIPPED = Finding("skipped", "an earlier check must pass first")
+
+
 def passed(detail: str) -> Finding:
     return Finding("passed", detail)
 

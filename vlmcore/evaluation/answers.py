@@ -22,6 +22,7 @@ from vlmcore.metrics import OWN_METRIC
 from vlmcore.store.tables import Value
 
 MOST_CATEGORIES = 200
+_ANY_ANSWER = "This is an answer."
 _READ = ("file", "row", "question", "answer", "references", "record")
 
 
@@ -57,7 +58,9 @@ class AnswerEvaluator(Evaluator):
     def check(self, rows: Examples) -> None:
         """By scoring the references themselves."""
         tried = rows.select(slice(1)) if self.own else rows  # the user's may be slow
-        self.scores(tried, [references_of(row)[0] for row in _asked(tried)])
+        # The user's need not take an empty answer, and the row may have none.
+        stand_in = _ANY_ANSWER if self.own else ""
+        self.scores(tried, [references_of(row)[0] or stand_in for row in _asked(tried)])
         values = set(rows.column("category")) if self.by else {""}
         if values == {None}:
             raise InputError(f"evaluate.by: no held-out row has a value for {self.by!r}")

@@ -59,6 +59,8 @@ def _moved(value: Any, device: torch.device) -> Any:
 
 def _enter(first: torch.device, own: torch.device, _: nn.Module, args: Any, kwargs: Any) -> Any:
     args, kwargs = _moved((args, kwargs), own)
+    if hasattr(shared := kwargs.get("shared_kv_states"), "to"):  # Gemma's, which moves in place
+        shared.to(own)
     attention = kwargs.get("pack_attention")
     if isinstance(attention, Packed):
         kwargs["pack_attention"] = replace(attention, offsets=attention.offsets.to(own))

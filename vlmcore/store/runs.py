@@ -48,6 +48,7 @@ class StepRecord(BaseModel):
     keys: dict[str, str] = Field(default_factory=dict)
     curves: str | None = None
     compute: dict[str, Any] | None = None
+    memory: dict[str, int] | None = None  # bytes `planned`, and of a `device` that it really got
     first: dict[str, float] | None = None
     last: dict[str, float] | None = None
     metrics: dict[str, float] | None = None

@@ -13,8 +13,6 @@ from vlmcore.models.base import Model, Stack
 from vlmcore.models.nf4 import BYTES_A_WEIGHT
 from vlmcore.models.sizes import NUMBER_BYTES
 
-# Of a rank's part of a checkpoint. On a CPU the copy would take the memory that training uses.
-LARGEST_SNAPSHOT = {"cuda": 8 * GIB, "cpu": GIB // 8}
 _USABLE = 0.88  # the rest goes to the CUDA context, communication buffers and fragmentation
 _PROCESS_BYTES = 4 * GIB  # on the host: a GPU rank's libraries, buffers and loaders
 _ZERO3_AT_ONCE = 10**9

@@ -1,20 +1,24 @@
 """One rank's part in saving a checkpoint, and in choosing the one to resume from."""
 
 import logging
+import os
 from functools import partial
 from typing import Any
 
 import psutil
 
 from vlmcore.errors import DamagedError
+from vlmcore.hardware import GIB, host_memory
 from vlmcore.store.background import Background
 from vlmcore.store.checkpoints import BEST, WEIGHTS, Checkpoint, Share
 from vlmcore.store.files import TEMPORARY, refresh_listing, remove
 from vlmcore.store.tensor_files import Piece
 from vlmcore.train.engine import Engine
 from vlmcore.train.job import TrainJob
-from vlmcore.train.memory import LARGEST_SNAPSHOT
 from vlmcore.train.ranks import from_each, own_rank, rank_count
+
+# Of a rank's part of a checkpoint. On a CPU the copy would take the memory that training uses.
+_LARGEST_SNAPSHOT = {"cuda": 8 * GIB, "cpu": GIB // 8}
 
 log = logging.getLogger(__name__)
 
@@ -67,9 +71,7 @@ class Saver(Background):
         self._saved_step = step
         pieces = {kind: own for kind, own in pieces.items() if kind not in copied}
         size = sum(own.values.nbytes for named in pieces.values() for own in named.values())
-        # The node's other ranks are about to take as much.
-        room = psutil.virtual_memory().available // (4 * min(engine.ranks, 8))
-        if is_last or size > min(room, LARGEST_SNAPSHOT[engine.device.type]):
+        if is_last or size > min(_spare_bytes() // 4, _LARGEST_SNAPSHOT[engine.device.type]):
             self._write(step, pieces, copied, fields)
         else:
             pieces = {kind: _snapshot(own) for kind, own in pieces.items()}
@@ -83,6 +85,13 @@ class Saver(Background):
             checkpoints.prune(step, self._job.settings.keep_checkpoints)
         else:
             checkpoints.make_room(step)
+
+
+def _spare_bytes() -> int:
+    """For this rank, beside the node's others, and within a scheduler's limit."""
+    ranks, own = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), psutil.Process().memory_info()
+    within_limit = host_memory() // ranks - (own.rss - own.shared)
+    return min(psutil.virtual_memory().available // ranks, within_limit)
 
 
 def _snapshot(pieces: dict[str, Piece]) -> dict[str, Piece]:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from vlmcore.models.tuning import trainable
 from vlmcore.models.weights import materialise, replace_weights
 from vlmcore.store.checkpoints import WEIGHTS
-from vlmcore.store.deferred import Deferred, read
+from vlmcore.store.deferred import read
 from vlmcore.store.tensor_files import Piece
 from vlmcore.train.engine import Engine
 from vlmcore.train.ranks import even_span
@@ -101,12 +101,11 @@ class Zero3(Zero2):
         divide = partial(deepspeed.zero.Init, config_dict_or_path=config, dtype=self.model.dtype)
 
         def divided(weight: nn.Parameter) -> nn.Parameter:
-            if isinstance(weight, Deferred):
-                own = self._own_part(weight).to(self.device)
-                whole = own.new_empty(self.ranks, len(own))
-                dist.all_gather(list(whole), own)
-                whole = read(whole, slice(weight.numel())).view(weight.shape)
-                weight = nn.Parameter(whole, weight.requires_grad)
+            own = self._own_part(weight).to(self.device)
+            whole = own.new_empty(self.ranks, len(own))
+            dist.all_gather(list(whole), own)
+            whole = read(whole, slice(weight.numel())).view(weight.shape)
+            weight = nn.Parameter(whole, weight.requires_grad)
             divide(module=nn.ParameterList([weight]))
             return weight
 

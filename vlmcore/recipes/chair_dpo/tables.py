@@ -9,16 +9,19 @@ from vlmcore.data.examples import Example, Examples
 from vlmcore.precompute.computation import Computation
 from vlmcore.recipes.chair_dpo.vocabulary import Vocabulary
 from vlmcore.recipes.dpo import tables
-from vlmcore.recipes.dpo.encoder import TEXTS
+from vlmcore.recipes.dpo.encoder import TEXTS, answer_ids
 from vlmcore.recipes.dpo.preferences import NUMBERS
 from vlmcore.recipes.dpo.replies import ReplyPack
-from vlmcore.recipes.dpo.sampler import Sampler
+from vlmcore.recipes.dpo.sampler import Answer, Sampler
 from vlmcore.store.tables import Value
 
 
 class Samples(tables.Samples):
     name = "chair_samples"
-    ends_cut_answers = True
+
+    def ids(self, answer: Answer) -> list[int]:
+        """Those that a file with its text would give, as in the published runs."""
+        return answer_ids(self.sampler.processing, answer.text)
 
 
 class Reference(tables.Reference):

@@ -1,5 +1,6 @@
 """A row as the student reads it and as the teacher does, each by its own processor."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
@@ -7,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from vlmcore.config.data import Data
-from vlmcore.data.examples import Example, Examples
+from vlmcore.data.examples import Example, Examples, origin
 from vlmcore.data.images import identities
 from vlmcore.data.prepare import Place
 from vlmcore.data.rows import Row, media_of
@@ -18,7 +19,7 @@ from vlmcore.recipes.answerer import before_the_answer
 from vlmcore.recipes.distill.server import as_messages
 from vlmcore.recipes.dpo.encoder import answer_ids, room_after
 from vlmcore.recipes.sft.encoder import SftEncoder
-from vlmcore.store.tables import Table
+from vlmcore.store.tables import Table, Value
 
 TEXT_ALONE = "To learn the teacher's text alone, set distill.answers: teacher and distill.top_k: 0."
 # The teacher has its own of each, named `teacher_...`.
@@ -86,7 +87,8 @@ class DistillEncoder:
         asked = taught["input_ids"][: taught["prompt_length"]]
         example["prompt_key"] = digest([asked, identities(taught["images"])])
         if self.for_server:
-            example["messages"] = as_messages(before_the_answer(row.turns), self.system_prompt)
+            turns = self.student.turns_to_encode(row, example["images"])
+            example["messages"] = as_messages(before_the_answer(turns), self.system_prompt)
             example["prompt_key"] = digest(
                 [example["messages"], [x["digest"] for x in example["images"]]]
             )
@@ -139,15 +141,32 @@ def _prompt(encoder: SftEncoder, row: Row, place: Place) -> Example:
     }
 
 
+def written_ids(value: Value, processing: TextProcessing, shares_tokens: bool) -> list[int]:
+    """A stored answer in the student's tokens."""
+    if not value["answer"]:
+        raise RowError("it is empty")
+    if shares_tokens and "ids" in value:  # a server gives none
+        return value["ids"]
+    return answer_ids(processing, value["answer"], value["cut"])
+
+
 def with_written_answers(
-    rows: Examples, answers: Table, processing: TextProcessing, limits: tuple[int, int]
-) -> Examples:
-    """Prompts with the teacher's stored answers. `limits` are the student's and the teacher's."""
+    rows: Examples, answers: Table, ids_of: Callable[[Value], list[int]], limits: tuple[int, int]
+) -> tuple[Examples, list[str]]:
+    """Prompts with the teacher's stored answers, and why any row is left out.
+
+    `limits` are the student's and the teacher's.
+    """
     names = ("key", "input_ids", "teacher_key", "teacher_input_ids", "prompt_key")
     columns: dict[str, list[Any]] = {}
-    for own_key, own, key, prompt, asked in zip(*map(rows.column, names), strict=True):
-        value = answers[asked]
-        whole = answer_ids(processing, value["answer"], value["cut"])
+    left_out = {}
+    for index, read in enumerate(zip(*map(rows.column, names), strict=True)):
+        own_key, own, key, prompt, asked = read
+        try:
+            whole = ids_of(value := answers[asked])
+        except RowError as error:
+            left_out[index] = f"{origin(rows[index])}: {error}"
+            continue
         taught = whole[: limits[1] - len(prompt)]
         learned = taught[: limits[0] - len(own)]
         row = _continued(own_key, own, learned) | {"cut": value["cut"] or learned != whole}
@@ -155,7 +174,8 @@ def with_written_answers(
         row["identity"] = digest([row["key"], row["teacher_key"]])
         for name, found in row.items():
             columns.setdefault(name, []).append(found)
-    return rows.with_columns(**columns)
+    kept = rows.where(index not in left_out for index in range(len(rows)))
+    return kept.with_columns(**columns), [*left_out.values()]
 
 
 def _continued(key: str, prompt: np.ndarray, answer: list[int]) -> Example:

@@ -1,7 +1,8 @@
 """Distillation's steps: the teacher's answers if it writes them, its distributions, training, and
 the evaluation of both models."""
 
-from functools import cached_property
+import logging
+from functools import cached_property, partial
 from importlib.util import find_spec
 
 from vlmcore.data.examples import Examples, origin
@@ -18,6 +19,7 @@ from vlmcore.recipes.distill.encoder import (
     DistillEncoder,
     as_teacher,
     with_written_answers,
+    written_ids,
 )
 from vlmcore.recipes.distill.evaluation import DistillEvaluator, Divergences, EvaluateWithTeacher
 from vlmcore.recipes.distill.objective import DistillObjective
@@ -37,6 +39,9 @@ from vlmcore.store.tables import Table
 from vlmcore.train.objective import Objective
 
 _TEACHER = "distill.teacher"
+_SHOWN = 10
+
+log = logging.getLogger(__name__)
 
 
 class DistillRecipe(CausalRecipe[DistillConfig, TextProcessing]):
@@ -200,22 +205,28 @@ class DistillRecipe(CausalRecipe[DistillConfig, TextProcessing]):
 
     def _writing(self) -> Evaluation:
         table, rows = self.step("answers", Precompute).filled(), self._answered["train"]
+        if left_out := [why for _, own in self._written.values() for why in own]:
+            shown = "; ".join(left_out[:_SHOWN])
+            log.warning("%d rows are left out for the teacher's answer: %s", len(left_out), shown)
         cut = [table[key]["cut"] for key in rows.column("prompt_key")]
-        return Evaluation({"cut_share": sum(cut) / max(1, len(cut))})
+        return Evaluation({"rows_kept": len(rows), "cut_share": sum(cut) / max(1, len(cut))})
 
     @cached_property
+    def _written(self) -> dict[str, tuple[Examples, list[str]]]:
+        answers, teacher = self.step("answers", Precompute), self.encoder.teacher
+        table, failed, shares = answers.filled(), answers.failed_keys(), self.method.top_k > 0
+        limits = self.max_length, teacher.max_length if shares and teacher else 2**31
+        ids_of = partial(written_ids, processing=self.processing, shares_tokens=shares)
+        return {
+            split: with_written_answers(rows.without(failed, "prompt_key"), table, ids_of, limits)
+            for split, rows in self.rows().items()
+        }
+
+    @property
     def _answered(self) -> Splits:
         if self.method.answers == "data":
             return self.rows()
-        answers, teacher = self.step("answers", Precompute), self.encoder.teacher
-        table, failed = answers.filled(), answers.failed_keys()
-        limits = self.max_length, teacher.max_length if self.method.top_k and teacher else 2**31
-        return {
-            split: with_written_answers(
-                rows.without(failed, "prompt_key"), table, self.processing, limits
-            )
-            for split, rows in self.rows().items()
-        }
+        return {split: rows for split, (rows, _) in self._written.items()}
 
     def _to_store(self) -> Splits:
         """An online teacher's held-out rows are stored too, since evaluation reads them."""

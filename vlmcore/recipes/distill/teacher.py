@@ -17,6 +17,7 @@ from vlmcore.models.text_processing import TextProcessing
 from vlmcore.precompute.computation import PackComputation
 from vlmcore.recipes.distill.config import Distill
 from vlmcore.recipes.distill.server import ANSWER_SCHEMA
+from vlmcore.recipes.dpo.encoder import IDS
 from vlmcore.recipes.dpo.sampler import Prompts
 from vlmcore.recipes.dpo.tables import Generating
 from vlmcore.recipes.sft.scoring import SftPack
@@ -26,13 +27,13 @@ from vlmcore.store.tables import Value
 class TeacherAnswers(Generating):
     name = "teacher_answers"
     version = 1
-    schema = ANSWER_SCHEMA
+    schema = pa.schema([*ANSWER_SCHEMA, ("ids", IDS)])
 
     def tokens(self, example: Example) -> int:
         return example["prompt_length"] + self.sampler.max_new_tokens
 
     def value_bytes(self, examples: Examples) -> Iterable[int]:
-        return [64 + 4 * self.sampler.max_new_tokens] * len(examples)
+        return [64 + 8 * self.sampler.max_new_tokens] * len(examples)
 
     def collate(self, rows: list[Example]) -> Prompts:
         asked = [row | {"prompt_ids": row["input_ids"][: row["prompt_length"]]} for row in rows]
@@ -40,7 +41,9 @@ class TeacherAnswers(Generating):
 
     def compute_pack(self, model: CausalModel, rows: list[Example], prompts: Any) -> list[Value]:
         drawn = self.sampler.draw(model, prompts, 1)
-        return [{"answer": answer.text, "cut": answer.is_cut} for [answer] in drawn]
+        return [
+            {"answer": answer.text, "cut": answer.is_cut, "ids": answer.ids} for [answer] in drawn
+        ]
 
 
 class TopTokens(PackComputation):

@@ -218,12 +218,18 @@ class DpoRecipe(PreferenceRecipe[DpoConfig, TextProcessing]):
         return found
 
     def training_rows(self) -> Splits:
-        return each(preferences.with_answers, super().training_rows())
+        rows = each(preferences.with_answers, super().training_rows())
+        if self.config.train.eval_every and "eval" in rows and not rows["eval"]:
+            raise InputError(
+                "the answers tie in all held-out rows, so train.eval_every, keep_best and patience "
+                f"have no loss to go by. Hold out more rows. {self.against_ties}"
+            )
+        return rows
 
     def scoring(self) -> Evaluation:
         found, kept = super().scoring(), self.ranked["train"]
         for index, side in enumerate(("chosen", "rejected")) if kept else ():
-            rewards = [-own[index] for own in kept.column("score")]
+            rewards = [own[index] for own in kept.column("rewards")]
             found.metrics[f"score_{side}"] = sum(rewards) / len(rewards)
         tied = len(self.scored["train"]) - len(kept)
         log.info("score: %d pairs to train on. In %d rows all answers tie", len(kept), tied)

@@ -46,13 +46,13 @@ class Rewards(RowByRow):
 
 
 def best_and_worst(rows: Examples, rewards: Table) -> Examples:
-    """The first best and the first worst, with their rewards negated as the `score`."""
-    columns: dict[str, list[Any]] = {"answers": [], "answer_ids": [], "score": []}
+    """The first best and the first worst. Only their order is in the `score`, and so in a key."""
+    columns: dict[str, list[Any]] = {"answers": [], "answer_ids": [], "rewards": [], "score": []}
     for key, texts, ids in zip(*map(rows.column, ("key", "answers", "answer_ids")), strict=True):
         found = np.array(rewards[key]["rewards"] if len(texts) else [])
         pair = [found.argmax(), found.argmin()] if len(texts) else []
-        if pair and np.array_equal(ids[pair[0]], ids[pair[1]]):  # once they are cut to fit
-            pair[1] = pair[0]
-        for name, own in zip(columns, (texts, ids, -found), strict=True):
+        for name, own in zip(columns, (texts, ids, found), strict=False):
             columns[name].append([own[index] for index in pair])
-    return rows.with_columns({"score": NUMBERS}, **columns)
+        # Two answers may also be alike once they are cut to fit.
+        columns["score"].append(pair and [0, int(not np.array_equal(*columns["answer_ids"][-1]))])
+    return rows.with_columns({"rewards": NUMBERS, "score": NUMBERS}, **columns)

@@ -19,6 +19,7 @@ from vlmcore.recipes.dpo.replies import ReplyPack, log_probs, prompt_pack
 class Answer(NamedTuple):
     text: str
     is_cut: bool
+    ids: list[int]  # as they were drawn, with an end token unless it is cut
 
 
 class Prompts(NamedTuple):
@@ -67,8 +68,14 @@ class Sampler:
             seeds = [seed_from(self.seed, key, n) for key in prompts.keys for n in range(count)]
             decoder = Decoder(model, inputs, [*map(len, copies)], limit)
             drawn = decoder.generate(stops, self.temperature, seeds)
-        answers = [Answer(self.processing.decode(ids), len(ids) == limit) for ids in drawn]
+        answers = list(map(self._answer, drawn))
         return [answers[start : start + count] for start in range(0, len(answers), count)]
+
+    def _answer(self, drawn: list[int]) -> Answer:
+        processing, is_cut = self.processing, len(drawn) == self.max_new_tokens
+        ids = [token for token in drawn if token not in processing.media_ids]  # no image is there
+        ending = [] if is_cut and ids else [processing.format.end_id]
+        return Answer(processing.decode(drawn), is_cut, ids + ending)
 
     def score_and_answer(
         self, model: Any, replies: ReplyPack, prompts: Prompts

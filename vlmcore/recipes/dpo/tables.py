@@ -9,10 +9,10 @@ from vlmcore.data.examples import Example, Examples
 from vlmcore.models.causal import CausalModel
 from vlmcore.models.text_processing import TextProcessing
 from vlmcore.precompute.computation import Generation, PackComputation
-from vlmcore.recipes.dpo.encoder import IDS, TEXTS, answer_ids
+from vlmcore.recipes.dpo.encoder import IDS, TEXTS
 from vlmcore.recipes.dpo.preferences import NUMBERS
 from vlmcore.recipes.dpo.replies import ReplyPack, log_probs
-from vlmcore.recipes.dpo.sampler import Prompts, Sampler
+from vlmcore.recipes.dpo.sampler import Answer, Prompts, Sampler
 from vlmcore.store.tables import Value
 
 
@@ -26,12 +26,11 @@ class Generating(Generation):
 
 
 class Samples(Generating):
-    """Answers as text, and as the tokens that a file with that text would give."""
+    """Answers as text, and as tokens."""
 
     name = "dpo_samples"
     version = 1
     schema = pa.schema([("answers", TEXTS), ("answer_ids", pa.list_(IDS))])
-    ends_cut_answers = False
 
     def __init__(self, sampler: Sampler, answers: int) -> None:
         super().__init__(sampler)
@@ -47,14 +46,13 @@ class Samples(Generating):
         return self.sampler.prompts(rows, self.depth)
 
     def compute_pack(self, model: CausalModel, rows: list[Example], prompts: Any) -> list[Value]:
-        processing, is_open = self.sampler.processing, not self.ends_cut_answers
         return [
-            {
-                "answers": [answer.text for answer in own],
-                "answer_ids": [answer_ids(processing, x.text, is_open and x.is_cut) for x in own],
-            }
+            {"answers": [answer.text for answer in own], "answer_ids": list(map(self.ids, own))}
             for own in self.sampler.draw(model, prompts, self.depth)
         ]
+
+    def ids(self, answer: Answer) -> list[int]:
+        return answer.ids
 
 
 class Reference(PackComputation):
@@ -81,6 +79,9 @@ class Trials(Generating):
     name = "dpo_trials"
     version = 1
     schema = pa.schema([("answer", pa.string()), ("cut", pa.bool_()), ("log_probs", NUMBERS)])
+
+    def tokens(self, example: Example) -> int:
+        return example["tokens"] + self.sampler.max_new_tokens
 
     def value_bytes(self, examples: Examples) -> Iterable[int]:
         return [100 + 5 * self.sampler.max_new_tokens] * len(examples)
