@@ -7,11 +7,14 @@ import pynvml
 import pytest
 import torch
 
+from tests.soak.subjects import settings_of
 from tests.support.cli import invoke, report, vlmflow, write_config
 from tests.support.runs import kto_rows, kto_settings, prepared
 from vlmcore.config.loading import build_config
+from vlmcore.recipes.opening import step_kinds
 from vlmcore.store.root import Store
 from vlmflow._doctor import _show
+from vlmflow.tasks.runs import executor
 from vlmflow.tasks.runs.doctor import CHECKS
 from vlmflow.tasks.runs.trial import try_config
 
@@ -81,6 +84,22 @@ def test_a_driver_that_is_too_old_is_named_and_no_run_falls_to_the_cpu(
     assert {check["state"] for check in others} == {"skipped"}
     refused = invoke("plan", write_config(tmp_path, kto_settings(tmp_path, llada)), status=2)
     assert refused["error"].endswith("is too old). See `vlmflow doctor`.")
+
+
+@pytest.mark.parametrize("recipe", ["monet", "chair_dpo", "distill", "dpo"])
+def test_a_trial_takes_each_step_of_a_recipe(tmp_path, vlm, monkeypatch, recipe):
+    def in_this_process(run, carry_out=executor.carry_out):
+        run.in_process = True
+        return carry_out(run)
+
+    monkeypatch.setattr(executor, "carry_out", in_this_process)
+    config = build_config(settings_of(recipe, tmp_path, vlm, "single"))
+    trial = try_config(config, Store(tmp_path / "scratch"))
+    kinds = step_kinds(config).items()
+    assert [own["name"] for own in trial["steps"]] == [
+        name for name, kind in kinds if kind in ("precompute", "train")
+    ]
+    assert all(own["seconds"] > 0 and own.get("steps", 24) == 24 for own in trial["steps"])
 
 
 def test_a_trial_takes_the_longest_rows_and_a_run_that_cannot_fit_has_none(
