@@ -19,6 +19,7 @@ AGAINST_PLAIN = {
 WHOLE = {
     **dict.fromkeys(("trl-sft", "trl-dpo", "trl-distill"), "against_trl"),
     **dict.fromkeys(("trl-losses", "trl-dpo-losses"), "trl_losses"),
+    **dict.fromkeys(("decoder", "trl-grpo"), "reinforcement"),
     **{"top-k": "top_k", "general": "general"},
     **dict.fromkeys(("plan", "growth", "shards", "reads"), "store"),
     **dict.fromkeys(("waiting", "tasks"), "overheads"),

@@ -17,7 +17,7 @@ from benchmarks.timing import Stopwatch, in_fresh_process
 
 BATCH, RANK = 4, 16
 TEACHER = "HuggingFaceTB/SmolVLM-500M-Instruct"
-_ADAPTED = r".*text_model\.layers.*_proj"
+ADAPTED = r".*text_model\.layers.*_proj"
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,7 @@ def _train_with_trl(
             args=arguments,
             train_dataset=as_trl_reads(rows),
             processing_class=processor,
-            peft_config=peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules=_ADAPTED),
+            peft_config=peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules=ADAPTED),
             **others,
         )
         started = time.perf_counter()

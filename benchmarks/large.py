@@ -20,7 +20,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3MoeConfig
 from benchmarks.memory import PrivateMemory, return_freed_memory
 from benchmarks.runs import SMOLLM, opened, write_rows
 from benchmarks.timing import in_fresh_process
-from vlmcore.data.prepare import prepare
 from vlmcore.data.sources import find_files
 from vlmcore.hardware import Hardware
 from vlmcore.recipes.steps import Train
@@ -113,7 +112,7 @@ def sft_settings(folder: Path, model: Path | str, strategy: str, words: int = 1)
 def training_step(settings: dict[str, Any]) -> Train:
     recipe = opened(settings)
     data = recipe.config.data
-    recipe.prepared = prepare(recipe.store, data, find_files(data), recipe.encoder)
+    recipe.prepare(find_files(data))
     return recipe.step("train", Train)
 
 

@@ -17,7 +17,6 @@ import torch
 from benchmarks.memory import PrivateMemory, return_freed_memory
 from benchmarks.runs import SMOLVLM, command, opened, text_settings, write_picture, write_rows
 from benchmarks.timing import Stopwatch, in_fresh_process
-from vlmcore.data.prepare import prepare
 from vlmcore.data.sources import find_files
 from vlmcore.hashing import digest
 from vlmcore.recipes.elbo_kto.estimates import Estimates
@@ -43,7 +42,7 @@ def _grow(folder: Path, count: int) -> dict[str, Any]:
     recipe = opened(text_settings(folder, count, words=8))
     with Stopwatch() as preparing:
         data = recipe.config.data
-        recipe.prepared = prepare(recipe.store, data, find_files(data), recipe.encoder)
+        recipe.prepare(find_files(data))
     job = recipe.step("bref", Precompute).job()
     assert len(job.examples) == count
     for keys in job.cut(job.missing(), recipe.config.precompute):
@@ -57,7 +56,7 @@ def _index(settings: dict[str, Any]) -> dict[str, Any]:
     """As each worker and rank does it: the rows' index, and the table's."""
     recipe = opened(settings)
     data = recipe.config.data
-    recipe.prepared = prepare(recipe.store, data, find_files(data), recipe.encoder)
+    recipe.prepare(find_files(data))
     job = recipe.step("bref", Precompute).job()
     with PrivateMemory() as memory:
         assert not job.missing()

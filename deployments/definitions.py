@@ -1,5 +1,6 @@
 """The deployments: a form for each recipe, three tools, and one for each of the user's configs."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +17,8 @@ POOL = "vlmflow"
 # Relative paths in a form start at the worker's folder, and -P keeps that off the import path.
 JOB = {"command": "python -P -m vlmflow.deployments.engine", "working_dir": "."}
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Deployment:
@@ -30,7 +33,13 @@ class Deployment:
 
 
 def deployments(config_files: Sequence[Path]) -> list[Deployment]:
-    found = [*map(_for_recipe, RECIPES), *_tools()]
+    found = []
+    for recipe in RECIPES:
+        try:
+            found.append(_for_recipe(recipe))
+        except InputError as error:  # another package's fault must not stop the others' forms
+            log.warning("%s. It gets no form.", error)
+    found += _tools()
     owners = {(deployment.flow, deployment.name): "vlmflow's own" for deployment in found}
     for path in dict.fromkeys(path.absolute() for path in config_files):
         found.append(new := _for_config(path))

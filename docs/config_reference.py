@@ -7,10 +7,10 @@ from typing import Any
 from pydantic import BaseModel
 
 from vlmcore.config.loading import descriptions, section_of
-from vlmcore.config.registry import RECIPES
+from vlmcore.config.registry import BUILT_IN
 
 TRAINING = [
-    name for name, listing in RECIPES.items() if "train" in listing.config_class.model_fields
+    name for name, listing in BUILT_IN.items() if "train" in listing.config_class.model_fields
 ]
 INTRODUCTION = """\
 # Config reference
@@ -54,14 +54,14 @@ def keys(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, str]
 def page() -> str:
     defaults: dict[str, dict[str, list[str]]] = {}
     meanings: dict[str, str] = {}
-    for recipe, listing in RECIPES.items():
+    for recipe, listing in BUILT_IN.items():
         meanings = descriptions(listing.config_class) | meanings
         for key, default in keys(listing.config_class):
             defaults.setdefault(key, {}).setdefault(default, []).append(recipe)
     sections: dict[str, list[str]] = {}
     for key, found in defaults.items():
         section = key.partition(".")[0] if "." in key else "Top level"
-        everyone = TRAINING if section == "train" else list(RECIPES)
+        everyone = TRAINING if section == "train" else list(BUILT_IN)
         plain = list(found.values()) in ([everyone], [[section]])
         shown = [value if plain else f"{value} ({', '.join(by)})" for value, by in found.items()]
         row = f"| `{key}` | {'; '.join(shown)} | {meanings.get(key, '')} |\n"

@@ -11,7 +11,7 @@ from pydantic_core.core_schema import (
 )
 
 from vlmcore.config.fields import as_list
-from vlmcore.config.registry import RECIPES
+from vlmcore.config.registry import BUILT_IN
 
 
 class AsTyped(GenerateJsonSchema):
@@ -44,19 +44,19 @@ class AsTyped(GenerateJsonSchema):
 
 
 def page() -> str:
-    classes = [(listing.config_class, "validation") for listing in RECIPES.values()]
+    classes = [(listing.config_class, "validation") for listing in BUILT_IN.values()]
     references, definitions = models_json_schema(classes, schema_generator=AsTyped)
     schema = {
         "$schema": AsTyped.schema_dialect,
         "title": "A vlmflow run",
         "required": ["recipe"],
-        "properties": {"recipe": {"enum": list(RECIPES)}},
+        "properties": {"recipe": {"enum": list(BUILT_IN)}},
         "allOf": [
             {
                 "if": {"properties": {"recipe": {"const": recipe}}},
                 "then": references[listing.config_class, "validation"],
             }
-            for recipe, listing in RECIPES.items()
+            for recipe, listing in BUILT_IN.items()
         ],
     }
     return json.dumps(schema | definitions, indent=1) + "\n"

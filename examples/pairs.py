@@ -19,6 +19,11 @@ def is_right(answer: str, row: dict[str, Any]) -> float:
     return float(found is not None and found[0] == row["chosen"].lower())
 
 
+def is_one_word(answer: str, row: dict[str, Any]) -> float:
+    """The form that the system prompt asks for, right or wrong."""
+    return float(answer.lower().rstrip(".") in ("positive", "negative"))
+
+
 def as_pair(row: dict[str, Any]) -> dict[str, str]:
     words = ("Positive", "Negative") if row["label"] else ("Negative", "Positive")
     return {"prompt": _ASKED.format(row["completion"]), "chosen": words[0], "rejected": words[1]}

@@ -33,15 +33,13 @@ def _prepare(run: Run) -> bool:
             )
     if not prepared:
         with progress("prepare", "row") as bar:
-            files = run.files or find_files(config.data)
-            prepared = rows.prepare(run.store, config.data, files, run.recipe.encoder, bar.advance)
+            prepared = run.recipe.prepare(run.files or find_files(config.data), bar.advance)
         run.record.data_report = rows.report(prepared)
         rows.require_usable(prepared, config.data)
         lengths = {split: found.examples.lengths() for split, found in prepared.items()}
         run.record.data_report["lengths"] = lengths
         root = run.store.root
         run.record.prepared = {s: str(p.folder.relative_to(root)) for s, p in prepared.items()}
-        run.recipe.prepared = prepared
     counts = run.record.data_report["rows"]
     log.info("prepare: %(kept)d rows kept, %(rejected)d rejected, %(cut)d cut", counts)
     run.recipe.check_rows()

@@ -3,6 +3,7 @@
 import logging
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from vlmcore.errors import RunError
 from vlmcore.recipes.steps import Train
@@ -49,10 +50,15 @@ def _train(run: Run, step: StepRecord) -> None:
         best = {name: chosen[-1]["best"][name] for name in ("figure", "step", "value")}
         step.best = best | {"last_step": chosen[-1]["step"]}
     run.record_results(step.name, stage.results())
+    step.samples = _samples_in(entries) or step.samples
     step.output, step.state = str(job.model_folder), "reused" if reused else "completed"
     last = [own.name for own in run.recipe.steps if isinstance(own, Train)][-1]
     if step.name == last or not run.record.made:  # a retry may stop at an early stage
         run.record.model = step.output
+
+
+def _samples_in(entries: list[Entry]) -> list[dict[str, Any]]:
+    return [sample for entry in entries for sample in entry.get("samples", ())]
 
 
 class _Following:
@@ -108,6 +114,8 @@ class _Following:
             self._warn_of(entry)
             if entry["time"] not in self._earlier and (line := self._lines.of(entry)):
                 log.info("%s", line)
+        if _samples_in(entries):
+            step.samples = _samples_in(self._curves.read())
         if points := [entry for entry in entries if "loss" in entry.get("train", ())]:
             bar.set(points[-1]["step"], f"loss {points[-1]['train']['loss']:.4f}")
 

@@ -97,7 +97,7 @@ def test_the_vlmflow_commands_run(tmp_path, vlm, llada, monkeypatch, used_home):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["sft", "monet", "chair_dpo", "dpo", "distill"])
+@pytest.mark.parametrize("recipe", ["sft", "monet", "chair_dpo", "dpo", "distill", "grpo"])
 def test_a_demos_steps_run_on_a_small_model(recipe, vlm):
     changes = [f"model.path={vlm('idefics3')}", "train.max_steps=1", f"{recipe}.max_new_tokens=2"]
     changes += ["chair_dpo.keep_ties=true"] * (recipe == "chair_dpo")

@@ -12,9 +12,10 @@ class Metric:
     of_rows: bool = True  # whether it is a score on particular rows
 
 
+FORM_METRICS = ("has_boxed",)  # which need no reference
 ANSWER_METRICS = (
     *("exact", "boxed", "numeric", "contains", "relaxed"),
-    *("anls", "vqa", "yes_no", "choice", "iou"),
+    *("anls", "vqa", "yes_no", "choice", "iou", *FORM_METRICS),
 )
 OWN_METRIC = "score"  # what a user's function is reported as
 _OF_ANOTHER_ANSWER = re.compile("_(swapped|forced|banned)$")  # than the model's own
@@ -53,6 +54,10 @@ METRICS = {
     **dict.fromkeys(("answer_words", "tie_share", "score_chosen", "score_rejected"), Metric(None)),
     **dict.fromkeys(("chair_i_chosen", "chair_i_rejected"), Metric(None)),
     **dict.fromkeys(("recall_chosen", "recall_rejected"), Metric(None)),
+    # GRPO and VLPO
+    "reward": Metric("highest", ("reward", "reward_weights")),
+    **dict.fromkeys(("policy_loss", "clipped_share", "ratio_gap", "entropy"), Metric(None)),
+    **dict.fromkeys(("answer_tokens", "idle_share"), Metric(None)),
     # The training loop, and counts of rows
     "tokens_per_second": Metric("highest", of_rows=False),
     **dict.fromkeys(("peak_memory_gib", "skipped_steps"), Metric("lowest", of_rows=False)),

@@ -1,6 +1,6 @@
 """Post-training for vision-language and diffusion language models.
 
-The names below and the `vlmflow` command are the whole public surface.
+The names below, those of `vlmflow.steps` and the `vlmflow` command are the whole public surface.
 """
 
 from vlmcore.config.loading import load_config
@@ -10,6 +10,7 @@ from vlmcore.recipes.chair_dpo.config import ChairDpoConfig
 from vlmcore.recipes.distill.config import DistillConfig
 from vlmcore.recipes.dpo.config import DpoConfig
 from vlmcore.recipes.elbo_kto.config import ElboKtoConfig
+from vlmcore.recipes.grpo.config import GrpoConfig
 from vlmcore.recipes.monet.config import MonetConfig
 from vlmcore.recipes.sft.config import SftConfig
 from vlmflow._api import compare, evaluate, export, generate, plan, predict, retry, run, status
@@ -20,6 +21,7 @@ __all__ = [
     "DistillConfig",
     "DpoConfig",
     "ElboKtoConfig",
+    "GrpoConfig",
     "InputError",
     "MonetConfig",
     "RunError",

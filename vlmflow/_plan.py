@@ -101,11 +101,11 @@ def make_plan(config: Config, row: str | None = None, machine: Machine | None = 
 
 
 def _read_rows(recipe: "Recipe[Any]", files: Files, wanted: Any) -> Report:
-    from vlmcore.data.prepare import prepare, report, require_usable
+    from vlmcore.data.prepare import report, require_usable
 
     data = recipe.config.data
     with progress("prepare", "row") as bar:
-        recipe.prepared = prepare(recipe.store, data, files, recipe.encoder, bar.advance)
+        recipe.prepare(files, bar.advance)
     require_usable(recipe.prepared, data)
     recipe.check_rows()
     found = report(recipe.prepared)

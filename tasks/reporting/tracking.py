@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -211,9 +211,10 @@ def _artifacts(run: _MlflowRun, record: RunRecord) -> dict[str, Callable[[], Non
     """How to upload each, by its name in MLflow."""
     uploads: dict[str, Callable[[], None]] = {}
     for step in record.steps:
-        if step.samples:
-            name = f"{step.name}/samples.json"
-            uploads[name] = partial(run.send_table, name, step.samples)
+        # A training's come as it goes, and each is sent once.
+        for number, rows in groupby(step.samples or (), lambda sample: sample.get("step")):
+            name = f"{step.name}/samples{f'-step-{number:06}' if number else ''}.json"
+            uploads[name] = partial(run.send_table, name, list(rows))
         for path in step.files or ():
             uploads[f"{step.name}/{Path(path).name}"] = partial(run.send_file, path, step.name)
     return uploads
@@ -264,7 +265,8 @@ def _all_curves(step: StepRecord, entry: Entry) -> dict[str, float]:
 
 def _main_curve(step: StepRecord, entry: Entry) -> dict[str, float]:
     """On the run itself, so that comparing runs compares their curves."""
-    return {f"{step.name}/loss": entry["train"]["loss"]} if "loss" in entry.get("train", ()) else {}
+    own = entry.get("train", {})
+    return {f"{step.name}/{name}": own[name] for name in ("loss", "reward") if name in own}
 
 
 def _inputs(record: RunRecord) -> list[Any]:

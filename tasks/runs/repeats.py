@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from vlmcore.config.run import Config
-from vlmcore.data.prepare import prepare
 from vlmcore.errors import DamagedError, VlmflowError
 from vlmcore.hardware import find_hardware
 from vlmcore.hashing import digest
@@ -36,7 +35,7 @@ def unchanged_since(opened: Opened) -> RunRecord | None:
     if any(step.state not in DONE for step in latest.steps):
         return None
     # The identity covers the data files, but not the images or other files that they name.
-    recipe.prepared = prepare(store, config.data, opened.files, recipe.encoder)
+    recipe.prepare(opened.files)
     folders = {s: str(p.folder.relative_to(store.root)) for s, p in recipe.prepared.items()}
     if folders != latest.prepared:
         return None

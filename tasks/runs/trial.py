@@ -24,8 +24,7 @@ def try_config(config: Config, scratch: Store) -> dict[str, Any]:
     whole = opened.recipe
     with whole.store:
         with progress("prepare", "row") as bar:
-            files, encoder = opened.files, whole.encoder
-            whole.prepared = rows.prepare(whole.store, config.data, files, encoder, bar.advance)
+            whole.prepare(opened.files, bar.advance)
         rows.require_usable(whole.prepared, config.data)
         whole.check_rows()
         planned = plan_steps(whole, find_hardware(config.compute))

@@ -11,11 +11,25 @@ from typer.testing import CliRunner
 import vlmflow
 from tests.support.runs import write_rows
 from vlmcore.config.loading import section_of
-from vlmcore.config.registry import RECIPES
+from vlmcore.config.registry import BUILT_IN
+from vlmflow import steps
 from vlmflow._cli import app
 
 SURFACE = Path(__file__).with_name("surface.txt")
 _BY_DATA = ("unread_keys", "settings", "compute")  # these hold config keys
+_OF_STEPS = {  # as docs/own-recipe.md lists them
+    "CausalRecipe": "steps encoder config base packing rows",
+    "SftRecipe": "objective scores",
+    "Precompute": "model compute rows filled",
+    "Train": "start objective rows settings model",
+    "Evaluate": "model against compute rows evaluator",
+    "Computation": "settings compute",
+    "PackComputation": "collate compute_pack",
+    "RowByRow": "each",
+    "Objective": "settings collate train evaluate",
+    "SumObjective": "score summarise",
+    "Examples": "column select where with_columns in_canonical_order",
+}
 
 
 def python_names():
@@ -25,6 +39,18 @@ def python_names():
             for place, argument in enumerate(inspect.signature(function).parameters.values()):
                 where = "keyword" if argument.kind == argument.KEYWORD_ONLY else place
                 yield f"python {name} {where} {argument.replace(annotation=argument.empty)}"
+
+
+def step_names():
+    """A class's public methods and fields are its contract with a subclass."""
+    for name in steps.__all__:
+        yield f"steps {name}"
+        for member in _OF_STEPS.get(name, "").split():
+            kind = getattr(steps, name)
+            if inspect.isfunction(own := getattr(kind, member, None)):
+                yield f"steps {name}.{member}({', '.join(inspect.signature(own).parameters)})"
+            elif own is not None or member in getattr(kind, "__dataclass_fields__", ()):
+                yield f"steps {name}.{member}"
 
 
 def flags(command, path="command"):
@@ -80,8 +106,8 @@ def reports(folder):
 
 
 def test_the_public_surface_is_as_declared(stored, tmp_path):
-    found = {*python_names(), *flags(get_command(app)), *reports(stored)}
-    for recipe, listing in RECIPES.items():
+    found = {*python_names(), *step_names(), *flags(get_command(app)), *reports(stored)}
+    for recipe, listing in BUILT_IN.items():
         found.update(config_keys(listing.config_class, f"config {recipe} "))
     (tmp_path / SURFACE.name).write_text("".join(f"{line}\n" for line in sorted(found)))
     declared = set(SURFACE.read_text().splitlines())

@@ -48,7 +48,9 @@ def test_two_cpu_ranks_pass_and_a_config_takes_two_steps_on_its_longest_rows(
     assert trial["seconds"] > train["seconds"] > bref["seconds"] > 0
     assert 1e8 < trial["peak_memory_bytes"] < trial["device_memory_bytes"]
     store = tmp_path / "store"
-    assert [path.name for path in store.glob("doctor/*/runs/trial-*/logs/bref-*")] == ["bref-0.log"]
+    assert [path.name for path in store.glob("doctor/*/runs/trial-*/logs/bref-[0-9]*")] == [
+        "bref-0.log"
+    ]
     assert not [*store.rglob("*.safetensors"), *store.glob("runs/*")]
     assert invoke("store", "verify", "--store", store)["damaged"] == []
     _show(found)
@@ -86,7 +88,7 @@ def test_a_driver_that_is_too_old_is_named_and_no_run_falls_to_the_cpu(
     assert refused["error"].endswith("is too old). See `vlmflow doctor`.")
 
 
-@pytest.mark.parametrize("recipe", ["monet", "chair_dpo", "distill", "dpo"])
+@pytest.mark.parametrize("recipe", ["monet", "chair_dpo", "distill", "dpo", "grpo"])
 def test_a_trial_takes_each_step_of_a_recipe(tmp_path, vlm, monkeypatch, recipe):
     def in_this_process(run, carry_out=executor.carry_out):
         run.in_process = True

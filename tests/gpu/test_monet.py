@@ -33,7 +33,8 @@ def test_the_rollout_agrees_with_the_cpus(tmp_path, model, stage):
         found.append(torch.cat([rollout.latents, replayed]).float().cpu())
     assert torch.cosine_similarity(*found).min() > 0.98
     others = rollout.latents.split(structure.counts(structure.where(Role.LATENT)))
-    assert len(LatentDecoder(loaded, view, inputs, structure, 4, others).generate([0])) == 3
+    decoder = LatentDecoder(loaded, view, 4, swapped=others)
+    assert len(decoder.generate(decoder.roll_out(inputs, structure))) == 3
 
 
 @pytest.mark.parametrize(

@@ -153,7 +153,7 @@ def test_a_cache_filled_span_by_span_equals_dense_attention(pieces, reach, restr
     weights = scores.masked_fill(~mask, -torch.inf).softmax(-1)
     expected = torch.einsum("hqk,khd->qhd", weights, value.repeat_interleave(2, 1))
 
-    cache = Cache(lengths, 0, query.device)
+    cache = Cache(lengths, query.device)
     for turn in range(max(map(len, pieces))):
         spans = [
             Span(row, sum(own[:turn]), sum(own[: turn + 1]))

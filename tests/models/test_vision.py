@@ -19,7 +19,7 @@ from vlmcore.kernels import attention
 from vlmcore.kernels.visibility import Restricted
 from vlmcore.models.families import family_of
 from vlmcore.models.features import Features
-from vlmcore.models.generation import Decoder
+from vlmcore.models.generation import Decoder, Sampling
 from vlmcore.models.source import Source
 from vlmcore.recipes.base import Request
 from vlmcore.recipes.sft.scoring import SftPack, score
@@ -193,18 +193,20 @@ def test_batched_generation_equals_the_stock_models_row_by_row(case):
         expected.append(output[0, inputs["input_ids"].shape[1] :].tolist())
     stop = expected[1][3]
     expected = [row[: row.index(stop)] if stop in row else row for row in expected]
-    assert Decoder(case.model, *prompts(case), 6).generate([stop]) == expected
+    decoder = Decoder(case.model, [stop], 6)
+    assert decoder.generate(decoder.read(*prompts(case)), slots=3) == expected
 
 
 def test_a_sample_depends_on_its_seed_and_not_on_its_batch(cases):
     case = cases("own:qwen3_vl")
     inputs, lengths = prompts(case)
-    batch = Decoder(case.model, inputs, lengths, 8).generate([0], 0.7, [1, 2, 3, 4])
-    last = inputs.select(torch.arange(sum(lengths[:3]), sum(lengths)))
-    assert Decoder(case.model, last, lengths[3:], 8).generate([0], 0.7, [4]) == batch[3:]
-    assert Decoder(case.model, last, lengths[3:], 8).generate([0], 0.7, [5]) != batch[3:]
-    copies = inputs.select(torch.arange(lengths[0]).repeat(2000))
-    first = Decoder(case.model, copies, lengths[:1] * 2000, 1).generate([-1], 0.4, range(2000))
+    decoder = Decoder(case.model, [0], 8, Sampling(0.7))
+    batch = decoder.generate(decoder.read(inputs, lengths), [1, 2, 3, 4])
+    last = decoder.read(inputs.select(torch.arange(sum(lengths[:3]), sum(lengths))), lengths[3:])
+    assert decoder.generate(last, [4]) == batch[3:] != decoder.generate(last, [5])
+    decoder = Decoder(case.model, [-1], 1, Sampling(0.4))
+    alone = decoder.read(inputs.select(torch.arange(lengths[0])), lengths[:1])
+    first = decoder.generate(alone, range(2000))
     states = case.model.decode(inputs, case.model.causal(lengths)).last[lengths[0] - 1]
     chance, token = (case.model.head(states) / 0.4).softmax(-1).max(-1)
     assert first.count([token]) / 2000 == pytest.approx(chance.item(), abs=0.03)

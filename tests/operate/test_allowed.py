@@ -53,7 +53,10 @@ def test_a_form_runs_a_file_only_once_a_deployed_config_has_named_it(serving, tm
     code = f"open({str(tmp_path / 'ran')!r}, 'w')\ndef right(answer, row):\n    return 1\n"
     (tmp_path / "own.py").write_text(code)
     (tmp_path / "said.jsonl").write_text('{"question": "a", "answer": "b", "prediction": "b"}\n')
-    form = {"data": {"eval": str(tmp_path / "said.jsonl")}, "store": {"path": str(tmp_path / "s")}}
+    form = {
+        "data": {"eval": [str(tmp_path / "said.jsonl")]},
+        "store": {"path": str(tmp_path / "s")},
+    }
     form["evaluate"] = {"metric": f"{tmp_path}/own.py:right"}
     prefect = serving.prefect
 

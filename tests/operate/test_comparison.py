@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from tests.soak import subjects
 from tests.support.chair import chair_settings, preference_rows
 from tests.support.cli import invoke
 from tests.support.monet import monet_settings
@@ -125,7 +126,7 @@ def test_every_metric_that_a_recipe_reports_is_declared(tmp_path, vlm, bert, rec
             chair_settings(tmp_path, vlm("own:qwen3_vl"), preference_rows(3)),
             "chair_dpo.xe_weight=1",
         ],
-    }[recipe]()
+    }.get(recipe, lambda: [getattr(subjects, recipe)(tmp_path, vlm)])()
     held_out = f"data.eval={settings['data']['train']}"
     metrics = final_metrics(carry_out(settings, held_out, *overrides).record)
     assert "train/loss" in metrics and any(name.startswith("eval/") for name in metrics)

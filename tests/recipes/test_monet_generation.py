@@ -107,8 +107,8 @@ def test_batched_generation_equals_a_plain_loop(taught, tmp_path, variant, hidde
     )
     due, may_open = [2, 0, 1, 3] if variant == "forced" else (), variant != "banned"
     indexes, prompts = structure.prefixes(lengths)
-    decoder = LatentDecoder(model, view, inputs.select(indexes), prompts, 24, others, due, may_open)
-    found = decoder.generate(view.processing.stop_ids)
+    decoder = LatentDecoder(model, view, 24, swapped=others, opens_after=due, may_open=may_open)
+    found = decoder.generate(decoder.roll_out(inputs.select(indexes), prompts), slots=3)
     for n, length in lengths.items():
         indexes, prompt = structure.prefixes({n: length})
         own = (others[n] if others else None), (due[n] if due else None), may_open

@@ -59,6 +59,12 @@ def dpo(folder, models):
     return settings | {"recipe": "dpo", "dpo": own}
 
 
+def grpo(folder, models):
+    settings = dpo(folder, models)
+    own = {"reward": settings.pop("dpo")["reward"], "group": 3, "prompts": 6, "max_new_tokens": 4}
+    return settings | {"recipe": "grpo", "grpo": own}
+
+
 def settings_of(recipe, folder, models, strategy):
     settings = globals()[recipe](folder, models)
     settings["train"] |= {"max_steps": 24, "save_every": 3, "max_skipped_steps": 1}

@@ -20,6 +20,7 @@ CASES = [
     ("chair_dpo", "single"),
     ("distill", "fsdp"),
     ("dpo", "single"),
+    ("grpo", "ddp"),
     ("elbo_kto", "ddp"),
     ("sft", "zero2"),
     ("sft", "single"),

@@ -8,7 +8,7 @@ import torch
 from tests.support.models import WORDS
 from vlmcore.config.evaluation import Decoding
 from vlmcore.config.loading import build_config
-from vlmcore.data.prepare import prepare, require_usable
+from vlmcore.data.prepare import require_usable
 from vlmcore.hardware import Hardware, local_device
 from vlmcore.precompute.shards import ShardComputer
 from vlmcore.recipes.opening import step_kinds
@@ -61,7 +61,7 @@ def prepared(settings, *overrides, usable=True):
     """The recipe with its rows, as `plan` has it, for a test of one step's parts."""
     opened = Opened.of(build_config(settings, overrides))
     recipe, data = opened.recipe, opened.recipe.config.data
-    recipe.prepared = prepare(recipe.store, data, opened.files, recipe.encoder)
+    recipe.prepare(opened.files)
     if usable:
         require_usable(recipe.prepared, data)
     return recipe

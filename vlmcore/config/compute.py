@@ -96,6 +96,10 @@ class Compute(Section):
     """Compiles the model's MLPs and norms with `torch.compile`."""
     flex_attention: bool = False
     """Trains `monet` and `chair_dpo` with FlexAttention on a GPU. It has not yet run on one."""
+    answers_at_once: PositiveInt = 64
+    """How many answers a rank samples together, in `grpo` and `vlpo`. Each takes a cache."""
+    cuda_graphs: bool = False
+    """Replays the decoder's step as a CUDA graph. It has not yet run on a GPU."""
     loader_workers: NonNegativeInt | Literal["auto"] = "auto"
     """Processes for each rank that build packs ahead of the step."""
     stall_minutes: PositiveFloat | None = 60

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, PositiveInt, ValidationInfo
 
 from vlmcore.config.fields import Section, TypedInShell, absolute
 from vlmcore.config.keys import Indirect, Inert
-from vlmcore.metrics import ANSWER_METRICS
+from vlmcore.metrics import ANSWER_METRICS, FORM_METRICS
 
 
 def _metric(value: Any, info: ValidationInfo) -> Any:
@@ -28,6 +28,11 @@ def own_function(metric: str | None) -> tuple[str, str] | None:
     """The file and the function, if the metric is the user's."""
     file, _, function = (metric or "").rpartition(":")
     return (file, function) if file else None
+
+
+def reads_a_reference(metric: str | None) -> bool:
+    """Whether each row must have an answer for it. The user's own is given the whole row."""
+    return metric in ANSWER_METRICS and metric not in FORM_METRICS
 
 
 class Decoding(Section):

@@ -1,7 +1,7 @@
 """The sections that every recipe's config has."""
 
 import re
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import (
     Field,
@@ -45,6 +45,8 @@ class ModelSettings(Section):
 
 class Config(Section):
     """One run. Each recipe has a subclass, with its own defaults and section."""
+
+    recipe_class: ClassVar[str] = ""  # of an installed recipe, as `package.module:Class`
 
     recipe: Indirect[str]
     """The recipe to run."""

@@ -158,10 +158,14 @@ def prepare(
     files: Files,
     encoder: Encoder,
     on_rows: Callable[[int], None] = lambda _: None,
+    code: Mapping[str, str] | None = None,
 ) -> dict[str, Prepared]:
     """Prepare each split of `files`, which `find_files` lists, unless the store has it already."""
     encoder = encoder.reading(data)
-    found = {s: _prepare_split(store, data, own, encoder, on_rows) for s, own in files.items()}
+    found = {
+        s: _prepare_split(store, data, own, encoder, on_rows, code or {})
+        for s, own in files.items()
+    }
     return _with_held_out(found, data.eval_share)
 
 
@@ -243,6 +247,7 @@ def _prepare_split(
     files: list[DataFile],
     encoder: Encoder,
     on_rows: Callable[[int], None],
+    code: Mapping[str, str],
 ) -> Prepared:
     try:
         contents = [[str(file.path), file.name, file.digest(store)] for file in files]
@@ -256,6 +261,7 @@ def _prepare_split(
             "files": contents,
             "sources": [file.source for file in files],
             "encoder": encoder.description,
+            **code,
             **data.model_dump(exclude=_NOT_OF_READING),
         },
     )

@@ -107,7 +107,9 @@ class AnswerEvaluator(Evaluator):
         sample = {"question": row["question"], "reference": row["answer"]}
         sample["images"] = ", ".join(image["path"] or "embedded" for image in row["images"])
         for table, value in values.items():
-            sample |= {table: value["answer"], f"{table}_is_right": scores[table] == 1}
+            sample[table] = value["answer"]
+            if not self.own or self.own.is_share:
+                sample[f"{table}_is_right"] = scores[table] == 1
             sample[f"{table}_score"] = scores[table]
         return sample
 

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import pyarrow as pa
 
-from vlmcore.config.evaluation import Evaluation
+from vlmcore.config.run import Config
 from vlmcore.data.fields import is_blank, normal
 from vlmcore.data.rows import Row
 from vlmcore.data.text import require_utf_8
@@ -26,8 +26,9 @@ class Judging:
     keeps_record: bool = False
 
     @classmethod
-    def of(cls, settings: Evaluation) -> Self:
-        return cls(settings.by and normal(settings.by), settings.own_metric is not None)
+    def of(cls, config: Config) -> Self:
+        by = config.scoring and config.scoring.by
+        return cls(normal(by) if by else None, bool(config.own_functions))
 
     @property
     def description(self) -> dict[str, Any]:

@@ -47,6 +47,10 @@ def boxed(answer: str, references: Sequence[str], question: str) -> float | None
     return is_equal or exact(given, wanted, question)
 
 
+def has_boxed(answer: str, _references: Sequence[str], _question: str) -> float:
+    return boxed_in(answer) is not None
+
+
 def contains(answer: str, references: Sequence[str], _question: str) -> float:
     return any(has_words(answer, reference) for reference in references)
 
@@ -111,7 +115,19 @@ def iou(answer: str, references: Sequence[str], _question: str) -> float | None:
 
 RULES: dict[str, Rule] = {
     rule.__name__: rule
-    for rule in (exact, boxed, numeric, contains, relaxed, anls, vqa, yes_no, choice, iou)
+    for rule in (
+        exact,
+        boxed,
+        has_boxed,
+        numeric,
+        contains,
+        relaxed,
+        anls,
+        vqa,
+        yes_no,
+        choice,
+        iou,
+    )
 }
 
 

@@ -1,6 +1,7 @@
 """A key-value cache for rows of different lengths.
 
-A pack fills it at once (`prefill`) or piece by piece (`spans`). It then grows by a token a row.
+A pack fills it at once (`prefill`) or piece by piece (`spans`). A decoder copies its rows
+into a longer one (`take`), where they grow by a token each (`step`).
 """
 
 from collections.abc import Sequence
@@ -26,17 +27,16 @@ class Span(NamedTuple):
 
 
 class Cache:
-    def __init__(self, lengths: Sequence[int], new_tokens: int, device: torch.device) -> None:
-        self.lengths = torch.tensor(lengths, device=device)  # [rows], with the tokens added since
-        self.capacity = max(lengths) + new_tokens
-        self._longest = max(lengths)
+    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
+        self._lengths, self._capacity = torch.tensor(lengths), max(lengths)
         self._offsets = [0, *accumulate(lengths)]
         self._rows = torch.arange(len(lengths), device=device)
         self._layers: dict[int | None, tuple[Tensor, Tensor]] = {}  # [rows, kv_heads, slots, size]
 
     def prefill(self, attention: Attention) -> Attention:
         """`attention` over the pack of all the rows, which also fills the cache."""
-        rows, slots = (self._slots(self._longest) < self.lengths[:, None]).nonzero().T
+        places = (torch.arange(self._capacity) < self._lengths[:, None]).nonzero()
+        rows, slots = places.to(self._rows.device, non_blocking=True).T
 
         def fill(query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
             self._write(call, rows, slots, key, value)
@@ -55,14 +55,15 @@ class Cache:
             queries = (offsets + slots)[:, None]
             keys = offsets[:, None] + self._slots(max(span.end for span in spans))
             allowed = visible(rule, queries, torch.minimum(keys, queries)) & (keys <= queries)
-            return partial(self._attend, rows, slots, allowed)
+            which = slice(None) if len(spans) == len(self._rows) else rows
+            return partial(self._attend, which, rows, slots, allowed)
         masks = []
         for row, start, end in spans:
             indexes = self._offsets[row] + self._slots(end)
             masks.append(visible(rule, indexes[start:, None], indexes[None]))
 
         def attention(query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
-            keys, values = self._layer(call, key)
+            keys, values = self._layer(call.layer, key)
             pieces = (
                 x.split([end - start for _, start, end in spans]) for x in (query, key, value)
             )
@@ -81,20 +82,27 @@ class Cache:
 
         return attention
 
-    def step(self, hidden: Tensor | None = None) -> Attention:
-        """Attention for a pack that holds the next token of each row.
+    def take(self, rows: Tensor, other: "Cache", others: Tensor) -> None:
+        """Make these rows copies of those of `other`."""
+        length = min(self._capacity, other._capacity)
+        for layer, theirs in other._layers.items():
+            for own, given in zip(self._layer(layer, theirs[0][:, :, 0]), theirs, strict=True):
+                own[rows, :, :length] = given[others, :, :length]
+                own[rows, :, length:] = 0  # a mask would not hide a NaN that was left there
 
-        `hidden` [rows, capacity] marks the earlier tokens that it may not see.
+    def step(self, lengths: Tensor, width: int, hidden: Tensor | None = None) -> Attention:
+        """Attention for a pack of the next token of each of the first rows, which have `lengths`.
+
+        All those are under `width`. `hidden` [rows, capacity] marks what a token may not see.
         """
-        slots = self.lengths
-        self.lengths, self._longest = slots + 1, self._longest + 1
-        allowed = self._slots(self._longest) <= slots[:, None]
+        allowed, first = self._slots(width) <= lengths[:, None], slice(len(lengths))
         if hidden is not None:
-            allowed &= ~hidden[:, : self._longest]
-        return partial(self._attend, self._rows, slots, allowed)
+            allowed &= ~hidden[:, :width]
+        return partial(self._attend, first, self._rows[first], lengths, allowed)
 
     def _attend(
         self,
+        which: slice | Tensor,  # `rows` again: a slice copies nothing
         rows: Tensor,
         slots: Tensor,
         allowed: Tensor,
@@ -104,7 +112,7 @@ class Cache:
         call: Call,
     ) -> Tensor:
         keys, values = self._write(call, rows, slots, key, value)
-        which, width = slice(None) if len(rows) == len(keys) else rows, allowed.shape[1]
+        width = allowed.shape[1]
         if call.reach is not None:
             allowed = allowed & (slots[:, None] - self._slots(width) <= call.reach)
         # The query heads that share a key head stand in for query positions, so nothing is copied.
@@ -121,15 +129,15 @@ class Cache:
     def _write(
         self, call: Call, rows: Tensor, slots: Tensor, key: Tensor, value: Tensor
     ) -> tuple[Tensor, Tensor]:
-        keys, values = self._layer(call, key)
+        keys, values = self._layer(call.layer, key)
         keys[rows, :, slots], values[rows, :, slots] = key, value
         return keys, values
 
-    def _layer(self, call: Call, key: Tensor) -> tuple[Tensor, Tensor]:
-        if call.layer not in self._layers:
-            shape = len(self._rows), key.shape[1], self.capacity, key.shape[2]
-            self._layers[call.layer] = key.new_zeros(shape), key.new_zeros(shape)
-        return self._layers[call.layer]
+    def _layer(self, layer: int | None, key: Tensor) -> tuple[Tensor, Tensor]:
+        if layer not in self._layers:
+            shape = len(self._rows), key.shape[1], self._capacity, key.shape[2]
+            self._layers[layer] = key.new_zeros(shape), key.new_zeros(shape)
+        return self._layers[layer]
 
     def _slots(self, count: int) -> Tensor:
         return torch.arange(count, device=self._rows.device)

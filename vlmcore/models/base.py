@@ -67,6 +67,7 @@ class Model(nn.Module):
         self.tuned_tokens: list[int] = []  # their rows train under LoRA too
         self.feature_writer: FeatureWriter | None = None
         self.flex_attention = False
+        self.cuda_graphs = False  # whether a decoder replays its steps
         # Sharded or offloaded weights do not tell where the forward pass runs.
         self._anchor: torch.Tensor
         self.register_buffer("_anchor", torch.empty(0, dtype=network.dtype), persistent=False)
@@ -219,6 +220,7 @@ class Model(nn.Module):
         if compute.compile:
             self.compile_blocks()
         self.flex_attention = compute.flex_attention and device.type == "cuda"
+        self.cuda_graphs = compute.cuda_graphs and device.type == "cuda"
 
     def checkpoint_activations(self, share: float) -> None:
         """In each stack's first layers, which run again once the others have freed their memory."""

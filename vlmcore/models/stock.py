@@ -87,6 +87,7 @@ class StockModel(CausalModel):
         how: dict[str, Any] = {"do_sample": False}
         if sampling.temperature:
             how = {"do_sample": True, "temperature": sampling.temperature, "top_k": 0}
+            how["top_p"] = sampling.top_p
             torch.manual_seed(sampling.seed)
         found: dict[int, list[int]] = {}
         if self.route.rows == "packed":

@@ -57,8 +57,8 @@ class TextModel(CausalModel):
     def answers(
         self, prompts: VisionPack, length: int, stop_ids: Sequence[int], sampling: Sampling = GREEDY
     ) -> list[list[int]]:
-        decoder = Decoder(self, self.embed(prompts), prompts.lengths, length)
-        return decoder.generate(stop_ids, *sampling.of(len(prompts.lengths)))
+        decoder = Decoder(self, stop_ids, length, sampling)
+        return decoder.generate(decoder.read(self.embed(prompts), prompts.lengths))
 
     def ruled(self, attention: RuledAttention) -> Attention:
         return BlockSparse(attention, self.device) if self.flex_attention else attention

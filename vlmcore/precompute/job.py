@@ -1,7 +1,7 @@
 """One table and its rows: which it lacks, and how they are cut into shards."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
@@ -35,6 +35,7 @@ class TableJob:
     merge: bool
     features: Features | None = None
     compile: bool = False
+    cuda_graphs: bool = False
 
     @classmethod
     def of(
@@ -45,9 +46,10 @@ class TableJob:
         dtype: str,
         examples: Examples,
         merge: bool = True,
+        code: Mapping[str, str] | None = None,
     ) -> "TableJob":
         """`merge=False` runs a model's last adapter as it was trained, not merged and rounded."""
-        description = {"name": computation.name, "version": computation.version}
+        description = {"name": computation.name, "version": computation.version, **(code or {})}
         if source:
             merge = merge or not source.overlays
             description |= {"model.dtype": dtype, "model.merged": merge, **source.fingerprints}
@@ -97,6 +99,7 @@ class TableJob:
         place(model, devices)
         if isinstance(model, Model):
             model.feature_writer = self.features.writer() if self.features else None
+            model.cuda_graphs = self.cuda_graphs and [x.type for x in devices] == ["cuda"]
             if self.compile:
                 model.compile_blocks()
         return model

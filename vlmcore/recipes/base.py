@@ -2,7 +2,7 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,11 +12,12 @@ import torch
 
 from vlmcore.config.data import Data
 from vlmcore.config.evaluation import Decoding
+from vlmcore.config.registry import RECIPES
 from vlmcore.config.run import OWN_METRIC, Config
 from vlmcore.data.examples import Example
-from vlmcore.data.prepare import Encoder, Place, Prepared
+from vlmcore.data.prepare import Encoder, Place, Prepared, prepare
 from vlmcore.data.rows import Image, Part, Row, Turn, Video
-from vlmcore.data.sources import DataFile
+from vlmcore.data.sources import DataFile, Files
 from vlmcore.errors import InputError
 from vlmcore.evaluation.own_metric import OwnMetric
 from vlmcore.hardware import local_devices, local_hardware, resolve_dtype
@@ -114,6 +115,19 @@ class Recipe(ABC, Generic[ConfigT]):
     def language_models(self) -> list[Source]:
         """Those that the run starts with."""
         return [self.source]
+
+    @property
+    def code(self) -> dict[str, str]:
+        """An installed recipe's version, which is in the keys of all that it makes."""
+        return RECIPES[self.config.recipe].code
+
+    def prepare(
+        self, files: Files, on_rows: Callable[[int], None] = lambda _: None
+    ) -> dict[str, Prepared]:
+        """Fills in `prepared`, and returns it."""
+        data = self.config.data
+        self.prepared = prepare(self.store, data, files, self.encoder, on_rows, self.code)
+        return self.prepared
 
     @cached_property
     def dtype(self) -> str:

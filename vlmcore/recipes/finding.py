@@ -39,7 +39,7 @@ def settings_to_generate(source: Source, record: RunRecord | None) -> dict[str, 
     recipe = "sft" if recipe == "distill" else recipe  # whose config would ask for the teacher
     # The first release's folders do not record these.
     own = build_config(record.config).generation_settings() if record else {}
-    own = generation_settings(source) | own
+    own |= generation_settings(source)
     return {"recipe": recipe} | ({recipe: own[recipe]} if recipe in own else {})
 
 

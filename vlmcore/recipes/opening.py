@@ -89,4 +89,6 @@ def run_identity(recipe: Recipe[Any], files: Mapping[str, Sequence[DataFile]]) -
     settings["model"]["dtype"] = recipe.dtype
     fixed = {key: value for key, value in settings.items() if key not in _NOT_IDENTITY}
     contents = [file.digest(recipe.store) for split in files.values() for file in split]
-    return digest([fixed, recipe.source.fingerprints | recipe.pins.fingerprints, contents])
+    return digest(
+        [fixed, recipe.source.fingerprints | recipe.pins.fingerprints | recipe.code, contents]
+    )

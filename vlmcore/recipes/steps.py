@@ -5,9 +5,9 @@ computes nothing, and asking one raises `NotYetError` while an earlier step has 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -28,6 +28,7 @@ from vlmcore.models.tuning import adapter_to_continue, trainable, tune
 from vlmcore.precompute.computation import Computation
 from vlmcore.precompute.job import TableJob
 from vlmcore.store.tables import Table
+from vlmcore.train.batches import Batches
 from vlmcore.train.job import NotYetError, TrainJob
 from vlmcore.train.memory import Choice, Footprint, choose_for_training
 from vlmcore.train.objective import Objective
@@ -96,6 +97,10 @@ class TableStep(Step, ABC):
     def results(self) -> Evaluation | None:
         """What the filled tables show. It logs its own warnings."""
 
+    def _sped_up(self, job: TableJob, features: Features | None) -> TableJob:
+        own = self.recipe.config.compute
+        return replace(job, features=features, compile=own.compile, cuda_graphs=own.cuda_graphs)
+
 
 @dataclass
 class Precompute(TableStep):
@@ -123,10 +128,8 @@ class Precompute(TableStep):
         loras = (step.settings.lora for step in recipe.training_steps)
         merge = not (self.like_base and any(lora and lora.same_adapter for lora in loras))
         dtype = self.dtype() if self.dtype else recipe.dtype
-        job = TableJob.of(recipe.store, self.compute(), model, dtype, rows, merge)
-        if not (model and self.like_base):
-            return job
-        return replace(job, features=recipe.features, compile=recipe.config.compute.compile)
+        job = TableJob.of(recipe.store, self.compute(), model, dtype, rows, merge, recipe.code)
+        return self._sped_up(job, recipe.features) if model and self.like_base else job
 
     def tables(self) -> dict[str, TableJob]:
         return {self.name: job} if self.needed and len((job := self.job()).examples) else {}
@@ -186,8 +189,10 @@ class Trials(TableStep):
         jobs = {}
         for name, own in candidates.items() if sound.any() else ():
             rows, dtype = views[name].select(sound), own.dtype or recipe.dtype
-            job = TableJob.of(recipe.store, own.computation, own.model, dtype, rows, own.merge)
-            jobs[name] = replace(job, features=own.features, compile=recipe.config.compute.compile)
+            job = TableJob.of(
+                recipe.store, own.computation, own.model, dtype, rows, own.merge, recipe.code
+            )
+            jobs[name] = self._sped_up(job, own.features)
         return jobs
 
 
@@ -202,6 +207,7 @@ class Evaluate(Trials):
     evaluator: Callable[[], Evaluator]
     against: Callable[[], Source] | None = None
     compute_before: Callable[[], Computation] | None = None  # if `against` needs another
+    between: Mapping[str, Callable[[], tuple[Source, Computation]]] = field(default_factory=dict)
     table: str = "after"  # the name of `model`'s
     keyed: Callable[[Examples, str], Examples] = lambda rows, _table: rows
 
@@ -214,7 +220,8 @@ class Evaluate(Trials):
         if not self.against:
             return after
         compute = self.compute_before or self.compute
-        return {BEFORE: on_trial(BEFORE, self.against(), compute())} | after
+        between = {name: on_trial(name, *own()) for name, own in self.between.items()}
+        return {BEFORE: on_trial(BEFORE, self.against(), compute())} | between | after
 
     def check_rows(self) -> None:
         if held_out := self.recipe.rows().get("eval"):
@@ -232,12 +239,15 @@ class Train(Step):
     """Trains the model `start` on `rows`, by `objective`."""
 
     kind = "train"
+    whose_bytes: ClassVar[str] = "the teacher's"
 
     _: KW_ONLY
     start: Callable[[], Source]
     objective: Callable[[], Objective]
     rows: Callable[[], Splits]
     settings: TrainSettings
+    batches: Callable[[], Batches] = Batches
+    generation: dict[str, Any] | None = None  # in place of the config's `generation_settings`
     given: Source | None = None  # a finished model that stands for this step
     teacher_bytes: Callable[[], int] | None = None  # of a frozen model that each rank holds too
     warn: Callable[[dict[str, float]], str | None] | None = None
@@ -261,7 +271,9 @@ class Train(Step):
             held_out=rows.get("eval") or None,
             given=self.given,
             features=recipe.features,
-            generation=recipe.config.generation_settings(),
+            generation=self.generation or recipe.config.generation_settings(),
+            batches=self.batches(),
+            code=recipe.code,
         )
 
     def schedule(self, rows: Examples) -> Schedule:
@@ -294,7 +306,7 @@ class Train(Step):
         choice = choose_for_training(
             footprint, recipe.config.compute, hardware, int(longest), recipe.encoder.takes_images
         )
-        why = f"beside the teacher's {teacher / GIB:.1f} GiB, " if teacher else ""
+        why = f"beside {self.whose_bytes} {teacher / GIB:.1f} GiB, " if teacher else ""
         return replace(choice, bytes_needed=choice.bytes_needed + teacher, why=why + choice.why)
 
     def first_step_warning(self, metrics: dict[str, float]) -> str | None:

@@ -19,7 +19,12 @@ Reader = Callable[[slice | None], Tensor]
 """Gives the whole tensor, or a range of its numbers in row-major order."""
 
 _aten = torch.ops.aten
-_ELEMENTWISE = (_aten._to_copy.default, _aten.clone.default, _aten.detach.default)
+_ELEMENTWISE = (
+    _aten._to_copy.default,
+    _aten.clone.default,
+    _aten.detach.default,
+    _aten.alias.default,
+)
 _CPU = torch.device("cpu")
 _addresses = count(2**62, 2**40)
 

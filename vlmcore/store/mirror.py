@@ -91,7 +91,7 @@ class MirroredEntry:
         finally:
             threads.shutdown(cancel_futures=True)
         # The finished model sorts after the checkpoints, so this is the furthest that is whole.
-        furthest = max(here, default="")
+        furthest = _furthest(here)
         ahead = [part for part in parts if not part.startswith("shards/") and part > furthest]
         return count + any(map(fetch, sorted(ahead, reverse=True)))
 
@@ -160,7 +160,9 @@ class MirroredEntry:
         for name in manifest["files"]:
             buckets.upload(folder / name, f"{address}/{name}")
         curves = self.entry.folder / CURVES
-        if curves.exists() and part >= max(confirmed, default=""):  # else the bucket's go further
+        if (
+            curves.exists() and _furthest({part, *confirmed}) == part
+        ):  # else the bucket's go further
             buckets.write(f"{self._address}/{CURVES}", curves.read_bytes())
         buckets.upload(folder / MANIFEST, f"{address}/{MANIFEST}")
         confirmed.add(part)
@@ -210,6 +212,11 @@ class MirroredEntry:
             if folders == [MODEL] or (len(folders) == 2 and folders[0] in _FOLDERS_OF_PARTS):
                 parts.setdefault("/".join(folders), {})[name] = stored
         return parts
+
+
+def _furthest(parts: Iterable[str]) -> str:
+    """Of a training's checkpoints and model. Its samples, if it has any, are shards."""
+    return max((part for part in parts if not part.startswith("shards/")), default="")
 
 
 def _whole(parts: Parts) -> Parts:

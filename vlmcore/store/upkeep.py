@@ -17,7 +17,7 @@ from vlmcore.store.runs import DONE, RunRecord, Runs
 _SEALED = {
     "data": ["[!.]*/"],
     "tables": ["shards/[!.]*/"],
-    "models": ["checkpoints/[!.]*/", "model/"],
+    "models": ["checkpoints/[!.]*/", "model/", "shards/[!.]*/"],
     "downloads": [],
 }
 _JOURNALS = ("models/*/*.jsonl", "runs/*/*.jsonl", "runs/*/plans/*.jsonl")

@@ -63,6 +63,10 @@ class Engine(ABC):
     def max(self, number: int) -> int:
         return int(self._reduce(torch.tensor(number), dist.ReduceOp.MAX))
 
+    def whole_weight(self, name: str) -> Tensor:
+        """A trained weight, where `gathers_weights`. All ranks must ask together."""
+        raise NotImplementedError
+
     def pieces(self, kind: str) -> dict[str, Piece]:
         """This rank's part of the `weights`, `exp_avg` or `exp_avg_sq`. No two ranks' overlap."""
         return {name: self._piece(name, kind) for name in self._decays}

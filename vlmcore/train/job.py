@@ -19,6 +19,7 @@ from vlmcore.models.export import write_trained
 from vlmcore.models.families import family_of
 from vlmcore.models.features import Features
 from vlmcore.models.source import Source, recorded_base, require_base, resolve_model
+from vlmcore.models.tuning import Tuning, tune
 from vlmcore.store.checkpoints import Checkpoints
 from vlmcore.store.files import (
     MANIFEST,
@@ -30,6 +31,7 @@ from vlmcore.store.files import (
 )
 from vlmcore.store.journal import Journal
 from vlmcore.store.root import Entry, Store
+from vlmcore.train.batches import Batches
 from vlmcore.train.objective import Objective
 
 VERSION = 1
@@ -56,6 +58,8 @@ class TrainJob:
     features: Features | None = None
     weights: np.ndarray | None = None  # of `examples`, unless all are 1
     generation: dict[str, Any] = field(default_factory=dict)  # for its checkpoints to record
+    batches: Batches = field(default_factory=Batches)
+    code: dict[str, str] = field(default_factory=dict)  # the version of an installed recipe
 
     @cached_property
     def entry(self) -> Entry:
@@ -68,6 +72,7 @@ class TrainJob:
             **self.source.fingerprints,
             **self.settings.maths(),
             **self.objective.settings,
+            **self.code,
         }
         if self.weights is not None:
             description["data.weights"] = digest(self.weights.tolist())
@@ -106,6 +111,12 @@ class TrainJob:
         """Earlier adapters are merged, except one that is to go on."""
         goes_on = self.settings.lora and self.settings.lora.same_adapter
         return family_of(self.source).load(self.source, self.dtype, not goes_on, deferred)
+
+    def tuned(self) -> tuple[Model, Tuning]:
+        """The model as training starts, with deferred weights."""
+        model = self.load(deferred=True)
+        self.objective.adapt(model)
+        return model, tune(model, self.settings, self.seed)
 
     def is_finished(self) -> bool:
         return bool(self.given) or (self.model_folder.exists() and not self._damage())

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
-import numpy as np
 import torch
 
 from vlmcore.config.compute import Compute
@@ -16,7 +15,7 @@ from vlmcore.data.examples import origin
 from vlmcore.errors import RunError
 from vlmcore.hashing import seed_from
 from vlmcore.models.base import Model
-from vlmcore.models.tuning import trainable, tune
+from vlmcore.models.tuning import trainable
 from vlmcore.models.weights import overwrite
 from vlmcore.store.checkpoints import WEIGHTS, Checkpoint
 from vlmcore.train.best import Best
@@ -47,11 +46,10 @@ class Trainer:
     ) -> None:
         self.job, self.schedule = job, job.schedule
         resumed = find_checkpoint(job)
-        model = job.load(deferred=True)
+        model, self.tuning = job.tuned()
         if model.route.why:
             log.info("the model runs in %s: %s", model.route, "; ".join(model.route.why))
-        job.objective.adapt(model)
-        self.tuning = tune(model, job.settings, job.seed)
+        job.batches.begin(job, model)
         model.feature_writer = job.features.writer() if job.features else None
         if resumed:
             _load_weights(model, resumed)
@@ -78,23 +76,22 @@ class Trainer:
     def is_finished(self) -> bool:
         patience = self.job.settings.patience
         has_given_up = bool(self.best and patience and self.best.misses >= patience)
-        return self.step == self.schedule.steps or has_given_up
+        return self.step == self.schedule.steps or has_given_up or self.job.batches.has_ended
 
     def train(self, until: int | None = None, should_stop: Callable[[], bool] = bool) -> None:
         """Once `should_stop` holds on any rank, the step is saved and is the last."""
         settings, schedule = self.job.settings, self.schedule
         last = self.step if self.is_finished else until or schedule.steps
         numbers = range(self.step + 1, last + 1)
-        plan = [(number, schedule.rows_of(number)) for number in numbers]
         started = time.perf_counter()
         try:
-            for step in self.builder.ahead(self.job.examples, plan):
+            for step in self.job.batches.steps(self.job, self.engine, self.builder, numbers):
                 self._take(step, started)
                 if (writer := self.engine.model.feature_writer) and schedule.is_due(
                     self.step, "epoch"
                 ):
                     writer.flush()
-                is_last_chance = self.best and self.step == schedule.steps
+                is_last_chance = self.best and self.is_finished
                 if is_last_chance or schedule.is_due(self.step, settings.eval_every):
                     self._note_evaluation(self._evaluate())
                 stop = self.engine.max(int(should_stop())) or self.is_finished
@@ -118,7 +115,7 @@ class Trainer:
     def _take(self, step: Step, started: float) -> None:
         engine, settings, arrived = self.engine, self.job.settings, time.perf_counter()
         factor = self.schedule.rate_factor(step.number)
-        metrics = self._update(step, factor)
+        metrics = step.figures | self._update(step, factor)
         self.step = step.number
         rows = [] if math.isfinite(engine.grad_norm) else list(map(origin, step.examples))
         self.skipped += bool(rows)
@@ -132,8 +129,11 @@ class Trainer:
             "peak_memory_gib": peak / 2**30,
             "skipped_steps": self.skipped,
         }
-        entry = {"train": _finite(metrics), "busy_seconds": time.perf_counter() - arrived}
-        self._record(entry | ({"skipped_rows": rows} if rows else {}))
+        busy = time.perf_counter() - arrived + step.sampling_seconds
+        entry = {"train": _finite(metrics), "busy_seconds": busy}
+        rare = {"skipped_rows": rows, "samples": step.samples}
+        rare |= {"ends_the_batches": self.job.batches.has_ended}
+        self._record(entry | {name: value for name, value in rare.items() if value})
         if self.skipped_in_a_row >= settings.max_skipped_steps:
             raise RunError(
                 f"the loss or gradient was not finite in {self.skipped_in_a_row} "
@@ -154,16 +154,8 @@ class Trainer:
         return metrics
 
     def _evaluate(self) -> dict[str, float]:
-        held_out = self.job.held_out
-        assert held_out is not None
-        count = math.ceil(len(held_out) / self.job.settings.global_batch)
-        plan = [(0, rows) for rows in np.array_split(np.arange(len(held_out)), count)]
         self._finish_writing()  # loader processes are forked, and a writer might hold a lock
-        self.engine.model.eval()
-        with torch.no_grad():
-            metrics = self.job.objective.evaluate(self.engine, self.builder.ahead(held_out, plan))
-        self.engine.model.start_training(self.job.objective.dropout)
-        return metrics
+        return self.job.batches.evaluate(self.job, self.engine, self.builder)
 
     def _note_evaluation(self, metrics: dict[str, float]) -> None:
         entry: dict[str, Any] = {"eval": _finite(metrics), "held_out": self.job.held_out_key}
@@ -185,11 +177,13 @@ class Trainer:
         fields |= {"skipped": self.skipped, "skipped_in_a_row": self.skipped_in_a_row}
         if best:
             fields |= {"best": asdict(best), "is_last": self.is_finished}
+        if job.batches.state:
+            fields |= {"batches": job.batches.state, "is_last": self.is_finished}
         self._saving.save(self.step, best.step if best else 0, self.is_finished, fields)
 
     def _allocate_optimizer_state(self) -> None:
         """Through an empty step at rate 0, so that there is always state to save or fill in."""
-        self._update(self.builder.build(0, self.job.examples.select(slice(0))), rate_factor=0.0)
+        self._update(self.builder.build(0, ()), rate_factor=0.0)
         self.engine.restore_update_count(0)
 
     def _resume(self, checkpoint: Checkpoint) -> None:
@@ -197,6 +191,7 @@ class Trainer:
             checkpoint.manifest[name] for name in ("step", "skipped", "skipped_in_a_row")
         )
         self.best = self.best and Best(**checkpoint.manifest["best"])
+        self.job.batches.state = checkpoint.manifest.get("batches", {})
         log.info("resuming after step %d", self.step)
         if not math.isfinite(self.engine.grad_norm):  # so there is no state to fill in
             raise RunError(

@@ -16,7 +16,7 @@ from vlmcore.models.sizes import NUMBER_BYTES
 _USABLE = 0.88  # the rest goes to the CUDA context, communication buffers and fragmentation
 _PROCESS_BYTES = 4 * GIB  # on the host: a GPU rank's libraries, buffers and loaders
 _ZERO3_AT_ONCE = 10**9
-_SHARDING = ("zero3", "fsdp")
+SHARDING = ("zero3", "fsdp")
 _EFFICIENT_PACK = {"gpu": 4096, "cpu": 1024}
 _LARGEST_PACK = {"gpu": 16384, "cpu": 2048}
 
@@ -131,7 +131,7 @@ def choose_for_training(
     kind = "gpu" if hardware.gpus else "cpu"
     if compute.strategy == "single" and hardware.count > 1:
         raise InputError(f"compute.strategy: single is for one device, and this run has {hardware}")
-    if compute.strategy in _SHARDING and (why := footprint.why_not_sharded):
+    if compute.strategy in SHARDING and (why := footprint.why_not_sharded):
         raise InputError(
             f"compute.strategy: {compute.strategy} cannot shard this model, since {why}. Use ddp "
             "or zero2."
@@ -172,7 +172,7 @@ def _on_host(footprint: Footprint, compute: Compute, hardware: Hardware) -> tupl
         certain = footprint.offloaded_bytes(strategy, hardware.count) if compute.offload else 0
         likely = certain + _PROCESS_BYTES + 8 * footprint.largest
     else:
-        certain = footprint.weight_bytes // (hardware.count if strategy in _SHARDING else 1)
+        certain = footprint.weight_bytes // (hardware.count if strategy in SHARDING else 1)
         certain += footprint.offloaded_bytes(strategy, hardware.count) // 2  # the least state
         likely = (
             footprint.state_bytes(strategy, hardware.count, offload=False) + footprint.head_bytes()
@@ -230,7 +230,7 @@ def _remedy(footprint: Footprint, compute: Compute, hardware: Hardware, longest:
     changes = {}
     if footprint.trained > footprint.weights / 10:
         changes["train.lora"] = footprint = replace(footprint, trained=footprint.weights // 100)
-    if not footprint.is_quantised and compute.strategy not in _SHARDING:
+    if not footprint.is_quantised and compute.strategy not in SHARDING:
         name = " with ".join([*changes, "model.quantize: nf4"])
         changes[name] = replace(footprint, is_quantised=True)
     fitting = (

@@ -144,6 +144,9 @@ class FullySharded(_Native):
         if last:
             self._step()
 
+    def whole_weight(self, name: str) -> Tensor:
+        return self._masters[name].detach().to(self.device, self.model.dtype).full_tensor()
+
     def _piece(self, name: str, kind: str) -> Piece:
         return self._piece_of(self._held(name, kind))
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -27,6 +27,9 @@ class Step:
     number: int  # 0 for held-out rows
     examples: list[Example]  # the whole step's, over all ranks
     packs: list[Any]  # this rank's. Every rank has as many.
+    figures: dict[str, float] = field(default_factory=dict)  # to log, about its rows
+    samples: list[dict[str, Any]] = field(default_factory=list)  # to show, as rows of a table
+    sampling_seconds: float = 0.0  # its share of the devices' time for making its rows
 
 
 class Objective(ABC):

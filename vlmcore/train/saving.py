@@ -33,7 +33,8 @@ def find_checkpoint(job: TrainJob) -> Checkpoint | None:
         steps = [checkpoint.step for checkpoint in job.checkpoints.all()]
     newest_first = map(job.checkpoints.at, reversed(from_each(steps)[0]))
     whole = (checkpoint for checkpoint in newest_first if _is_whole(checkpoint, share))
-    found = next((own for own in whole if own.can_resume(job.schedule.steps)), None)
+    usable = (own for own in whole if own.can_resume(job.schedule.steps))
+    found = next((own for own in usable if job.batches.can_resume(job, own.step)), None)
     if share.rank == 0:
         job.curves.keep(lambda entry: entry["step"] <= (found.step if found else 0))
     return found

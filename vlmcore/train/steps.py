@@ -3,14 +3,14 @@
 import os
 import pickle
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from vlmcore.data.examples import Examples
+from vlmcore.data.examples import Example, Examples
 from vlmcore.data.packing import pack_for_ranks
 from vlmcore.errors import VlmflowError
 from vlmcore.lifeline import exit_with_owner
@@ -28,7 +28,7 @@ class StepBuilder:
     ranks: int
     workers: int
 
-    def build(self, number: int, examples: Examples) -> Step:
+    def build(self, number: int, examples: Iterable[Example]) -> Step:
         rows = list(examples)
         parts = range(self.objective.pieces)
         pieces = [Piece(row, slot, part) for slot, row in enumerate(rows) for part in parts]

@@ -113,6 +113,10 @@ class Zero3(Zero2):
         divide(module=self.model)  # which also looks for modules that must stay in float32
         self.model.to(self.device)
 
+    def whole_weight(self, name: str) -> Tensor:
+        with deepspeed.zero.GatheredParameters([weight := self._weights[name]]):
+            return weight.detach().clone()
+
     def _own_part(self, whole: Tensor) -> Tensor:
         """Padded to the length that every rank's has."""
         own = read(whole, even_span(whole.numel(), self.rank, self.ranks))

@@ -15,6 +15,7 @@ from vlmcore.errors import RunError
 from vlmcore.evaluation.answers import AnswerEvaluator
 from vlmcore.evaluation.evaluator import Evaluation, Trial
 from vlmcore.evaluation.judging import Judging
+from vlmcore.metrics import FORM_METRICS
 from vlmcore.models.features import Features, are_read_often, wants_features
 from vlmcore.models.source import Source
 from vlmcore.models.towers import tower_of
@@ -77,8 +78,10 @@ class AnsweringRecipe(Recipe[AnswerConfigT]):
         scoring = self.config.scoring
         return PromptEncoder(
             [answerer for _, answerer in self.answering],
-            Judging.of(scoring) if scoring else Judging(),
-            needs_answer=bool(scoring and not scoring.own_metric),
+            Judging.of(self.config),
+            needs_answer=bool(
+                scoring and not scoring.own_metric and scoring.metric not in FORM_METRICS
+            ),
         )
 
     def answerer(self, data: Data, decoding: Decoding) -> Answerer:

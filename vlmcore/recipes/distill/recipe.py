@@ -158,7 +158,7 @@ class DistillRecipe(CausalRecipe[DistillConfig, TextProcessing]):
             reader = processing.image_reader(self.config.data)
             return SftEncoder(processing, source.processing, reader, limit, judging=judging)
 
-        student = of(self.processing, self.source, Judging.of(self.config.evaluate))
+        student = of(self.processing, self.source, Judging.of(self.config))
         teacher = (
             of(self._teacher_processing, self.teacher, Judging()) if self.pins.models else None
         )

@@ -108,7 +108,7 @@ class DpoEncoder(VisionEncoder):
             refuse_undesirable(row)
         if row.rejected:
             row.fields.pass_over(row.rejected_key)
-            row.notes.add("with dpo.reward, a pair's chosen answer is the reference, and no more")
+            row.notes.add("with a reward, a pair's chosen answer is the reference, and no more")
 
     def _rejected(self, row: Row, images: list[StoredImage]) -> Turn:
         if not row.rejected:

@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from vlmcore.data.examples import Example, Examples
+from vlmcore.data.examples import Examples
 from vlmcore.evaluation.answers import AnswerEvaluator
 from vlmcore.evaluation.evaluator import Evaluator
 from vlmcore.evaluation.intervals import Ratio
@@ -60,10 +59,3 @@ class AnswersEvaluator(AnswerEvaluator):
         assert self.objective
         marks = super().mark(rows, values)
         return replace(marks, metrics=_means(_terms(self.objective, rows, values)) | marks.metrics)
-
-    def sample(
-        self, row: Example, values: Mapping[str, Value], scores: Mapping[str, float]
-    ) -> dict[str, Any]:
-        sample = super().sample(row, values, scores)
-        is_share = not self.own or self.own.is_share
-        return {name: x for name, x in sample.items() if is_share or "_is_right" not in name}

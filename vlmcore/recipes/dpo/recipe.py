@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import ClassVar, Generic
 
 from vlmcore.config.evaluation import Evaluation as Scoring
+from vlmcore.config.evaluation import reads_a_reference
 from vlmcore.config.keys import keyed
 from vlmcore.data.examples import Example, Examples
 from vlmcore.errors import InputError
@@ -145,11 +146,11 @@ class DpoRecipe(PreferenceRecipe[DpoConfig, TextProcessing]):
     @cached_property
     def encoder(self) -> DpoEncoder:
         config, reader = self.config, self.processing.image_reader(self.config.data)
-        built_in = {config.dpo.reward, config.evaluate.metric} - {None}
-        built_in -= {":".join(own) for own in config.own_functions.values()}
-        judging = Judging(Judging.of(config.evaluate).by, keeps_record=bool(config.own_functions))
+        needs_reference = any(map(reads_a_reference, (config.dpo.reward, config.evaluate.metric)))
         own = self.processing, self.source.processing, reader, self.max_length
-        return DpoEncoder(*own, bool(config.dpo.reward), bool(built_in), judging=judging)
+        return DpoEncoder(
+            *own, bool(config.dpo.reward), needs_reference, judging=Judging.of(config)
+        )
 
     def check_rows(self) -> None:
         super().check_rows()

@@ -11,6 +11,8 @@ from torch import Tensor
 from vlmcore.data.examples import Example
 from vlmcore.kernels.branches import Branched
 from vlmcore.kernels.logprobs import segment_sums
+from vlmcore.kernels.reduction import Reduction
+from vlmcore.kernels.visibility import Rule
 from vlmcore.models.packs import Pack, VisionPack
 from vlmcore.models.stages import Inputs
 from vlmcore.models.text_processing import TextProcessing
@@ -61,6 +63,13 @@ class ReplyPack:
         pack = replace(prompts, input_ids=torch.cat(ids), positions=torch.cat(positions, 1))
         return cls(pack, _counts(replies), torch.cat(before))
 
+    @property
+    def tokens(self) -> Tensor:
+        """Of all the replies, end to end."""
+        if isinstance(self.pack, VisionPack):
+            return self.pack.input_ids[sum(self.pack.lengths) :]
+        return self.pack.input_ids[self.before + 1]
+
 
 def prompt_pack(processing: TextProcessing, examples: Sequence[Example]) -> Any:
     prompts, media = ([row[name] for row in examples] for name in ("prompt_ids", "images"))
@@ -69,19 +78,30 @@ def prompt_pack(processing: TextProcessing, examples: Sequence[Example]) -> Any:
 
 def log_probs(model: Any, replies: ReplyPack, inputs: Inputs | None = None) -> Tensor:
     """[rows, replies], each summed over its tokens."""
-    pack, counts = replies.pack, replies.counts.to(model.device, non_blocking=True)
+    counts = replies.counts.to(model.device, non_blocking=True)
     if model.route.general:
-        targets = replies.before + 1
-        by_token = model.score(pack, targets, pack.input_ids[targets]).log_probs
+        by_token = model.score(replies.pack, replies.before + 1, replies.tokens).log_probs
     else:
-        before, tokens = (
-            x.to(model.device, non_blocking=True)
-            for x in (replies.before, pack.input_ids[sum(pack.lengths) :])
-        )
-        attention = model.ruled(Branched(pack.lengths, replies.counts.tolist(), model.device))
-        states = model.decode(inputs or model.embed(pack), attention).last
-        by_token, _ = model.head(states[before], tokens)
+        tokens = replies.tokens.to(model.device, non_blocking=True)
+        by_token, _ = model.head(states_before(model, replies, inputs), tokens)
     return segment_sums(by_token, counts.flatten()).view_as(counts)
+
+
+def at_tokens(model: Any, replies: ReplyPack, reduction: Reduction) -> Tensor:
+    """[reply tokens, figures], from the logits that predict each."""
+    if model.route.general:
+        return model.reduce(replies.pack, replies.before + 1, reduction)
+    return model.head(states_before(model, replies), reduction.to(model.device))[0]
+
+
+def states_before(
+    model: Any, replies: ReplyPack, inputs: Inputs | None = None, rule: Rule | None = None
+) -> Tensor:
+    """[reply tokens, width]: a staged model's last hidden state before each."""
+    pack = replies.pack
+    attention = model.ruled(Branched(pack.lengths, replies.counts.tolist(), model.device, rule))
+    states = model.decode(inputs or model.embed(pack), attention).last
+    return states[replies.before.to(model.device, non_blocking=True)]
 
 
 def _counts(replies: Replies) -> Tensor:

@@ -62,20 +62,19 @@ class Sampler:
                 how = Sampling(self.temperature, seed_from(self.seed, key) >> 1)
                 drawn += model.answers(own, limit, stops, how)
         else:
-            spans = torch.arange(sum(pack.lengths)).split(pack.lengths)
-            copies = [span for span in spans for _ in range(count)]
-            inputs = (inputs or model.embed(pack)).select(torch.cat(copies).to(model.device))
+            own_tokens = torch.arange(sum(pack.lengths), device=model.device)
+            inputs = (inputs or model.embed(pack)).select(own_tokens)
             seeds = [seed_from(self.seed, key, n) for key in prompts.keys for n in range(count)]
-            decoder = Decoder(model, inputs, [*map(len, copies)], limit)
-            drawn = decoder.generate(stops, self.temperature, seeds)
+            decoder = Decoder(model, stops, limit, Sampling(self.temperature))
+            drawn = decoder.generate(decoder.read(inputs, pack.lengths), seeds)
         answers = list(map(self._answer, drawn))
         return [answers[start : start + count] for start in range(0, len(answers), count)]
 
     def _answer(self, drawn: list[int]) -> Answer:
-        processing, is_cut = self.processing, len(drawn) == self.max_new_tokens
-        ids = [token for token in drawn if token not in processing.media_ids]  # no image is there
-        ending = [] if is_cut and ids else [processing.format.end_id]
-        return Answer(processing.decode(drawn), is_cut, ids + ending)
+        processing, limit = self.processing, self.max_new_tokens
+        return Answer(
+            processing.decode(drawn), len(drawn) == limit, as_reply(processing, drawn, limit)
+        )
 
     def score_and_answer(
         self, model: Any, replies: ReplyPack, prompts: Prompts
@@ -84,3 +83,9 @@ class Sampler:
         inputs = None if model.route.general else model.embed(replies.pack)
         answers = self.draw(model, prompts, 1, inputs)
         return log_probs(model, replies, inputs), [first for [first] in answers]
+
+
+def as_reply(processing: TextProcessing, drawn: list[int], limit: int) -> list[int]:
+    """An answer that has no stop token, as tokens to train on."""
+    ids = [token for token in drawn if token not in processing.media_ids]  # no image is there
+    return ids if len(drawn) == limit and ids else [*ids, processing.format.end_id]

@@ -19,8 +19,10 @@ from vlmcore.config.keys import Effect, Indirect, Inert, Keyed
 from vlmcore.config.run import NEEDS_HELD_OUT
 from vlmcore.config.train import Lora, Train
 from vlmcore.config.vision import Match, VisionConfig
+from vlmcore.recipes.grpo.config import Grpo, GrpoTrain
 
 EPOCHS = {"stage1": 4, "stage2": 2, "stage3": 2}
+VLPO = "vlpo"
 _EMPHASIS = {"stage1": 2.0, "stage2": 4.0, "stage3": 4.0}
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -84,6 +86,20 @@ class LastStage(Stage):
     """Also in generation, only latents see the question images, so the answer must use them."""
 
 
+class Vlpo(Grpo, _TrainOverrides):
+    learning_rate: PositiveFloat = 1e-6
+    global_batch: PositiveInt = 16
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_ratio: Share = 0.0
+    lora: Lora | Literal[False] | None = None
+    """Replaces all of `train.lora`. `false` trains this stage in full."""
+    max_accuracy: Annotated[float, Field(gt=0, le=1)] | None = 0.6
+    latent_size: Indirect[PositiveInt] = 10
+    """The vectors in one latent block, here and in the model that this step makes."""
+    sigma: Keyed[PositiveFloat] = 10.0
+    """A latent's log-probability is minus its squared distance over twice this squared."""
+
+
 class ImageTokens(Section):
     stage1: Budget = (2000, 1280)
     """The budget of a row and of one image, in stage 1."""
@@ -144,6 +160,8 @@ class Monet(Section):
     stage1: Stage = Field(default_factory=Stage)
     stage2: Stage = Field(default_factory=Stage)
     stage3: LastStage = Field(default_factory=LastStage)
+    vlpo: Indirect[Vlpo | None] = None
+    """Reinforcement learning after stage 3. `{}` turns it on with the published settings."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -171,7 +189,7 @@ class Monet(Section):
 
 
 class MonetConfig(VisionConfig):
-    """Monet's three supervised stages, which teach a model to reason in latent visual space."""
+    """Monet's stages, which teach a model to reason in latent visual space."""
 
     recipe: Literal["monet"] = "monet"
     train: MonetTrain = Field(default_factory=MonetTrain)
@@ -180,7 +198,7 @@ class MonetConfig(VisionConfig):
 
     @model_validator(mode="after")
     def _check_stages(self) -> Self:
-        for stage in EPOCHS:
+        for stage in (*EPOCHS, *[VLPO] * bool(self.monet.vlpo)):
             try:
                 settings = self.stage_settings(stage)
             except ValidationError as error:
@@ -190,7 +208,13 @@ class MonetConfig(VisionConfig):
                 raise ValueError(f"monet.{stage}.{NEEDS_HELD_OUT}")
         return self
 
+    @property
+    def own_functions(self) -> dict[str, tuple[str, str]]:
+        vlpo = self.monet.vlpo
+        return super().own_functions | (vlpo.own_functions("monet.vlpo") if vlpo else {})
+
     def generation_settings(self) -> dict[str, Any]:
+        """Of the supervised stages. `vlpo`'s model records its own `latent_size`."""
         names = dict.fromkeys(("latent_size", "hide_latents", "token_side"), True)
         own = self.monet.model_dump(mode="json", include={**names, "image_tokens": {"stage3"}})
         if self.monet.stage3.hide_question_images:
@@ -206,5 +230,9 @@ class MonetConfig(VisionConfig):
         settings |= own
         settings["lora"] = settings["lora"] or None
         if settings["epochs"] is None and settings["max_steps"] is None:
-            settings["epochs"] = EPOCHS[stage]
-        return StageTrain.model_validate(settings)
+            settings["epochs"] = EPOCHS.get(stage, 1)
+        if stage != VLPO:
+            return StageTrain.model_validate(settings)
+        if settings["keep_best"] and "keep_best" not in own:  # it has no supervised figures
+            settings["keep_best"] = GrpoTrain.figures[0]
+        return GrpoTrain.model_validate(settings)

@@ -100,10 +100,8 @@ class Answers(Computation):
             packs.append((indexes, inputs, structure))
         values: dict[str, Value] = {}
         for indexes, inputs, structure in packs:
-            asked = [(row, examples[i]) for row, i in enumerate(indexes) if i < len(examples)]
-            for start in range(0, len(asked), ROWS_AT_ONCE):
-                batch = dict(asked[start : start + ROWS_AT_ONCE])
-                values |= self._answer(model, inputs, structure, batch, latents)
+            asked = {row: examples[i] for row, i in enumerate(indexes) if i < len(examples)}
+            values |= self._answer(model, inputs, structure, asked, latents)
         return [values[e["key"]] | {"start_probabilities": starts[e["identity"]]} for e in examples]
 
     def _absent_donors(self, examples: Sequence[Example]) -> list[Example]:
@@ -128,10 +126,9 @@ class Answers(Computation):
                 return {}
             indexes, prompts = structure.prefixes({row: layouts[row].prompt_length for row in rows})
             chosen = inputs.select(indexes.to(model.device))
-            decoder = LatentDecoder(
-                model, self.view, chosen, prompts, self.max_new_tokens, **change
-            )
-            return dict(zip(rows, decoder.generate(processing.stop_ids), strict=True))
+            decoder = LatentDecoder(model, self.view, self.max_new_tokens, **change)
+            found = decoder.generate(decoder.roll_out(chosen, prompts), slots=ROWS_AT_ONCE)
+            return dict(zip(rows, found, strict=True))
 
         own = answers(asked)
         found = {"answer": own}

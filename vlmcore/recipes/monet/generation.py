@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from vlmcore.data.boxes import needs_converting
@@ -15,11 +16,11 @@ from vlmcore.data.images import StoredImage
 from vlmcore.data.prepare import Place
 from vlmcore.data.rows import Row, images_of
 from vlmcore.errors import RowError
-from vlmcore.kernels.cache import Cache
 from vlmcore.kernels.latent_visibility import Role
-from vlmcore.models.generation import Decoder
+from vlmcore.models.generation import GREEDY, Answer, Decoder, Sampling, last_indexes
 from vlmcore.models.packs import VisionPack
 from vlmcore.models.processing import Processing
+from vlmcore.models.slots import Ask, Prompts, Slots
 from vlmcore.models.stages import Inputs
 from vlmcore.models.vision import VisionModel
 from vlmcore.recipes.answerer import VisionAnswerer
@@ -29,10 +30,18 @@ from vlmcore.recipes.monet.structure import Structure
 from vlmcore.recipes.monet.views import View
 
 
+@dataclass(frozen=True)
+class MonetPrompts(Prompts):
+    """An earlier answer in a prompt may have blocks of its own."""
+
+    roles: Tensor  # [prompts, longest], on the host
+    latents: Sequence[Tensor]  # [latents, width] for each
+
+
 class LatentDecoder(Decoder):
     """Within a block, each row is fed its last hidden state in place of a token.
 
-    `swapped` holds, for each row, the [latents, width] to feed instead of its own. They start
+    `swapped` holds, for each prompt, the [latents, width] to feed instead of its own. They start
     again from the first if the row uses more. A row that has opened no block when it has written
     `opens_after` tokens is made to. With `may_open` false, no row can.
     """
@@ -43,66 +52,87 @@ class LatentDecoder(Decoder):
         self,
         model: VisionModel,
         view: View,
-        prompts: Inputs,
-        structure: Structure,
         max_new_tokens: int,
+        sampling: Sampling = GREEDY,
+        keeps_scores: bool = False,
         swapped: Sequence[Tensor] = (),
         opens_after: Sequence[int] = (),
         may_open: bool = True,
     ) -> None:
-        self._view, self._structure, self._may_open = view, structure, may_open
-        super().__init__(model, prompts, structure.lengths, max_new_tokens)
+        super().__init__(model, view.processing.stop_ids, max_new_tokens, sampling, keeps_scores)
+        self._view, self._may_open, self._opens_after = view, may_open, opens_after
         ids = view.processing.tokenizer.convert_tokens_to_ids([LATENT, LATENT_START, LATENT_END])
         self._pad, self._start, self._end = ids
-        self._rows = torch.arange(len(self.states), device=model.device)
-        self._was_latent, self._is_picture = map(
-            self._in_prompt, (Role.LATENT, Role.QUESTION_IMAGE)
-        )
-        self._until_opening = self._rows.new_tensor(opens_after or [-1] * len(self._rows))
-        self._closed = self._was_latent.clone()  # the latents of finished blocks
-        self._place = torch.zeros_like(self._rows)  # in a block, or 0
-        self._used = torch.zeros_like(self._rows)
         self._swapped = pad_sequence(list(swapped), True) if swapped else None
-        self._counts = self._rows.new_tensor([*map(len, swapped)])
+        self._counts = torch.tensor([*map(len, swapped)], device=model.device)
 
-    def prefill(self, prompts: Inputs, lengths: Sequence[int]) -> tuple[Cache, Tensor]:
-        """An earlier answer in the prompt may have blocks of its own."""
-        rollout = Rollout(self.model, prompts, self._structure, new_tokens=self.max_new_tokens)
-        return rollout.cache, rollout.advance(dict(enumerate(lengths)))
+    @torch.no_grad()
+    def roll_out(self, inputs: Inputs, structure: Structure) -> MonetPrompts:
+        """As `read`, under the prompts' visibility."""
+        lengths, rollout = structure.lengths, Rollout(self.model, inputs, structure)
+        states = rollout.advance(dict(enumerate(lengths)))
+        positions = inputs.positions.T[last_indexes(lengths, self.model.device)]
+        roles = pad_sequence(list(structure.roles.split(lengths)), batch_first=True)
+        latents = rollout.latents.split(structure.counts(structure.where(Role.LATENT)))
+        return MonetPrompts(lengths, rollout.cache, states, positions, roles, latents)
 
-    def logits(self) -> Tensor:
-        logits = super().logits()
+    def begin(self, asks: Sequence[Ask], rows: Tensor, capacity: int) -> Slots:
+        slots, prompts = super().begin(asks, rows, capacity), asks[0].prompts
+        assert isinstance(prompts, MonetPrompts)
+        roles = prompts.roles[[ask.prompt for ask in asks]]
+        roles = pad(roles, (0, capacity - roles.shape[1])).to(rows.device, non_blocking=True)
+        slots.is_picture, slots.was_latent = roles == Role.QUESTION_IMAGE, roles == Role.LATENT
+        slots.closed = slots.was_latent.clone()  # the latents of finished blocks
+        slots.place = torch.zeros_like(rows)  # in a block, or 0
+        slots.prompt, slots.used = rows, torch.zeros_like(rows)
+        due = [self._opens_after[ask.prompt] if self._opens_after else -1 for ask in asks]
+        slots.opens_after = torch.tensor(due).to(rows.device, non_blocking=True)
+        if self.keeps_scores:
+            slots.latents = slots.states.new_zeros(len(asks), capacity, slots.states.shape[1])
+            for own, ask in zip(slots.latents, asks, strict=True):
+                own[: len(earlier := prompts.latents[ask.prompt])] = earlier
+            slots.kept = slots.was_latent.sum(1)
+        return slots
+
+    def answers_in(self, slots: Slots) -> list[Answer]:
+        answers = super().answers_in(slots)
+        if not self.keeps_scores:
+            return answers
+        own = zip(answers, slots.latents, slots.kept.tolist(), strict=True)
+        return [x._replace(latents=latents[:kept].to("cpu", copy=True)) for x, latents, kept in own]
+
+    def logits(self, slots: Slots) -> Tensor:
+        logits = super().logits(slots)
         if not self._may_open:
-            logits[:, self._start] = -torch.inf
+            logits[:, self._start].fill_(-torch.inf)
         return logits
 
-    def forced(self, tokens: Tensor) -> Tensor:
-        is_due = (self._until_opening == 0) & (self._used == 0)
-        tokens = tokens.masked_fill(is_due, self._start)
-        tokens = tokens.masked_fill(self._place > 0, self._pad)
-        return tokens.masked_fill(self._place > self._view.latent_size, self._end)
+    def forced(self, slots: Slots, tokens: Tensor) -> Tensor:
+        if self.keeps_scores:  # here, since an answer that is cut at a latent never feeds it
+            slots.latents[torch.arange(len(tokens), device=tokens.device), slots.kept] = (
+                slots.states
+            )
+            slots.kept.add_(
+                ~slots.done & (slots.place > 0) & (slots.place <= self._view.latent_size)
+            )
+        is_due = (slots.opens_after == slots.written) & (slots.used == 0)
+        tokens = tokens.masked_fill(is_due, self._start).masked_fill(slots.place > 0, self._pad)
+        return tokens.masked_fill(slots.place > self._view.latent_size, self._end)
 
-    def feed(self, tokens: Tensor, embeds: Tensor, hidden: Tensor | None = None) -> None:
-        is_end = self._place > self._view.latent_size
-        is_latent, latents = (self._place > 0) & ~is_end, self.states
+    def fed(self, slots: Slots, embeds: Tensor) -> tuple[Tensor, Tensor | None]:
+        is_end = slots.place > self._view.latent_size
+        is_latent, latents = (slots.place > 0) & ~is_end, slots.states
         if self._swapped is not None:
-            latents = self._swapped[self._rows, self._used % self._counts]
-        self._was_latent[self._rows, self.cache.lengths] = is_latent
-        hidden = self._closed if self._view.visibility.hide_latents else hidden
+            latents = self._swapped[slots.prompt, slots.used % self._counts[slots.prompt]]
+        hidden = slots.closed.clone() if self._view.visibility.hide_latents else None
         if self._view.visibility.hide_question_images:
-            pictures = self._is_picture & ~is_latent[:, None]
+            pictures = slots.is_picture & ~is_latent[:, None]
             hidden = pictures if hidden is None else hidden | pictures
-        super().feed(tokens, latents.where(is_latent[:, None], embeds), hidden)
-        self._closed = self._was_latent.where(is_end[:, None], self._closed)
-        self._place = (self._place + 1).where(is_latent, tokens == self._start)
-        self._used, self._until_opening = self._used + is_latent, self._until_opening - 1
-
-    def _in_prompt(self, role: Role) -> Tensor:
-        """[rows, capacity], true at the prompts' tokens of this role."""
-        rows = (self._structure.roles == role).split(self._structure.lengths)
-        found = torch.zeros(len(rows), self.cache.capacity, dtype=torch.bool)
-        found[:, : max(self._structure.lengths)] = pad_sequence(list(rows), batch_first=True)
-        return found.to(self.model.device)
+        slots.was_latent.scatter_(1, slots.cached[:, None], is_latent[:, None])
+        slots.closed.copy_(slots.was_latent.where(is_end[:, None], slots.closed))
+        slots.place.copy_((slots.place + 1).where(is_latent, slots.token == self._start))
+        slots.used.add_(is_latent)
+        return latents.where(is_latent[:, None], embeds), hidden
 
 
 @dataclass(frozen=True)
@@ -133,11 +163,9 @@ class MonetAnswerer(VisionAnswerer):
         return budget.apply(images, [False] * len(images)) if budget else images
 
     def answers(self, model: VisionModel, pack: VisionPack) -> list[list[int]]:
-        prompts, structure = model.embed(pack), self.view.plain_structure(pack)
-        decoder = LatentDecoder(model, self.view, prompts, structure, self.decoding.length)
-        return decoder.generate(
-            self.encoder.processing.stop_ids, *self.sampling.of(len(pack.lengths))
-        )
+        decoder = LatentDecoder(model, self.view, self.decoding.length, self.sampling)
+        structure = self.view.plain_structure(pack)
+        return decoder.generate(decoder.roll_out(model.embed(pack), structure))
 
     def text(self, answer: Sequence[int]) -> str:
         return as_text(self.view.processing, answer)

@@ -19,16 +19,19 @@ from vlmcore.models.processing import Processing
 from vlmcore.models.sizes import weight_bytes
 from vlmcore.models.source import Source, resolve_model
 from vlmcore.models.towers import tower_of
-from vlmcore.recipes.monet.config import EPOCHS, MonetConfig
+from vlmcore.recipes.grpo.rewards import Rewards, as_rewarded
+from vlmcore.recipes.grpo.step import Reinforce
+from vlmcore.recipes.monet.config import EPOCHS, VLPO, MonetConfig, Vlpo
 from vlmcore.recipes.monet.encoder import MonetEncoder
 from vlmcore.recipes.monet.evaluation import TABLE, Answers, MonetEvaluator, with_donors
 from vlmcore.recipes.monet.generation import MonetAnswerer
 from vlmcore.recipes.monet.gradient import Aligning, target_roles
-from vlmcore.recipes.monet.marks import TOKENS
+from vlmcore.recipes.monet.marks import TOKENS, without_tags
 from vlmcore.recipes.monet.objective import Masking, MonetObjective
 from vlmcore.recipes.monet.plot import alignment_plot
 from vlmcore.recipes.monet.teachers import ALIGNED, Latents, Representations, Teacher
 from vlmcore.recipes.monet.views import STEPS, View
+from vlmcore.recipes.monet.vlpo import LatentRollouts
 from vlmcore.recipes.pins import Pins, resolving
 from vlmcore.recipes.steps import Evaluate, Precompute, Prepare, Splits, Step, Train
 from vlmcore.recipes.vision import VisionRecipe
@@ -42,12 +45,16 @@ class MonetRecipe(VisionRecipe[MonetConfig]):
         stage2 = self._stage("stage2", start=stage1.model, teacher=reps)
         latents = self._teacher("teacher_latents", Latents, stage2.model, student="stage3")
         stage3 = self._stage("stage3", start=stage1.model, teacher=latents)
+        stages = (
+            [stage3, self._vlpo(stage3, vlpo)] if (vlpo := self.config.monet.vlpo) else [stage3]
+        )
         evaluate: Evaluate = Evaluate(
             self,
-            model=stage3.model,
-            compute=lambda: self._answers(evaluate.usable(stage3.rows())["eval"]),
+            model=stages[-1].model,
+            compute=lambda: self._answers(evaluate.usable(stage3.rows())["eval"], self._last_view),
             against=stage1.start,
-            compute_before=lambda: self._answers(held_out=None),
+            compute_before=lambda: self._answers(None, self._first_view),
+            between={"stage3": lambda: self._before_vlpo(stage3)} if vlpo else {},
             rows=stage3.rows,
             evaluator=lambda: MonetEvaluator(
                 self.config.evaluate, self.own_metric, match=self.config.monet.match
@@ -57,7 +64,7 @@ class MonetRecipe(VisionRecipe[MonetConfig]):
                 with_donors(rows) if table == TABLE else rows.in_canonical_order()
             ),
         )
-        return [Prepare(self), stage1, reps, stage2, latents, stage3, evaluate]
+        return [Prepare(self), stage1, reps, stage2, latents, *stages, evaluate]
 
     @property
     def base(self) -> Source:
@@ -78,7 +85,7 @@ class MonetRecipe(VisionRecipe[MonetConfig]):
         return MonetEncoder(
             *(self.processing, self.base.processing, reader, self.max_length, self.views),
             self.config.monet.allow_no_observation,
-            judging=Judging.of(self.config.evaluate),
+            judging=Judging.of(self.config),
         )
 
     @cached_property
@@ -219,12 +226,41 @@ class MonetRecipe(VisionRecipe[MonetConfig]):
         needed = method.teacher == "stored" and not self._given(student)
         return Precompute(self, name, model=model, compute=compute, rows=rows, needed=needed)
 
-    def _answers(self, held_out: Examples | None) -> Answers:
+    def _vlpo(self, stage3: Train, method: Vlpo) -> Reinforce:
+        generation = self.config.generation_settings()
+        generation["monet"]["latent_size"] = method.latent_size
+        return Reinforce(
+            self,
+            VLPO,
+            start=stage3.model,
+            rows=lambda: {
+                split: as_rewarded(rows, method.max_new_tokens, self.max_length)
+                for split, rows in stage3.rows().items()
+            },
+            settings=self.config.stage_settings(VLPO),
+            generation=generation,
+            rollouts=lambda: LatentRollouts(self.packing, method, self.max_length, self._last_view),
+            rewards=lambda: replace(
+                Rewards.of(method, "monet.vlpo", self.functions), plain=without_tags
+            ),
+        )
+
+    @property
+    def _first_view(self) -> View:
         """A starting model that has no latents yet sees all of its prompt."""
-        limit, view = self.config.monet.max_new_tokens, self._packing("stage3")
-        if held_out is None and self.base.added_tokens:
-            view = replace(view, visibility=Visibility())
-        return Answers(view, self.base.processing, limit, held_out)
+        view = self._packing("stage3")
+        return replace(view, visibility=Visibility()) if self.base.added_tokens else view
+
+    @property
+    def _last_view(self) -> View:
+        method = self.config.monet
+        return replace(self._packing("stage3"), latent_size=(method.vlpo or method).latent_size)
+
+    def _before_vlpo(self, stage3: Train) -> tuple[Source, Answers]:
+        return stage3.model(), self._answers(None, self._packing("stage3"))
+
+    def _answers(self, held_out: Examples | None, view: View) -> Answers:
+        return Answers(view, self.base.processing, self.config.monet.max_new_tokens, held_out)
 
     def _align_at(self, stage: str) -> str:
         return self.config.monet.aligned if stage == "stage2" else "latents"

@@ -27,7 +27,6 @@ class Rollout:
         inputs: Inputs,
         structure: Structure,
         passes: int = 0,
-        new_tokens: int = 0,
     ) -> None:
         self._model, self._rule, self._offsets = (
             model,
@@ -38,7 +37,7 @@ class Rollout:
         self._inputs = replace(inputs, embeds=inputs.embeds.clone(), deepstack=deepstack)
         self._images = structure.where(Role.QUESTION_IMAGE, Role.HELPER_IMAGE)
         self._cached = [0] * len(structure.lengths)
-        self.cache = Cache(structure.lengths, new_tokens, model.device)
+        self.cache = Cache(structure.lengths, model.device)
         places = structure.latent_places()
         for number in range(max(passes, *map(len, places))):
             if ends := {row: own[number] for row, own in enumerate(places) if number < len(own)}:

@@ -48,7 +48,7 @@ class DiffusionEncoder:
     def of(cls, config: SftConfig, source: Source) -> Self:
         method = ElboKto(mask_token_id=config.sft.mask_token_id)
         masked = KtoEncoder.of(source, method, config.data.max_length, "sft")
-        return cls(masked, Judging.of(config.evaluate))
+        return cls(masked, Judging.of(config))
 
     @property
     def description(self) -> dict[str, Any]:

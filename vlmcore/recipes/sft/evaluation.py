@@ -71,13 +71,9 @@ class Scores(PackComputation):
         assert self.max_new_tokens
         spans = torch.arange(len(inputs.embeds)).split([row["tokens"] for row in rows])
         prompts = [span[: row["prompt_length"]] for span, row in zip(spans, rows, strict=True)]
-        answers = []
-        for start in range(0, len(rows), ROWS_AT_ONCE):
-            batch = prompts[start : start + ROWS_AT_ONCE]
-            chosen = inputs.select(torch.cat(batch).to(model.device))
-            decoder = Decoder(model, chosen, [*map(len, batch)], self.max_new_tokens)
-            answers += decoder.generate(self.processing.stop_ids)
-        return answers
+        chosen = inputs.select(torch.cat(prompts).to(model.device))
+        decoder = Decoder(model, self.processing.stop_ids, self.max_new_tokens)
+        return decoder.generate(decoder.read(chosen, [*map(len, prompts)]), slots=ROWS_AT_ONCE)
 
 
 @dataclass(frozen=True)

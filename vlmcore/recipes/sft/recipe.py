@@ -62,8 +62,9 @@ class _Sft(Recipe[SftConfig]):
 class SftRecipe(_Sft, CausalRecipe[SftConfig, TextProcessing]):
     @classmethod
     def of(cls, config: SftConfig, store: Store, source: Source) -> _Sft:
+        """A subclass takes causal models alone, since the other class would lack its steps."""
         with suppress(InputError):  # listing the steps needs no model
-            if source.weights and is_masked(source):
+            if cls is SftRecipe and source.weights and is_masked(source):
                 return DiffusionSftRecipe(config, store, source)
         return cls(config, store, source)
 
@@ -96,7 +97,7 @@ class SftRecipe(_Sft, CausalRecipe[SftConfig, TextProcessing]):
     def encoder(self) -> SftEncoder:
         reader = self.processing.image_reader(self.config.data)
         own = self.processing, self.base.processing, reader, self.max_length
-        return SftEncoder(*own, judging=Judging.of(self.config.evaluate))
+        return SftEncoder(*own, judging=Judging.of(self.config))
 
     def check_model(self) -> None:
         super().check_model()

@@ -2,9 +2,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from vlmcore.config.fields import Section
-from vlmcore.config.keys import Indirect
-from vlmcore.config.vision import VisionConfig
+from vlmflow import SftConfig
+from vlmflow.steps import Indirect, Section
 
 
 class HardRows(Section):
@@ -12,8 +11,10 @@ class HardRows(Section):
     """The share of the rows to train on."""
 
 
-class HardRowsConfig(VisionConfig):
+class HardRowsConfig(SftConfig):
     """Fine-tuning on the rows that the base model finds hardest."""
+
+    recipe_class = "hard_rows.recipe:HardRowsRecipe"
 
     recipe: Literal["hard_rows"] = "hard_rows"
     hard_rows: HardRows = Field(default_factory=HardRows)

@@ -1,0 +1,1 @@
+"""Reinforcement learning on rewards, by group relative policy optimisation."""

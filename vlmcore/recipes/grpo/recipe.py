@@ -1,0 +1,71 @@
+"""GRPO's steps: training on the model's own samples, then its answers before and after."""
+
+from functools import cached_property
+
+from vlmcore.config.evaluation import Decoding, reads_a_reference
+from vlmcore.data.examples import Example
+from vlmcore.evaluation.judging import Judging
+from vlmcore.models.text_processing import TextProcessing
+from vlmcore.recipes.answerer import VisionAnswerer
+from vlmcore.recipes.dpo.encoder import DpoEncoder
+from vlmcore.recipes.grpo.config import GrpoConfig
+from vlmcore.recipes.grpo.rewards import RewardEvaluator, Rewards, as_rewarded
+from vlmcore.recipes.grpo.rollouts import Rollouts
+from vlmcore.recipes.grpo.step import Reinforce
+from vlmcore.recipes.steps import Evaluate, Prepare, Splits, Step
+from vlmcore.recipes.vision import CausalRecipe
+
+
+class GrpoRecipe(CausalRecipe[GrpoConfig, TextProcessing]):
+    @property
+    def steps(self) -> list[Step]:
+        train = Reinforce(
+            self,
+            "train",
+            start=lambda: self.base,
+            rows=lambda: self._prompts,
+            settings=self.config.train,
+            rollouts=lambda: Rollouts(self.packing, self.config.grpo, self.max_length),
+            rewards=lambda: self._rewards,
+        )
+        evaluate = Evaluate(
+            self,
+            model=train.model,
+            against=train.start,
+            compute=self._answers,
+            rows=self.rows,
+            evaluator=self._evaluator,
+        )
+        return [Prepare(self), train, evaluate]
+
+    @cached_property
+    def encoder(self) -> DpoEncoder:
+        config, reader = self.config, self.processing.image_reader(self.config.data)
+        needs_reference = any(map(reads_a_reference, (*config.grpo.reward, config.evaluate.metric)))
+        own = self.processing, self.source.processing, reader, self.max_length
+        return DpoEncoder(*own, True, needs_reference, judging=Judging.of(config))
+
+    def preview(self, example: Example) -> list[tuple[str, bool]]:
+        return self.processing.preview(example["prompt_ids"], [False] * example["prompt_length"])
+
+    @cached_property
+    def _prompts(self) -> Splits:
+        limits = self.config.grpo.max_new_tokens, self.max_length
+        return {split: as_rewarded(rows, *limits) for split, rows in self.rows().items()}
+
+    @cached_property
+    def _rewards(self) -> Rewards:
+        return Rewards.of(self.config.grpo, "grpo", self.functions)
+
+    def _answers(self) -> VisionAnswerer:
+        decoding = Decoding(max_new_tokens=self.config.grpo.max_new_tokens)
+        answerer = self.answerer(self.config.data, decoding)
+        return answerer.reading(self.features) if self.features else answerer
+
+    def _evaluator(self) -> RewardEvaluator:
+        """By `evaluate.metric`, or else by the first reward."""
+        settings, own = self.config.evaluate, self.own_metric
+        if not settings.metric:
+            first = next(iter(self._rewards.parts.values()))
+            settings, own = settings.model_copy(update={"metric": first.settings.metric}), first.own
+        return RewardEvaluator(settings, own, rewards=self._rewards)
