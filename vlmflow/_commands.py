@@ -65,14 +65,19 @@ def generate(
 ) -> Report:
     from vlmcore.models.generation import Sampling
     from vlmcore.recipes.base import Request
-    from vlmcore.recipes.finding import settings_to_generate
+    from vlmcore.recipes.finding import recorded_settings, settings_to_generate
     from vlmcore.recipes.opening import build_recipe
 
     with store:
         source, record = _find_model(store, model, overrides)
-        settings = (
-            record.config if record else _bare_settings(model) | settings_to_generate(source, None)
-        )
+        if record:
+            recorded = recorded_settings(source, record)
+            settings = {
+                name: own | recorded[name] if name in recorded else own
+                for name, own in record.config.items()
+            }
+        else:
+            settings = _bare_settings(model) | settings_to_generate(source, None)
         # The device at hand decides the precision, not the one that trained the model.
         config = build_config(settings, ["model.dtype=auto", *overrides])
         config.compute.slurm = config.compute.nodes = config.compute.devices = None
@@ -93,6 +98,7 @@ def export(
 ) -> Report:
     from vlmcore.models.export import export as write
     from vlmcore.models.export import require_free
+    from vlmcore.recipes.finding import recorded_settings
     from vlmflow._card import model_card
     from vlmflow._hub import open_repository, push
 
@@ -106,10 +112,8 @@ def export(
         if adapter and repository and not hub_name(source.folder):
             raise InputError("--push: this adapter's base is not on the hub. Leave --adapter out.")
         repository = repository and open_repository(repository, public)
-        # The first release's folders do not record these.
-        generation = build_config(record.config).generation_settings() if record else {}
         card = model_card(source, record, repository or folder.name, adapter)
-        write(source, folder, dtype, generation, adapter, card)
+        write(source, folder, dtype, recorded_settings(source, record), adapter, card)
     return {"model": str(folder), "url": push(folder, repository) if repository else None}
 
 

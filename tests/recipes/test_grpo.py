@@ -78,7 +78,7 @@ def stock_log_probs(recipe, network, row, answer):
     ("model", "method"),
     [
         ("own:qwen3_vl", {}),
-        ("llama", {"kl_weight": 0, "top_p": 0.05, "max_new_tokens": 1}),
+        ("llama", {"kl_weight": 0, "top_p": 0.7, "max_new_tokens": 2, "temperature": 0.3}),
         ("lfm2", {"max_accuracy": 0.9}),
     ],
     indirect=["model"],
@@ -92,6 +92,7 @@ def test_its_steps_are_those_of_a_plain_loop(tmp_path, model, method):  # noqa: 
     )
     trained = [x for name, x in policy.named_parameters() if name in outcome.weights()]
     optimizer, losses, rewards = torch.optim.AdamW(trained, lr=1e-3, weight_decay=0), [], []
+    repeats = []  # of an answer in its group, which then passes once
     for step in range(1, 5):
         if step % 2:
             sampler.load_state_dict(policy.state_dict())
@@ -99,6 +100,7 @@ def test_its_steps_are_those_of_a_plain_loop(tmp_path, model, method):  # noqa: 
         for row in job.examples.select(job.schedule.rows_of(step)):
             samples, pays = stored_samples(job, step, row), row["row"] > 1
             found += (totals := [total(sample.text, pays) for sample in samples])
+            repeats.append(len({tuple(sample.ids) for sample in samples}) == 2)
             first = fmean(pays * sum(sample.text.encode()) / 5000 for sample in samples)
             if own.max_accuracy and not 0 < first <= own.max_accuracy:
                 continue
@@ -123,6 +125,7 @@ def test_its_steps_are_those_of_a_plain_loop(tmp_path, model, method):  # noqa: 
     assert outcome.curve("reward") == pytest.approx(rewards)
     plain = {name: x.detach() for name, x in policy.named_parameters() if name in outcome.weights()}
     assert_same_training(outcome.weights(), plain, starting_weights(recipe), 0.02)
+    assert any(repeats) or own.max_new_tokens > 2
     gaps = [gap or 0 for gap in outcome.curve("ratio_gap")]
     assert max(gaps[::2]) < 2e-4 < max(gaps[1::2]) and max(outcome.curve("idle_share")) > 0
 

@@ -105,7 +105,7 @@ def test_log_probs_and_gradient_equal_a_plain_loop(settings, monkeypatch, hides)
     torch.testing.assert_close(*gradients, atol=1e-2, rtol=1e-2)
 
 
-def test_it_follows_stage_3_and_its_model_keeps_its_latent_size(settings):
+def test_it_follows_stage_3_and_its_model_keeps_its_latent_size(settings, tmp_path):
     outcome = carry_out(settings, "train.lora={r: 2}")
     assert (
         outcome.trained == ["vlpo"] and outcome.record.model == outcome.record.step("vlpo").output
@@ -118,9 +118,10 @@ def test_it_follows_stage_3_and_its_model_keeps_its_latent_size(settings):
     assert [own["model"] for own in evaluated.scores["models"]] == ["before", "stage3", "after"]
     asked = "What is it?", "--image", f"{settings['data']['image_root']}/1.png"
     store = "--store", settings["store"]["path"], "--max-new-tokens=40"
-    assert (
-        invoke("generate", "monet@latest", *asked, *store)["text"] == evaluated.samples[1]["answer"]
-    )
+    [own] = [sample for sample in evaluated.samples if sample["question"].endswith("What is it?")]
+    invoke("export", "monet@latest", exported := tmp_path / "exported", *store[:2])
+    for model in ("monet@latest", exported):
+        assert invoke("generate", model, *asked, *store)["text"] == own["answer"]
 
 
 def test_it_is_off_unless_given_and_changes_no_earlier_stage(taught, tmp_path):  # noqa: F811

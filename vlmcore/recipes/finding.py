@@ -33,13 +33,17 @@ def find_model(store: Store, settings: ModelSettings) -> tuple[Source, RunRecord
     return resolve_model(settings, store), record
 
 
+def recorded_settings(source: Source, record: RunRecord | None) -> dict[str, Any]:
+    """The model's own, which may differ from its run's. The first release's folders have none."""
+    of_its_run = build_config(record.config).generation_settings() if record else {}
+    return of_its_run | generation_settings(source)
+
+
 def settings_to_generate(source: Source, record: RunRecord | None) -> dict[str, Any]:
     """A config's `recipe`, and that recipe's section as the model must be run."""
     recipe = record.config["recipe"] if record else _recipe_for(source)
     recipe = "sft" if recipe == "distill" else recipe  # whose config would ask for the teacher
-    # The first release's folders do not record these.
-    own = build_config(record.config).generation_settings() if record else {}
-    own |= generation_settings(source)
+    own = recorded_settings(source, record)
     return {"recipe": recipe} | ({recipe: own[recipe]} if recipe in own else {})
 
 

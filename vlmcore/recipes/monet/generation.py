@@ -90,7 +90,8 @@ class LatentDecoder(Decoder):
         if self.keeps_scores:
             slots.latents = slots.states.new_zeros(len(asks), capacity, slots.states.shape[1])
             for own, ask in zip(slots.latents, asks, strict=True):
-                own[: len(earlier := prompts.latents[ask.prompt])] = earlier
+                earlier = prompts.latents[ask.prompt]
+                own[: len(earlier)] = earlier
             slots.kept = slots.was_latent.sum(1)
         return slots
 
