@@ -1,6 +1,6 @@
 """The decoder against transformers' `generate`, and a `grpo` round against TRL's, on SmolVLM-256M.
 
-Each prompt has an image and 40 words, and gets 8 answers at a temperature of 1. No answer may
+Each prompt has an image and some words, and gets 8 answers at a temperature of 1. No answer may
 stop before its length, so both sides write the same number of tokens.
 """
 
@@ -24,13 +24,19 @@ from vlmcore.recipes.dpo.replies import prompt_pack
 PROMPTS, GROUP, NEW_TOKENS, TOP_P, KL_WEIGHT = 2, 8, 64, 0.99, 0.01
 _REWARD = "def reward(answer, row):\n    return sum(answer.encode()) % 97\n"
 _NEVER = [-1]
+_WORDS, _LONG_WORDS = 40, 560
 
 
 def decoder(folder: Path) -> dict[str, Any]:
+    """SmolVLM spends only 64 tokens on an image. Words stand in for the 576 that LLaVA would."""
+    return {"short": _decoder(folder, _WORDS), "long": _decoder(folder, _LONG_WORDS)}
+
+
+def _decoder(folder: Path, words: int) -> dict[str, Any]:
     """Both sides start from the image files. On a GPU each side first runs once to warm up."""
     from PIL import Image
 
-    rows, settings = _case(folder)
+    rows, settings = _case(folder, words)
     recipe: Any = opened(settings)
     examples = list(recipe.prepare(find_files(recipe.config.data))["train"].examples)
     model = recipe.family.load(recipe.source, recipe.dtype).to(device := local_device())
@@ -65,17 +71,17 @@ def decoder(folder: Path) -> dict[str, Any]:
 
 def trl_grpo(folder: Path) -> dict[str, Any]:
     """One round of one step, in which TRL needs no pass for the sampled log-probabilities."""
-    rows, settings = _case(folder)
+    rows, settings = _case(folder, _WORDS)
     theirs = in_fresh_process(_round_of_trl, folder, rows)
     ours = in_fresh_process(_round, settings)
     return {"trl": theirs, "vlmflow": ours, "ratio": theirs / ours}
 
 
-def _case(folder: Path) -> tuple[list[dict[str, str]], dict[str, Any]]:
+def _case(folder: Path, words: int) -> tuple[list[dict[str, str]], dict[str, Any]]:
     generator, rows = random.Random(0), []
     for number in range(PROMPTS):
         write_picture(image := folder / f"{number}.jpg", seed=number)
-        rows.append({"prompt": sentence(generator, 40), "image": str(image)})
+        rows.append({"prompt": sentence(generator, words), "image": str(image)})
     (folder / "own.py").write_text(_REWARD)
     method = {"reward": f"{folder}/own.py:reward", "group": GROUP, "prompts": PROMPTS}
     method |= {"temperature": 1, "top_p": TOP_P, "max_new_tokens": NEW_TOKENS}

@@ -97,7 +97,8 @@ def test_it_has_a_form_and_a_flow(site):
 
 
 def test_a_new_process_finds_it_without_importing_torch(tmp_path, site, settings):
-    code = "import sys, vlmflow\nprint(vlmflow.load_config(sys.argv[1]).hard_rows, 'torch' in sys.modules)"
+    code = "import sys, vlmflow\nconfig = vlmflow.load_config(sys.argv[1])\n"
+    code += "print(config.hard_rows, 'torch' in sys.modules)"
     command = sys.executable, "-c", code, write_config(tmp_path, settings)
     assert subprocess.check_output(command, text=True) == "share=0.5 False\n"
 

@@ -26,8 +26,12 @@ class _Capture(TorchDispatchMode):
 
     def replay(self):
         made = {}
+
+        def latest(tensor):
+            return made.get(id(tensor), tensor)
+
         for op, args, kwargs, before in self.calls:
-            args, kwargs = tree_map_only(torch.Tensor, lambda x: made.get(id(x), x), (args, kwargs))
+            args, kwargs = tree_map_only(torch.Tensor, latest, (args, kwargs))
             now = op(*args, **kwargs)
             made |= zip(map(id, tree_leaves(before)), tree_leaves(now), strict=True)
 

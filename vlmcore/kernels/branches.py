@@ -25,7 +25,7 @@ class Branched:
         device: torch.device,
         rule: Rule | None = None,
     ) -> None:
-        """`branches` holds, for each prompt, the lengths of its own. Any may be 0. `rule` hides more."""
+        """`branches` has each prompt's own lengths, of which any may be 0. `rule` hides more."""
         self._pieces, self._device, self._rule = list(prompts), device, rule
         self._prompt_of = list(range(len(prompts)))  # for each piece
         self._order: list[int] = []  # the pieces, as whole sequences

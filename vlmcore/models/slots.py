@@ -1,4 +1,4 @@
-"""Continuous batching: answers are written in a few slots, and a finished one's goes to the next."""
+"""Continuous batching: answers are written in slots, and a finished one's goes to the next."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The clipped policy loss on a step's answers: a mean over each one's tokens, and then over them."""
+"""The clipped policy loss on a step's answers: a mean over each one's tokens, then over them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class GrpoObjective(SumObjective):
 
     def collate(self, pieces: Sequence[Piece], step: int) -> GrpoPack:
         chunks, columns = [piece.example for piece in pieces], [torch.zeros(4, 0)]
-        for chunk, sample in ((chunk, own) for chunk in chunks for own in chunk["samples"]):
+        for chunk, sample in ((x, own) for x in chunks for own in x["samples"]):
             (advantage, share), count = chunk["credit"][tuple(sample.ids)], len(sample.sampled)
             log_probs = sample.sampled, sample.reference or sample.sampled
             columns.append(torch.tensor([*log_probs, [advantage] * count, [share / count] * count]))
