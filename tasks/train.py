@@ -15,6 +15,7 @@ from vlmcore.train.lines import CurveLines
 from vlmflow.tasks.compute.launches import Launch
 from vlmflow.tasks.compute.placing import holding, holding_devices, launched
 from vlmflow.tasks.compute.torchrun import RANK_LOST
+from vlmflow.tasks.reporting.plots import main_figure
 from vlmflow.tasks.reporting.progress import Bar, progress
 from vlmflow.tasks.runs.run import Run
 
@@ -117,7 +118,10 @@ class _Following:
         if _samples_in(entries):
             step.samples = _samples_in(self._curves.read())
         if points := [entry for entry in entries if "loss" in entry.get("train", ())]:
-            bar.set(points[-1]["step"], f"loss {points[-1]['train']['loss']:.4f}")
+            figure = main_figure(last := points[-1]["train"])
+            bar.set(points[-1]["step"], f"{figure} {last[figure]:.4f}")
+        with suppress(FileNotFoundError):  # samples and rewards come between steps
+            bar.note_activity((self._job.entry.folder / "shards").stat().st_mtime_ns)
 
     def _warn_of(self, entry: Entry) -> None:
         if rows := entry.get("skipped_rows"):

@@ -72,6 +72,19 @@ def test_without_its_data_a_run_is_sized_for_the_longest_rows_and_says_so(config
     assert "absent.jsonl" in invoke("plan", config, "data.train=absent.jsonl", status=2)["error"]
 
 
+def test_grpo_writes_as_many_answers_at_once_as_its_cache_has_room_for(config, tmp_path, vlm):
+    def planned(model, card):
+        settings = {"recipe": "grpo", "model": {"path": str(model)}, "train": {"lora": {}}}
+        settings["data"] = {"train": "absent.jsonl"}
+        return steps(invoke("plan", write_config(tmp_path, settings), "--gpu", card))["train"]
+
+    small, large = (planned(load_config(config).model.path, card) for card in ("40GB", "h200"))
+    cache = 4096 * 2 * 32 * 8 * 128 * 2  # of one answer
+    assert 10 < small["compute"]["answers_at_once"] < (40 * GIB - 2 * WEIGHTS) / cache
+    assert "answers at once" in small["compute_why"] and large["compute"]["answers_at_once"] == 64
+    assert planned(vlm("own:qwen3_vl"), "h200")["memory_fits"]
+
+
 def test_a_teacher_must_fit_too(config, tiny):
     own = load_config(config)
     settings = {"recipe": "distill", "model": {"path": str(tiny("llama"))}}

@@ -11,7 +11,7 @@ from vlmcore.store.names import Names
 from vlmcore.store.root import Store
 from vlmcore.store.runs import RunRecord, Runs
 from vlmflow.tasks.reporting.comparable import left_out
-from vlmflow.tasks.reporting.plots import Curve, loss_curve, plot_losses, stages
+from vlmflow.tasks.reporting.plots import Curve, main_curve, main_figure, panel, plot_curves, stages
 from vlmflow.tasks.reporting.results import final_metrics, flat_settings, scores_of
 from vlmflow.tasks.services.addresses import mlflow_comparison_link, mlflow_link
 
@@ -91,10 +91,11 @@ def compare(
         for record in sorted(records, key=lambda record: scores.get(record.run, float("inf")))
         for run in [record.run]
     ]
-    losses = [*{f"{step.name}/loss": None for r in records for step in r.steps if step.curves}]
+    trained = (step for record in records for step in record.steps if step.curves)
+    curves = [*{f"{step.name}/{main_figure(step.last)}": None for step in trained}]
     links = {
         "mlflow": mlflow_comparison_link(records),
-        "mlflow_curves": mlflow_comparison_link(records, losses) if losses else None,
+        "mlflow_curves": mlflow_comparison_link(records, curves) if curves else None,
     }
     return {"by": by, "lower_is_better": lower_is_better, "runs": rows} | links
 
@@ -135,17 +136,19 @@ def verdict_lines(comparison: Mapping[str, Any]) -> list[str]:
 
 
 def comparison_plot(records: list[RunRecord]) -> bytes | None:
-    panels: dict[str, dict[str, Curve]] = {}
+    panels: dict[tuple[str, str], dict[str, Curve]] = {}
     for record in records:
         for step, entries in stages(record):
-            panels.setdefault(step.name, {})[record.run] = loss_curve(step, entries)
-    return plot_losses(panels) if panels else None
+            panels.setdefault(panel(step, entries), {})[record.run] = main_curve(step, entries)
+    return plot_curves(panels) if panels else None
 
 
 def _common_metric(metrics: list[dict[str, float]]) -> str:
     """The first of the usual held-out metrics among those that the most runs have."""
     counts = {name: sum(name in found for found in metrics) for name in _RANK_BY}
-    return max(counts, key=counts.__getitem__) if any(counts.values()) else "train/loss"
+    if any(counts.values()):
+        return max(counts, key=counts.__getitem__)
+    return "train/reward" if any("train/reward" in found for found in metrics) else "train/loss"
 
 
 def _differing(values: Sequence[Mapping[str, Any]]) -> list[str]:

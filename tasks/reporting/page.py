@@ -19,7 +19,7 @@ from prefect.states import Completed
 from vlmcore.store.root import Store
 from vlmcore.store.runs import DONE, RunRecord
 from vlmflow.tasks.reporting.markdown import escape
-from vlmflow.tasks.reporting.plots import loss_curve, plot_losses, stages
+from vlmflow.tasks.reporting.plots import main_curve, panel, plot_curves, stages
 from vlmflow.tasks.reporting.progress import Bar
 from vlmflow.tasks.reporting.summary import Summary
 from vlmflow.tasks.services.addresses import artifact_link, mlflow_link
@@ -93,16 +93,16 @@ class Page:
         if record.state == "running" and is_fresh:
             return None
         panels = {
-            step.name: {
-                "training rows": loss_curve(step, entries),
-                "held-out rows": loss_curve(step, entries, "eval"),
+            panel(step, entries): {
+                "training rows": main_curve(step, entries),
+                "held-out rows": main_curve(step, entries, "eval"),
             }
             for step, entries in stages(record)
         }
         if not panels:
             return None
         self._plotted = time.monotonic()
-        return as_data_uri(plot_losses(panels))
+        return as_data_uri(plot_curves(panels))
 
 
 def _catch_up(client: SyncPrefectClient, earlier: UUID, record: RunRecord) -> bool:

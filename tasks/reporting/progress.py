@@ -25,11 +25,17 @@ class Bar:
         self._lock = Lock()
         self._first: tuple[float, int] | None = None
         self._printed = 0.0
+        self._activity: object = None
         self.done, self.status, self.moved = 0, "starting", time.monotonic()
 
     def advance(self, count: int) -> None:
         with self._lock:
             self.set(self.done + count)
+
+    def note_activity(self, sign: object) -> None:
+        """A new sign counts as progress, though no more is done."""
+        if sign != self._activity:
+            self._activity, self.moved = sign, time.monotonic()
 
     def set(self, done: int, note: str = "") -> None:
         now, self.done = time.monotonic(), done

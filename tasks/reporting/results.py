@@ -39,7 +39,8 @@ def final_metrics(record: RunRecord) -> dict[str, float]:
     metrics |= flatten(_gain(scores_of(record)), "eval/")
     trained = [step.last for step in record.steps if step.last and "loss" in step.last]
     if trained and record.state == "completed":  # one name, whatever a recipe calls its stages
-        metrics["train/loss"] = trained[-1]["loss"]
+        last = trained[-1]
+        metrics |= {f"train/{name}": last[name] for name in ("loss", "reward") if name in last}
     return metrics
 
 

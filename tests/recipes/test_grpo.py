@@ -147,7 +147,21 @@ def test_a_run_shows_its_groups_and_each_reward_before_and_after(tmp_path, tiny)
     assert found["reward"] == pytest.approx(found["score"] - 0.5 * found["reward/is_even"])
     store = settings["store"]["path"]
     assert "text" in invoke("generate", "grpo@latest", "Say it.", "--store", store)
-    assert invoke("store", "verify", "--store", store)["damaged"] == []
+    samples = outcome.recipe.step("train").job().entry.folder / "shards"
+    for command in (("verify",), ("rm", "grpo@latest", "--checkpoints")):
+        assert samples.exists() and not invoke("store", *command, "--store", store).get("damaged")
+    assert not samples.exists() and carry_out(outcome.record.config).trained == []
+
+
+def test_runs_without_held_out_rows_are_ranked_by_their_reward(tmp_path, tiny):
+    settings = grpo_settings(tmp_path, tiny("llama"))
+    del settings["data"]["eval"]
+    runs = [carry_out(settings, f"train.learning_rate={rate}") for rate in (1e-2, 1e-6)]
+    best = max(runs, key=lambda own: own.curve("reward")[-1]).record.run
+    found = invoke(
+        "compare", *(own.record.run for own in runs), "--store", settings["store"]["path"]
+    )
+    assert (found["by"], found["runs"][0]["run"]) == ("train/reward", best)
 
 
 @pytest.mark.parametrize("lost", ["nothing", "the last round", "every round"])
@@ -169,8 +183,9 @@ def test_a_resumed_run_samples_only_what_is_not_stored(tmp_path, tiny, monkeypat
     assert all(torch.equal(x, expected.weights()[name]) for name, x in resumed.weights().items())
 
 
-def test_a_reward_that_fails_names_its_row_and_costs_no_sample(tmp_path, tiny, monkeypatch):
+def test_a_reward_that_fails_names_its_row_and_costs_nothing_finished(tmp_path, tiny, monkeypatch):
     fault = f"    assert row['pays'] or __import__('os').path.exists('{tmp_path}/mended')\n"
+    fault += f"    print(row['question'], answer.encode(), file=open('{tmp_path}/scored', 'a'))\n"
     code = REWARDS.replace("    return (", f"{fault}    return (")
     settings, drawn, draw = grpo_settings(tmp_path, tiny("llama"), code), [], Rollouts.draw
     rows = (tmp_path / "pairs.jsonl").read_text().splitlines(keepends=True)
@@ -180,6 +195,8 @@ def test_a_reward_that_fails_names_its_row_and_costs_no_sample(tmp_path, tiny, m
         carry_out(settings)
     (tmp_path / "mended").touch()
     assert carry_out(settings).trained == ["train"] and len(drawn) == 2
+    scored = (tmp_path / "scored").read_text().splitlines()
+    assert len(scored) == len(set(scored))
 
 
 def test_what_a_reward_reads_is_in_the_models_key(tmp_path, tiny):

@@ -13,7 +13,7 @@ from tests.support.cli import invoke, steps, write_config
 from tests.support.runs import carry_out, retry
 from tests.support.vision import sft_settings, turn, write_pictures
 from vlmcore.config import registry
-from vlmcore.errors import RunError
+from vlmcore.errors import InputError, RunError
 from vlmflow.deployments.definitions import deployments
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "hard-rows"
@@ -84,6 +84,8 @@ def test_a_new_version_of_it_reuses_nothing(site, settings, monkeypatch, edited)
     [path] = site.glob(edited)
     path.write_text(path.read_text().replace("Version: 1.0", "Version: 1.1") + "\n")
     register(monkeypatch)
+    with pytest.raises(InputError, match="the code of the recipe hard_rows is not that"):
+        retry(Path(settings["store"]["path"]), first.record.run)
     second = carry_out(settings)
     assert (second.computed["losses"], second.trained) == (4, ["train"])
     assert second.record.prepared != first.record.prepared

@@ -7,7 +7,7 @@ import torch
 
 from tests.recipes.test_monet_generation import ROWS, taught  # noqa: F401
 from tests.support import ranks
-from tests.support.cli import invoke
+from tests.support.cli import invoke, steps, write_config
 from tests.support.monet import MARK
 from tests.support.replay import as_on_a_gpu
 from tests.support.runs import (
@@ -130,6 +130,9 @@ def test_it_is_off_unless_given_and_changes_no_earlier_stage(taught, tmp_path): 
     (tmp_path / "own.py").write_text("def size(answer, row):\n    return 1\n")
     with_it = prepared(settings, f"monet.vlpo.reward={tmp_path}/own.py:size")
     assert with_it.step("stage3").job().is_finished()
+    with_lora = "train.lora={}", f"monet.vlpo.reward={tmp_path}/own.py:size"
+    planned = steps(invoke("plan", write_config(tmp_path, settings), *with_lora))["vlpo"]
+    assert "Try monet.vlpo.learning_rate: 2e-05" in planned["warnings"][0]
     config = build_config(settings, ["monet.vlpo={}", "train.keep_best=ce"])
     own, vlpo = config.stage_settings("vlpo"), config.monet.vlpo
     assert (own.learning_rate, own.global_batch, own.keep_best) == (1e-6, 16, "reward")

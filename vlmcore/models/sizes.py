@@ -2,6 +2,7 @@
 
 import json
 from functools import lru_cache
+from typing import Any
 
 from vlmcore.errors import InputError
 from vlmcore.models.families import family_of
@@ -26,6 +27,15 @@ def download_bytes(source: Source) -> int:
         return weight_bytes(stock.model_dump_json(), "bfloat16" if is_half else "float32")
     except InputError:  # no language model, such as a detector
         return 0
+
+
+def cache_bytes(config: Any, dtype: str) -> int:
+    """Of one token's keys and values, as if every layer kept them."""
+    own = vars(config.get_text_config())
+    heads = own.get("num_attention_heads") or 1
+    size = own.get("head_dim") or (own.get("hidden_size") or 1024) // heads
+    numbers = 2 * (own.get("num_key_value_heads") or heads) * size
+    return (own.get("num_hidden_layers") or 1) * numbers * NUMBER_BYTES[dtype]
 
 
 @lru_cache(maxsize=16)  # a large model's skeleton takes seconds

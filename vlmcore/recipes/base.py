@@ -87,6 +87,7 @@ class Recipe(ABC, Generic[ConfigT]):
         recipe = cls.of(config, store, resolve_model(config.model, store))
         recipe.check_model()
         recipe.pins = recipe.resolve_names()
+        recipe.pins.code = recipe.code
         return recipe
 
     @property

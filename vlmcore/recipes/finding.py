@@ -34,9 +34,12 @@ def find_model(store: Store, settings: ModelSettings) -> tuple[Source, RunRecord
 
 
 def recorded_settings(source: Source, record: RunRecord | None) -> dict[str, Any]:
-    """The model's own, which may differ from its run's. The first release's folders have none."""
-    of_its_run = build_config(record.config).generation_settings() if record else {}
-    return of_its_run | generation_settings(source)
+    """As its run scored it. The first release's folders record none."""
+    if not record:
+        return generation_settings(source)
+    of_the_run = build_config(record.config).generation_settings()
+    own, was_trained = generation_settings(source), any(step.curves for step in record.steps)
+    return of_the_run | own if was_trained else own | of_the_run
 
 
 def settings_to_generate(source: Source, record: RunRecord | None) -> dict[str, Any]:

@@ -25,15 +25,17 @@ def training_of(job: TrainJob, footprint: Footprint) -> dict[str, Any]:
     }
 
 
-def likely_mistakes(job: TrainJob, usual: TrainSettings, hardware: Hardware) -> Iterator[str]:
-    """`usual` holds the recipe's defaults."""
+def likely_mistakes(
+    job: TrainJob, section: str, usual: TrainSettings, hardware: Hardware
+) -> Iterator[str]:
+    """`usual` holds the defaults of that section."""
     settings, lora = job.settings, job.settings.lora
     rate = settings.learning_rate * job.schedule.peak_factor
     rate = settings.part_learning_rates.get("language_model", rate)
     if lora and not usual.lora and rate <= 2 * usual.learning_rate:
         yield (
             f"{rate:g} is a rate for a full fine-tune, at which LoRA learns little. Try "
-            f"train.learning_rate: {20 * usual.learning_rate:g}"
+            f"{section}.learning_rate: {20 * usual.learning_rate:g}"
         )
     if lora and not (lora.rslora or lora.same_adapter):
         before = type(lora)()

@@ -42,6 +42,11 @@ def recipe_of(record: RunRecord, store: Store) -> Recipe[Any]:
     recipe.prepared = reopen(store, record.prepared, config.data.eval_share)
     recipe.failed_rows = {step.name: set(step.failed_rows) for step in record.steps}
     recipe.pins = recipe.resolve_names() if record.pins is None else Pins(**record.pins)
+    if recipe.pins.code != recipe.code:
+        raise InputError(
+            f"the code of the recipe {config.recipe} is not that with which {record.run} began. "
+            "Use `vlmflow run`, with one version of it on every node."
+        )
     if record.is_trial:
         most = TRIAL_STEPS * max(step.settings.global_batch for step in recipe.training_steps)
         recipe.prepared = {"train": replace(recipe.prepared["train"], longest=most)}

@@ -20,6 +20,7 @@ class Pins(BaseModel):
 
     models: dict[str, Source] = {}
     files: dict[str, bytes] = {}
+    code: dict[str, str] = {}  # the version of an installed recipe
 
     @property
     def fingerprints(self) -> dict[str, object]:

@@ -122,13 +122,17 @@ def _plan_training(step: Train, hardware: Hardware) -> dict[str, Any]:
         "rows": len(job.examples),
         **_needs(choice),
         "training": training_of(job, choice.footprint),
-        "warnings": [*likely_mistakes(job, type(step.recipe.config.train)(), hardware)],
+        "warnings": [*likely_mistakes(job, *step.usual_settings(), hardware)],
     }
     if job.is_finished():
         return plan | {"action": "reuse", "why": "this very model is stored"}
-    whole = _stage_bytes(choice.footprint, job.settings, job.schedule.saves)
+    whole = _stage_bytes(choice.footprint, job.settings, job.schedule.saves) + step.sample_bytes(
+        job
+    )
     stored = [checkpoint.folder for checkpoint in job.checkpoints.all()]
-    plan["disk_bytes"] = max(0, whole - sum(map(size_of, stored)))
+    plan["disk_bytes"] = max(
+        0, whole - sum(map(size_of, [*stored, *job.entry.folder.glob("shards")]))
+    )
     if stored:
         return plan | {"action": "resume", "why": f"its newest checkpoint is {stored[-1].name}"}
     return plan | {"action": "compute", "why": _why_new(job.store, "models", job.entry)}

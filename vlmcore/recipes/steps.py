@@ -295,16 +295,27 @@ class Train(Step):
         tuned = self.settings.model_dump_json(include={"lora", "parts", "optimizer"})
         return _footprint(self.recipe.source.model_dump_json(), tuned, self.recipe.dtype)
 
+    def longest_row(self) -> int:
+        """Sampled answers make a row longer than it was prepared, and a teacher may read more."""
+        splits = self.recipe.rows, self.rows
+        return int(max(rows()["train"].column("tokens").max() for rows in splits))
+
+    def sample_bytes(self, job: TrainJob) -> int:
+        """What it stores besides checkpoints and the model."""
+        return 0
+
+    def usual_settings(self) -> tuple[str, TrainSettings]:
+        """The section that sets its rate, and the defaults."""
+        return "train", type(self.recipe.config.train)()
+
     def choose_compute(self, hardware: Hardware, longest: int | None = None) -> Choice:
         """`longest` stands in for the rows."""
         recipe, footprint = self.recipe, self.footprint()
-        # Sampled answers make a row longer than it was prepared, and a teacher may read more.
-        splits = recipe.rows, self.rows
-        longest = longest or max(rows()["train"].column("tokens").max() for rows in splits)
+        longest = longest or self.longest_row()
         teacher = self.teacher_bytes() if self.teacher_bytes else 0
         hardware = replace(hardware, memory=max(0, hardware.memory - teacher))
         choice = choose_for_training(
-            footprint, recipe.config.compute, hardware, int(longest), recipe.encoder.takes_images
+            footprint, recipe.config.compute, hardware, longest, recipe.encoder.takes_images
         )
         why = f"beside {self.whose_bytes} {teacher / GIB:.1f} GiB, " if teacher else ""
         return replace(choice, bytes_needed=choice.bytes_needed + teacher, why=why + choice.why)

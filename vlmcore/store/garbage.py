@@ -239,6 +239,8 @@ class _Checkpoints(_OneRun):
                 path.endswith(str(checkpoint.folder.relative_to(folder.parent))) for path in below
             ):
                 self._discard(checkpoint.folder, why)
+        for samples in folder.glob("shards"):
+            self._discard(samples, "the samples that it trained on")
 
 
 def _steps(record: RunRecord) -> int:

@@ -31,6 +31,6 @@ class CurveLines:
             return None
         loss, self._losses = fmean(self._losses), []
         norm = f"{own['grad_norm']:.3g}" if "grad_norm" in own else "not finite"
-        if "reward" in own:  # beside which the loss says little
+        if "idle_share" in own and "reward" in own:  # beside which the loss says little
             head += f", reward {own['reward']:.3f}, idle groups {own['idle_share']:.0%}"
         return f"{head}, loss {loss:.4f}, rate {own['learning_rate']:.2e}, gradient norm {norm}"

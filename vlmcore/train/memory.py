@@ -111,6 +111,7 @@ class Choice:
     why: str
     host_bytes: int = 0  # on each node
     host_fault: str | None = None  # why a node cannot hold it
+    own_savings: tuple[str, ...] = ()  # of the step's kind
 
     def savings(self) -> list[str]:
         """The settings that would save memory, and are not on yet."""
@@ -121,7 +122,13 @@ class Choice:
             "compute.offload=true": not own.offload,
             "compute.strategy=zero3": could_shard,
         }
-        return [setting for setting, is_off in untried.items() if is_off]
+        return [*self.own_savings, *(setting for setting, is_off in untried.items() if is_off)]
+
+    def idle_bytes(self, hardware: Hardware) -> int:
+        """What a device has free between steps."""
+        own: Any = self.compute
+        state = self.footprint.state_bytes(own.strategy, hardware.count, own.offload)
+        return int(hardware.memory * _USABLE) - state
 
 
 def choose_for_training(

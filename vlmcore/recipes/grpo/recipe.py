@@ -25,6 +25,7 @@ class GrpoRecipe(CausalRecipe[GrpoConfig, TextProcessing]):
             start=lambda: self.base,
             rows=lambda: self._prompts,
             settings=self.config.train,
+            method=self.config.grpo,
             rollouts=lambda: Rollouts(self.packing, self.config.grpo, self.max_length),
             rewards=lambda: self._rewards,
         )

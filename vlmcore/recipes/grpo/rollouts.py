@@ -49,6 +49,10 @@ class Rollouts:
         """Besides the method's."""
         return {"max_length": self.max_length}
 
+    def most_bytes(self) -> int:
+        """Of one stored answer: its text, its ids and two log-probabilities a token."""
+        return 256 + 16 * self.method.max_new_tokens
+
     def adapt(self, model: Model) -> None:
         """As `Objective.adapt`."""
 

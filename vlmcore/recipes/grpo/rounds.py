@@ -28,6 +28,7 @@ from vlmcore.train.ranks import from_each, own_rank, rank_count
 from vlmcore.train.steps import StepBuilder
 
 _ROUNDS_SHOWN = 20
+_SECONDS_UNSTORED = 60
 
 
 class Rounds(Batches):
@@ -119,17 +120,27 @@ class Rounds(Batches):
             groups = self._sample(job, engine, number, missing)
             if missing:
                 stored.add_samples(missing, groups)
-        found, new = {}, []
-        for row, samples in zip(own, map(stored.samples, own), strict=True):
-            if (scores := stored.rewards(row, samples)) is None:
-                scores = self.rewards.score(row, [sample.text for sample in samples])
-                new.append((row, samples, scores))
-            found[row["identity"]] = samples, scores
-        if new:
-            stored.add_rewards(new)
+        found = self._scored(stored, own)
         found = {identity: x for theirs in from_each(found) for identity, x in theirs.items()}
         rules = self.rewards, self.method.max_accuracy
         return {row["identity"]: Group.of(row, *found[row["identity"]], *rules) for row in rows}
+
+    def _scored(self, stored: StoredRound, rows: list[Example]) -> dict[str, tuple[Any, Any]]:
+        """Each row's samples and rewards. A slow reward's are stored as they come."""
+        found, new, stored_at = {}, [], time.monotonic()
+        try:
+            for row, samples in zip(rows, map(stored.samples, rows), strict=True):
+                if (scores := stored.rewards(row, samples)) is None:
+                    scores = self.rewards.score(row, [sample.text for sample in samples])
+                    new.append((row, samples, scores))
+                found[row["identity"]] = samples, scores
+                if new and time.monotonic() - stored_at > _SECONDS_UNSTORED:
+                    stored.add_rewards(new)
+                    new, stored_at = [], time.monotonic()
+        finally:
+            if new:
+                stored.add_rewards(new)
+        return found
 
     def _sample(
         self, job: TrainJob, engine: Engine, number: int, rows: list[Example]

@@ -6,14 +6,18 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 
 from vlmcore.config.keys import keyed
 from vlmcore.hardware import Hardware
-from vlmcore.models.sizes import weight_bytes
+from vlmcore.models.sizes import cache_bytes, weight_bytes
+from vlmcore.recipes.grpo.config import Grpo, GrpoTrain
 from vlmcore.recipes.grpo.objective import GrpoObjective
 from vlmcore.recipes.grpo.rewards import Rewards
 from vlmcore.recipes.grpo.rollouts import Rollouts
 from vlmcore.recipes.grpo.rounds import Rounds, advice
 from vlmcore.recipes.steps import Train
+from vlmcore.train.job import TrainJob
 from vlmcore.train.memory import SHARDING, Choice
 from vlmcore.train.objective import Objective
+
+_PACKS_CACHED = 2  # of prompts: one whose answers still wait, and the next
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +29,7 @@ class Reinforce(Train):
     whose_bytes = "a whole copy's"
 
     _: KW_ONLY
+    method: Grpo
     rollouts: Callable[[], Rollouts]
     rewards: Callable[[], Rewards]
     objective: Callable[[], Objective] = field(init=False)
@@ -39,17 +44,37 @@ class Reinforce(Train):
 
     def choose_compute(self, hardware: Hardware, longest: int | None = None) -> Choice:
         """A sharded rank samples from a whole copy, and a full fine-tune's reference is one."""
-        choice, recipe = Train.choose_compute(self, hardware, longest), self.recipe
-        has_reference = self.rollouts().method.kl_weight and not self.settings.lora
-        if not has_reference and choice.compute.strategy not in SHARDING:
-            return choice
-        whole = replace(
-            self, teacher_bytes=lambda: weight_bytes(recipe.source.model_dump_json(), recipe.dtype)
-        )
-        return Train.choose_compute(whole, hardware, longest)
+        recipe, longest, beside = self.recipe, longest or self.longest_row(), 0
+        choice = Train.choose_compute(self, hardware, longest)
+        has_reference = self.method.kl_weight and not self.settings.lora
+        if has_reference or choice.compute.strategy in SHARDING:
+            beside = weight_bytes(recipe.source.model_dump_json(), recipe.dtype)
+            whole = replace(self, teacher_bytes=lambda: beside)
+            choice = Train.choose_compute(whole, hardware, longest)
+        return self._with_room_to_sample(choice, choice.idle_bytes(hardware) - beside, longest)
+
+    def sample_bytes(self, job: TrainJob) -> int:
+        answers = job.schedule.steps * job.settings.global_batch * self.method.group
+        return answers * self.rollouts().most_bytes()
+
+    def usual_settings(self) -> tuple[str, GrpoTrain]:
+        is_the_recipes = self.settings is self.recipe.config.train
+        return "train" if is_the_recipes else self.rewards().section, GrpoTrain()
+
+    def _with_room_to_sample(self, choice: Choice, room: int, longest: int) -> Choice:
+        """The cache takes the activations' place. Fewer answers at once give the same samples."""
+        recipe, compute = self.recipe, choice.compute
+        token = cache_bytes(recipe.processing.config, recipe.dtype)
+        of_prompts = _PACKS_CACHED * max(int(compute.pack_tokens), longest)
+        fitting = max(1, (room // token - of_prompts) // longest)
+        if fitting < compute.answers_at_once:
+            compute = compute.model_copy(update={"answers_at_once": fitting})
+            why = f"{choice.why}. It has room to write {fitting} of its answers at once"
+            choice = replace(choice, compute=compute, why=why)
+        return replace(choice, own_savings=("a lower compute.answers_at_once",))
 
     def results(self) -> None:
-        job, method = self.job(), self.rollouts().method
+        job, method = self.job(), self.method
         taken = [entry for entry in job.curves.read() if "train" in entry]
         if taken and taken[-1].get("ends_the_batches"):
             what = f"ended, as no group had taught anything for {method.idle_rounds} rounds"

@@ -25,7 +25,7 @@ _REWARDS = pa.schema([*_PLACE, ("rewards", pa.list_(pa.list_(pa.float64())))])
 
 @dataclass(frozen=True)
 class StoredRound:
-    """A rank writes its samples as one shard, and then their rewards as another."""
+    """A rank writes its samples as one shard, and then their rewards as others."""
 
     table: Table
     number: int
@@ -36,7 +36,10 @@ class StoredRound:
 
     def samples(self, row: Example) -> list[Sample]:
         values = (self.table[key] for key in self._sample_keys(row))
-        return [Sample(**{n: x for n, x in own.items() if n in _OF_A_SAMPLE}) for own in values]
+        samples = [Sample(**{n: x for n, x in own.items() if n in _OF_A_SAMPLE}) for own in values]
+        for sample in samples:  # a view would take its shard's whole file to the other ranks
+            sample.latents = None if sample.latents is None else sample.latents.clone()
+        return samples
 
     def rewards(self, row: Example, samples: Sequence[Sample]) -> list[list[float]] | None:
         key = self._rewards_key(row, samples)

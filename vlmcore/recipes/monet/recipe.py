@@ -239,6 +239,7 @@ class MonetRecipe(VisionRecipe[MonetConfig]):
             },
             settings=self.config.stage_settings(VLPO),
             generation=generation,
+            method=method,
             rollouts=lambda: LatentRollouts(self.packing, method, self.max_length, self._last_view),
             rewards=lambda: replace(
                 Rewards.of(method, "monet.vlpo", self.functions), plain=without_tags

@@ -44,6 +44,11 @@ class LatentRollouts(Rollouts):
     def settings(self) -> dict[str, Any]:
         return super().settings | self.view.settings
 
+    def most_bytes(self) -> int:
+        """With one block, in float32."""
+        width = self.processing.config.get_text_config().hidden_size
+        return super().most_bytes() + 4 * width * self.view.latent_size
+
     def adapt(self, model: Model) -> None:
         model.tuned_tokens = self.processing.tokenizer.convert_tokens_to_ids(list(TOKENS))
 
