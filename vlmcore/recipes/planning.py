@@ -3,6 +3,7 @@
 import shutil
 from contextlib import suppress
 from copy import copy
+from pathlib import Path
 from typing import Any
 
 from vlmcore.config.train import Train as TrainSettings
@@ -39,7 +40,8 @@ def plan_without_rows(recipe: Recipe[Any], hardware: Hardware) -> list[dict[str,
 
 
 def free_bytes(store: Store) -> int:
-    return shutil.disk_usage(store.root).free
+    """A first plan may come before the store exists."""
+    return shutil.disk_usage(next(filter(Path.exists, (store.root, *store.root.parents)))).free
 
 
 def disk_needed(recipe: Recipe[Any]) -> int:
