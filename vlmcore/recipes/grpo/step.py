@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any
 
 from vlmcore.config.keys import keyed
 from vlmcore.hardware import Hardware
@@ -13,6 +14,7 @@ from vlmcore.recipes.grpo.rewards import Rewards
 from vlmcore.recipes.grpo.rollouts import Rollouts
 from vlmcore.recipes.grpo.rounds import Rounds, advice
 from vlmcore.recipes.steps import Train
+from vlmcore.recipes.vision import CausalRecipe
 from vlmcore.train.job import TrainJob
 from vlmcore.train.memory import SHARDING, Choice
 from vlmcore.train.objective import Objective
@@ -28,6 +30,7 @@ class Reinforce(Train):
 
     whose_bytes = "a whole copy's"
 
+    recipe: CausalRecipe[Any, Any]
     _: KW_ONLY
     method: Grpo
     rollouts: Callable[[], Rollouts]
