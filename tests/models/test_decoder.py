@@ -78,3 +78,13 @@ def test_a_captured_step_needs_no_host_and_replays_the_same_answers(loaded, monk
     wanted = [(n % 3, n, 1 + 5 * n % LIMIT) for n in range(14)]
     assert_plain(loaded, wanted, answers(loaded, wanted, slots=5))
     assert 0 < len(captures) <= 4
+
+
+def test_in_lockstep_the_model_is_called_equally_often_however_answers_end(loaded, monkeypatch):
+    model, calls = loaded[0], []
+    monkeypatch.setattr(model, "in_lockstep", True)
+    wanted = [(0, 1, 1), (1, 2, 2), (0, 3, 3)]
+    with model.head.register_forward_hook(lambda *_: calls.append(None)):
+        found = answers(loaded, wanted, slots=3)
+    assert len(calls) == LIMIT
+    assert_plain(loaded, wanted, found)

@@ -70,6 +70,8 @@ class Scheduler:
 
     def answer(self, asks: Iterable[Ask]) -> list["Answer"]:
         """`asks` is read only as slots come free, so it may read its prompts as it goes."""
+        if self._decoder.model.in_lockstep:
+            return self._in_lockstep(list(asks))
         waiting, answers = enumerate(asks), dict[int, "Answer"]()
         while True:
             answers |= self._collect()
@@ -82,6 +84,14 @@ class Scheduler:
                 self._close_up(free)
                 for _ in range(1 if sampling.picks_rows(self._device) else _STEPS_UNSEEN):
                     self._step()
+
+    def _in_lockstep(self, asks: list[Ask]) -> list["Answer"]:
+        """Sharded ranks call the model equally often, so all answers take every step together."""
+        assert len(asks) == self._count and len({id(ask.prompts) for ask in asks}) == 1
+        self._admit(list(enumerate(asks)), list(range(self._count)))
+        for _ in range(self._decoder.max_new_tokens - 1):
+            self._step()
+        return self._decoder.answers_in(self._slots)
 
     def _collect(self) -> dict[int, "Answer"]:
         done = self._slots.done.tolist() if self._writing else []

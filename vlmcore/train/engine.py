@@ -33,6 +33,7 @@ class Engine(ABC):
         self.model, self.settings, self.compute, self.device = model, settings, compute, device
         self.rank, self.ranks = own_rank(), rank_count()
         model.in_lockstep = self.gathers_weights and self.ranks > 1
+        model.cuda_graphs &= not self.gathers_weights  # gathered weights have no lasting address
         self.moments = MOMENTS if settings.optimizer == "adamw" else MOMENTS[1:]
         self.grad_norm = 0.0  # of the last step, before clipping. Not finite if it was skipped.
         self._packs_left = 0
