@@ -14,7 +14,7 @@ from vlmcore.train.job import TrainJob
 from vlmcore.train.lines import CurveLines
 from vlmflow.tasks.compute.launches import Launch
 from vlmflow.tasks.compute.placing import holding, holding_devices, launched
-from vlmflow.tasks.compute.torchrun import RANK_LOST
+from vlmflow.tasks.compute.ranks import RANK_LOST
 from vlmflow.tasks.reporting.plots import main_figure
 from vlmflow.tasks.reporting.progress import Bar, progress
 from vlmflow.tasks.runs.run import Run

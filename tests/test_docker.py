@@ -63,9 +63,7 @@ def test_a_run_on_postgresql_outlasts_mlflow_and_stopping_leaves_nothing(
         flow_run = prefect.start("config-file/run-a-file", path=config)
         step = wait_for(training, every=0.1)
         [rank] = [
-            p
-            for p in descendants(stack.running["worker"], "vlmflow.tasks.compute.rank")
-            if not p.children()
+            p for p in descendants(stack.running["worker"], "vlmflow-rank") if not p.children()
         ]
         rank.suspend()  # so that the outage begins in mid-training, however slowly MLflow stops
         stack.stop("mlflow")

@@ -1,5 +1,7 @@
 """The `vlmflow` command. Exit status: 0 done, 1 the run failed, 2 bad config or input."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -188,4 +190,5 @@ def main() -> None:
         signal.signal(stop, signal.default_int_handler)
     if OWNER_VARIABLE in os.environ:  # the Python API started this process
         exit_with_owner()
+    atexit.register(gc.freeze)  # collecting what torch and Prefect imported would take seconds
     app(prog_name="vlmflow")

@@ -14,8 +14,8 @@ from vlmflow.tasks.compute import rank, slurm
 from vlmflow.tasks.compute.copies import Copies
 from vlmflow.tasks.compute.node import start_node
 from vlmflow.tasks.compute.processes import Child
+from vlmflow.tasks.compute.ranks import RANK_LOST
 from vlmflow.tasks.compute.stacks import child_stacks
-from vlmflow.tasks.compute.torchrun import RANK_LOST
 from vlmflow.tasks.compute.work import POLL_SECONDS, Start, Work
 from vlmflow.tasks.compute.worker import Worker
 from vlmflow.tasks.runs.run import Run
@@ -129,17 +129,23 @@ class Local(Launch):
 
     def begin(self) -> None:
         self.start = self.work.new_start()
-        self._node = start_node(self.work, self.start, 0, 1)
+        if self.run.standby:
+            self._node = self.run.standby.send(self.start)
+        else:
+            self._node = start_node(self.work, self.start, 0, 1)
 
     def has_ended(self) -> bool:
         assert self._node
-        if ended := self._node.has_ended(POLL_SECONDS):
+        if ended := self._node.has_ended(POLL_SECONDS) or self._stands_by():
             self.give_way_if_warned()
         return ended
 
     def close(self) -> None:
-        if self._node:
+        if self._node and not self._stands_by():
             self._node.kill()
+
+    def _stands_by(self) -> bool:
+        return self.start is not None and "status" in self.start.facts(0)
 
     def stacks(self, logs: Path) -> str:
         return child_stacks(logs)

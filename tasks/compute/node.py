@@ -2,7 +2,7 @@
 
     python -m vlmflow.tasks.compute.node START [INDEX COUNT]
 
-It runs torchrun, or workers on its devices, until the work is done or stopped. It needs nothing
+It runs ranks, or workers on its devices, until the work is done or stopped. It needs nothing
 but the store, and exits with 0 unless it is killed.
 """
 
@@ -23,10 +23,11 @@ from vlmcore.config.compute import Compute
 from vlmcore.errors import InputError, RunError, describe
 from vlmcore.hardware import Hardware, local_hardware
 from vlmcore.store.files import refresh_listing
-from vlmflow.tasks.compute import torchrun
+from vlmflow.tasks.compute import rank, ranks, worker
 from vlmflow.tasks.compute.checkup import check_this_node
+from vlmflow.tasks.compute.forks import Fork, can_fork
 from vlmflow.tasks.compute.preemption import WARNINGS, pending_warning
-from vlmflow.tasks.compute.processes import Child, device_environment, set_up_process
+from vlmflow.tasks.compute.processes import Child, Process, device_environment, set_up_process
 from vlmflow.tasks.compute.stacks import child_stacks
 from vlmflow.tasks.compute.work import JOIN_SECONDS, POLL_SECONDS, Start, Work
 from vlmflow.tasks.services.deadline import Deadline
@@ -41,14 +42,18 @@ class _Leave(Exception):
 
 
 class Node:
-    def __init__(self, work: Work, start: Start, index: int, count: int) -> None:
+    def __init__(
+        self, work: Work, start: Start, index: int, count: int, forks: bool = False
+    ) -> None:
+        """`forks` is for a run's only node, once it has done the imports."""
+        self._forks = forks and can_fork()
         self._work, self._start, self._index, self._count = work, start, index, count
         self._said = start.node(index)
         self._name: str | None = None
         if not work.spec.hardware:
             self._name = os.environ.get("SLURMD_NODENAME") or f"{socket.gethostname()}-{index}"
         self._children = ExitStack()
-        self._ranks: torchrun.Ranks | None = None
+        self._ranks: ranks.Torchrun | ranks.ForkedRanks | None = None
         self._saving: Deadline | None = None
         self._has_shown_stacks = False
 
@@ -73,8 +78,7 @@ class Node:
             hardware = self._work.spec.hardware or local_hardware(compute.devices)
         finally:
             if self._work.spec.checkup:  # which says why, if CUDA did not start
-                name = self._name or socket.gethostname()
-                check_this_node(self._work, self._start, hardware, name)
+                self._check(hardware)
         if not self._work.owner.is_taken():
             raise InputError("store.path must be on a file system whose locks reach every node")
         for path in map(Path, (record.source["folder"], *record.source["overlays"])):
@@ -91,6 +95,15 @@ class Node:
         self._said.append({"name": self._name, "host": host, "hardware": asdict(hardware)})
         return hardware
 
+    def _check(self, hardware: Hardware) -> None:
+        name = self._name or socket.gethostname()
+        check = partial(check_this_node, self._work, self._start, hardware, name)
+        if not self._forks:
+            check()
+            return
+        with Fork("vlmflow-check", check, self._work.log("job"), {}) as fork:  # it starts CUDA
+            fork.wait()
+
     def _train(self, hardware: Hardware) -> None:
         listener = None
         if self._index == 0:
@@ -100,19 +113,23 @@ class Node:
             self._wait_for(self._children.enter_context(lease).try_acquire)
             self._wait_for(lambda: all(map(self._start.facts, range(self._count))), JOIN_SECONDS)
             hosts = [self._start.facts(index)["host"] for index in range(self._count)]
-            first = hosts[0] if len(set(hosts)) > 1 else torchrun.LOOPBACK
+            first = hosts[0] if len(set(hosts)) > 1 else ranks.LOOPBACK
             address = self._work.spec.address or first
-            listener = self._children.enter_context(torchrun.listen(address))
+            listener = self._children.enter_context(ranks.listen(address))
             port, where = listener.getsockname()[1], str(self._work.log(self._name))
             self._said.append({"address": address, "port": port, "log": where})
         self._wait_for(lambda: "port" in self._start.facts(0))
         facts, path = self._start.facts(0), self._work.log(self._name)
-        rendezvous = torchrun.Rendezvous(facts["address"], facts["port"], self._count, self._index)
-        ranks = torchrun.Ranks(self._start, hardware, rendezvous, listener, path)
-        self._ranks = self._children.enter_context(ranks)
-        self._wait_for(lambda: ranks.process.poll() is not None)
-        if ranks.process.returncode:
-            self._start.report(torchrun.RANK_LOST)
+        if self._forks and listener:
+            main = partial(rank.main, str(self._start.folder), "1")
+            self._ranks = ranks.ForkedRanks(main, hardware, listener, path)
+        else:
+            meeting = ranks.Rendezvous(facts["address"], facts["port"], self._count, self._index)
+            self._ranks = ranks.Torchrun(self._start, hardware, meeting, listener, path)
+        self._children.push(started := self._ranks)
+        self._wait_for(lambda: started.status is not None)
+        if started.status:
+            self._start.report(ranks.RANK_LOST)
 
     def _precompute(self, hardware: Hardware) -> None:
         """A worker ends once no shard is left. One that ends otherwise is replaced."""
@@ -124,27 +141,28 @@ class Node:
         workers = {number: start(number) for number in range(count)}
         failed_starts = 0
         while workers:
-            self._wait_for(lambda: any(w.process.poll() is not None for _, w in workers.values()))
-            for number, (identity, worker) in list(workers.items()):
-                if worker.process.returncode == 0:
+            self._wait_for(lambda: any(own.status is not None for _, own in workers.values()))
+            for number, (identity, own) in list(workers.items()):
+                if (status := own.status) == 0:
                     del workers[number]
-                elif status := worker.process.returncode:
-                    cause = f"its worker died with status {status}. See {worker.log}"
+                elif status:
+                    cause = f"its worker died with status {status}. See {own.log}"
                     failed_starts = 0 if self._note_death(identity, cause) else failed_starts + 1
                     # A model that does not load would otherwise be tried for every shard.
                     if failed_starts > self._work.retries:
-                        raise RunError(f"the model did not load. See {worker.log}")
+                        raise RunError(f"the model did not load. See {own.log}")
                     workers[number] = start(number)
 
-    def _start_worker(self, hardware: Hardware, devices: int, number: int) -> tuple[str, Child]:
-        identity = secrets.token_hex(4)
-        worker = Child(
-            "vlmflow.tasks.compute.worker",
-            [self._start.folder, identity, self._name or "", devices],
-            self._work.log(self._name, number),
-            device_environment(hardware, only=slice(number * devices, (number + 1) * devices)),
-        )
-        return identity, self._children.enter_context(worker)
+    def _start_worker(self, hardware: Hardware, devices: int, number: int) -> tuple[str, Process]:
+        identity, path = secrets.token_hex(4), self._work.log(self._name, number)
+        arguments = [str(self._start.folder), identity, self._name or "", str(devices)]
+        environment = device_environment(hardware, slice(number * devices, (number + 1) * devices))
+        started: Process
+        if self._forks:
+            started = Fork("vlmflow-worker", partial(worker.main, *arguments), path, environment)
+        else:
+            started = Child(worker.__name__, arguments, path, environment)
+        return identity, self._children.enter_context(started)
 
     def _note_death(self, identity: str, cause: str) -> bool:
         """Count it against the shard that it held. Returns whether it had loaded its model."""

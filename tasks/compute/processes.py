@@ -3,8 +3,10 @@
 import logging
 import os
 import resource
+import signal
 import subprocess
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -18,8 +20,48 @@ from vlmflow.tasks.compute.stacks import answer_with_stack
 from vlmflow.tasks.services.environment import configure
 
 
-class Child:
-    """`python -m module ...`, with its output in `log`. Leaving the `with` ends its whole tree."""
+class Process(ABC):
+    """A child, with its output in `log`. Leaving the `with` ends its whole tree."""
+
+    pid: int
+    log: Path
+
+    @property
+    @abstractmethod
+    def status(self) -> int | None:
+        """None while it runs."""
+
+    @abstractmethod
+    def wait(self) -> None: ...
+
+    def kill(self) -> None:
+        if self.status is not None:
+            return
+        tree = []
+        with suppress(psutil.NoSuchProcess):
+            # Each rank has a process group of its own, so a signal must name each.
+            tree = psutil.Process(self.pid).children(recursive=True)
+        with suppress(ProcessLookupError):
+            os.kill(self.pid, signal.SIGKILL)
+        for process in tree:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.wait()
+        for process in tree:  # a GPU is free only once its process is gone
+            with suppress(psutil.NoSuchProcess):
+                while process.status() != psutil.STATUS_ZOMBIE:
+                    with suppress(psutil.TimeoutExpired):
+                        process.wait(0.1)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
+
+
+class Child(Process):
+    """`python -m module ...`."""
 
     def __init__(
         self,
@@ -38,39 +80,23 @@ class Child:
                 start_new_session=True,  # Ctrl-C reaches the owner alone, which then cleans up
                 **{"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output, **options},
             )
+        self.pid = self.process.pid
+
+    @property
+    def status(self) -> int | None:
+        return self.process.poll()
 
     def has_ended(self, seconds: float) -> bool:
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(seconds)
         return self.process.returncode is not None
 
-    def kill(self) -> None:
-        if self.process.poll() is not None:
-            return
-        tree = []
-        with suppress(psutil.NoSuchProcess):
-            # torchrun puts each rank in a process group of its own, so a signal must name each.
-            tree = psutil.Process(self.process.pid).children(recursive=True)
-        self.process.kill()
-        for process in tree:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+    def wait(self) -> None:
         self.process.wait()
-        for process in tree:  # a GPU is free only once its process is gone
-            with suppress(psutil.NoSuchProcess):
-                while process.status() != psutil.STATUS_ZOMBIE:
-                    with suppress(psutil.TimeoutExpired):
-                        process.wait(0.1)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.kill()
 
 
 def begin_child() -> None:
-    """The first call in a module that `Child` runs."""
+    """The first call in a `Process`."""
     exit_with_owner()
     set_up_process()
 

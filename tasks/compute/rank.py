@@ -1,4 +1,4 @@
-"""One training rank, as torchrun starts it."""
+"""One training rank, as torchrun or a node starts it."""
 
 import logging
 import os
@@ -12,7 +12,7 @@ from vlmcore.lifeline import exit_with_owner
 from vlmflow.tasks.compute import checkup
 from vlmflow.tasks.compute.preemption import pending_warning
 from vlmflow.tasks.compute.processes import begin_child
-from vlmflow.tasks.compute.torchrun import RANK_LOST
+from vlmflow.tasks.compute.ranks import RANK_LOST
 from vlmflow.tasks.compute.work import Start, Work
 from vlmflow.tasks.compute.worker import open_recipe
 

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from threading import RLock
 from typing import Any, Self
 
+from vlmcore.config.placement import find_placement
 from vlmcore.errors import InputError, RunError, VlmflowError, describe, disk_remedy
 from vlmcore.evaluation.evaluator import Evaluation
 from vlmcore.hardware import find_hardware
@@ -21,6 +22,7 @@ from vlmcore.store.root import Store
 from vlmcore.store.runs import DONE, INTERRUPTED, RunRecord, Runs, StepRecord
 from vlmflow.tasks.compute.preemption import Preemption
 from vlmflow.tasks.compute.slurm import require_slurm
+from vlmflow.tasks.compute.standby import Standby
 from vlmflow.tasks.runs.failures import name_failed_rows
 from vlmflow.tasks.runs.mirroring import Mirroring, recall_run
 from vlmflow.tasks.runs.monitor import Monitor
@@ -48,6 +50,10 @@ class Run:
         self.in_process = False  # whether a step's one device is driven from this very process
         self.lock = RLock()  # the tracker changes the record from a thread
         self.hardware = find_hardware(recipe.config.compute)
+        self.standby: Standby | None = None
+        if recipe.config.compute.fork and find_placement(recipe.config.compute).kind == "local":
+            self.standby = Standby(recipe.config.recipe, self.hardware, self.folder / "logs")
+        self._is_new = False  # so that it will most likely need its devices
         self._was_finished = all(step.state in DONE for step in record.steps)
         require_slurm(recipe.config.compute, self.store.root)
         self.mirror = Mirroring(self.store, recipe.config.store.mirror, record.run)
@@ -74,6 +80,8 @@ class Run:
             lease = runs.lease(record.run).acquire()
         run = cls(recipe, record, lease)
         run.files, run.until = opened.files, opened.until
+        is_repeat = earlier is not None and earlier.state == "completed"
+        run._is_new = not is_repeat and opened.until != recipe.steps[0].name
         return run
 
     @classmethod
@@ -124,6 +132,8 @@ class Run:
         self._began = time.monotonic()
         self.monitor.begin(self)
         self.save()
+        if self.standby and self._is_new and not self.in_process:
+            self.standby.wake()
         self.mirror.start()
         self.preemption.watch()
         self.monitor.start(self)
@@ -133,6 +143,8 @@ class Run:
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> bool:
         self.watchdog.stop()
+        if self.standby:
+            self.standby.close()
         failure = None if error is None or isinstance(error, _Stop) else self._explain(error)
         with self.preemption, self._lease, self.store:
             with self.lock:

@@ -51,7 +51,7 @@ def test_a_run_outlives_an_outage_and_the_loss_of_its_disk(
         return sorted(map(step_number, manifests))
 
     with started(config) as first:
-        rank = first.until(lambda: descendants(first.process, "-m vlmflow.tasks.compute.rank"))[0]
+        rank = first.until(lambda: descendants(first.process, "vlmflow-rank"))[0]
         rank.suspend()
         first.until(lambda: len(s3.files.glob(f"{bucket}/mirror/tables/*/shards/*/manif*")) == 12)
         s3.stop()

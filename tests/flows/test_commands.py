@@ -5,19 +5,23 @@ import pytest
 
 import vlmflow as api
 from tests.support.cli import report, steps, vlmflow, write_config
-from tests.support.runs import kto_rows, kto_settings
+from tests.support.runs import carry_out, kto_rows, kto_settings
 
 
-def test_help_does_not_import_torch():
+@pytest.mark.parametrize("asked", ["--help", "status", "status RUN"])
+def test_help_and_status_do_not_import_torch(tmp_path, llada, asked):
+    arguments, shown = asked.split(), "retry"
+    if asked != "--help":
+        record = carry_out(kto_settings(tmp_path, llada), until="prepare").record
+        arguments = [*asked.replace("RUN", record.run).split(), "--store", tmp_path / "store"]
+        shown = "completed"
     code = (
         "import sys, atexit; from vlmflow._cli import main;"
         "atexit.register(lambda: print({'torch', 'prefect', 'mlflow'} & set(sys.modules)));"
-        "sys.argv[1:] = ['--help']; main()"
+        "main()"
     )
-    output = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, check=True
-    )
-    assert "retry" in output.stdout and output.stdout.endswith("set()\n")
+    output = subprocess.check_output([sys.executable, "-c", code, *arguments], text=True)
+    assert shown in output and output.endswith("set()\n")
 
 
 @pytest.mark.parametrize(

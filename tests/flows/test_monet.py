@@ -1,4 +1,4 @@
-"""Monet through the command, with real Prefect, MLflow, workers and torchrun."""
+"""Monet through the command, with real Prefect, MLflow, workers and ranks."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Whole runs through the command, with real Prefect, MLflow, workers and torchrun."""
+"""Whole runs through the command, with real Prefect, MLflow, workers and ranks."""
 
 import shutil
 import signal
@@ -187,11 +187,11 @@ def test_kills_lose_nothing_and_leave_nothing_running(tmp_path, modernbert, home
     for stop, after in ((kill, 85), (interrupt_and_wait, 95), (interrupt_twice, 165)):
         with started(config) as run:
             if stop is kill:  # a dead worker is replaced, and its shard tried again
-                run.until(lambda: descendants(run.process, "compute.worker"))[0].kill()
+                run.until(lambda: descendants(run.process, "vlmflow-worker"))[0].kill()
             wait_for(partial(is_past, after, time.time(), run))
             tree = descendants(run.process)
-            assert len(tree) >= 4  # Prefect's server, the node, torchrun and a rank
-            stop(run, descendants(run.process, "-m vlmflow.tasks.compute.rank")[0])
+            assert len(tree) >= 3  # Prefect's server, the node and a rank
+            stop(run, descendants(run.process, "vlmflow-rank")[0])
             run.process.wait()
         wait_for(lambda tree=tree: all(map(is_gone, tree)), seconds=15)
         [record] = Runs(Store(store)).all()

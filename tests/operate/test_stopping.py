@@ -22,7 +22,7 @@ def test_a_cancel_a_kill_and_a_stall_each_leave_no_process_and_a_run_that_resume
 
     def in_mid_training(*overrides):
         flow_run = prefect.start("config-file/run-a-file", path=config, overrides=overrides)
-        wait_for(lambda: descendants(serving.process, "vlmflow.tasks.compute.rank"), every=0.5)
+        wait_for(lambda: descendants(serving.process, "vlmflow-rank"), every=0.5)
         before = serving.steps_taken(flow_run)
         wait_for(lambda: serving.steps_taken(flow_run) > before + 15, every=0.5)
         [flow] = [
@@ -34,7 +34,7 @@ def test_a_cancel_a_kill_and_a_stall_each_leave_no_process_and_a_run_that_resume
         return serving.mlflow.get_run(serving.record(flow_run).mlflow_run).info.status
 
     cancelled, flow, tree = in_mid_training("compute.devices=2", "compute.strategy=ddp")
-    assert len(tree) >= 3  # torchrun and its ranks
+    assert len(tree) >= 3  # the node and its ranks
     run = serving.record(cancelled).run
     page.goto(serving.record(cancelled).prefect_url)
     choose(page, "Cancel")

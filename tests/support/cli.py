@@ -55,7 +55,7 @@ def descendants(process, module=""):
     found = []
     for child in psutil.Process(process.pid).children(recursive=True):
         try:
-            if module in " ".join(child.cmdline()):
+            if module in " ".join([child.name(), *child.cmdline()]):
                 found.append(child)
         except psutil.NoSuchProcess:
             pass

@@ -102,6 +102,8 @@ class Compute(Section):
     """Replays the decoder's step as a CUDA graph. It has not yet run on a GPU."""
     loader_workers: NonNegativeInt | Literal["auto"] = "auto"
     """Processes for each rank that build packs ahead of the step."""
+    fork: bool = True
+    """On one machine, workers and ranks are forks of a process that has done their imports."""
     stall_minutes: PositiveFloat | None = 60
     """A step that makes no progress for this long fails, with stack traces. `null` is no limit."""
     function_seconds: float = Field(60, gt=0, le=10**6)

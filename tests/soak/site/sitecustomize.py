@@ -15,12 +15,20 @@ MODULE = sys.orig_argv[sys.orig_argv.index("-m") + 1] if "-m" in sys.orig_argv e
 counts, lasting = {}, []
 
 
+def own_step():
+    """A worker's or a rank's log is named after its step."""
+    if MODULE == "command":
+        return "prepare"
+    if Path("/proc/self/comm").read_text().strip() in ("vlmflow-worker", "vlmflow-rank"):
+        return Path("/proc/self/fd/2").readlink().stem.partition("-")[0]
+    return None
+
+
 def reach(event):
     """The armed moment, once its fault has struck, if this is it."""
     try:
         moment = json.loads((FOLDER / "armed.json").read_text())
-        step = "prepare" if MODULE == "command" else Path(sys.argv[1]).parents[1].stem
-        if (moment["step"], moment["event"]) != (step, event):
+        if (moment["step"], moment["event"]) != (own_step(), event):
             return None
         if event == "compute" and os.environ.get("RANK", moment["rank"]) != moment["rank"]:
             return None
@@ -52,9 +60,9 @@ def on_forward(module, _inputs, output):
     return output * float("nan") if effect in ("nan", "lasting nan") else None
 
 
-if MODULE in ("command", "vlmflow.tasks.compute.worker", "vlmflow.tasks.compute.rank"):
+if MODULE in ("command", "vlmflow.tasks.compute.standby"):
     sys.addaudithook(on_audit)
-if MODULE in ("vlmflow.tasks.compute.worker", "vlmflow.tasks.compute.rank"):
+if MODULE == "vlmflow.tasks.compute.standby":
     import torch
 
     torch.nn.modules.module.register_module_forward_hook(on_forward)

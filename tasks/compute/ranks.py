@@ -1,16 +1,19 @@
-"""One machine's torchrun, and the ranks under it."""
+"""One machine's ranks: under torchrun, or as forks of a run's only node."""
 
 import os
 import signal
 import socket
 import sys
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import psutil
 
 from vlmcore.hardware import Hardware
+from vlmflow.tasks.compute.forks import Fork
 from vlmflow.tasks.compute.processes import Child, begin_child, device_environment
 from vlmflow.tasks.compute.work import Start
 
@@ -43,7 +46,7 @@ def listen(address: str) -> socket.socket:
     return socket.create_server(("", 0), backlog=4096)
 
 
-class Ranks(Child):
+class Torchrun(Child):
     def __init__(
         self,
         start: Start,
@@ -62,7 +65,7 @@ class Ranks(Child):
         ]
         if _is_loopback(rendezvous.address):
             arguments = ["--local-addr", LOOPBACK, *arguments]
-            environment |= {} if hardware.gpus else {"GLOO_SOCKET_IFNAME": "lo"}
+            environment |= _on_loopback(hardware)
         descriptors = [listener.fileno()] if listener else []
         environment[_LISTENER] = f"{descriptors[0]}:{rendezvous.port}" if listener else ""
         super().__init__(__name__, arguments, log, environment, pass_fds=descriptors)
@@ -70,8 +73,54 @@ class Ranks(Child):
     def pause(self) -> None:
         """Have the ranks that have started save a checkpoint after this step, and stop."""
         with suppress(psutil.NoSuchProcess):
-            for rank in psutil.Process(self.process.pid).children():
+            for rank in psutil.Process(self.pid).children():
                 rank.send_signal(signal.SIGUSR2)
+
+
+class ForkedRanks(ExitStack):
+    """Each calls `main` with the variables that torchrun would set. Rank 0 serves `listener`."""
+
+    def __init__(
+        self, main: Callable[[], None], hardware: Hardware, listener: socket.socket, log: Path
+    ) -> None:
+        super().__init__()
+        port = listener.getsockname()[1]
+
+        def be_rank(number: int) -> None:
+            _held = None if number else _serve_rendezvous(listener.fileno(), port)
+            main()
+
+        shared = _on_loopback(hardware) | {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(port)}
+        shared |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(hardware.count))
+        shared |= {"TORCHELASTIC_USE_AGENT_STORE": "False"}  # the run may be under a torchrun
+        self._ranks = []
+        for number in range(hardware.count):
+            own = shared | dict.fromkeys(("RANK", "LOCAL_RANK"), str(number))
+            rank = Fork("vlmflow-rank", partial(be_rank, number), log, own)
+            self._ranks.append(self.enter_context(rank))
+
+    @property
+    def status(self) -> int | None:
+        """That of the first to fail, since the others would wait for it."""
+        statuses = [rank.status for rank in self._ranks]
+        return next(filter(None, statuses), None if None in statuses else 0)
+
+    def pause(self) -> None:
+        for rank in self._ranks:
+            if rank.status is None:
+                os.kill(rank.pid, signal.SIGUSR2)
+
+
+def _on_loopback(hardware: Hardware) -> dict[str, str]:
+    return {} if hardware.gpus else {"GLOO_SOCKET_IFNAME": "lo"}
+
+
+def _serve_rendezvous(descriptor: int, port: int) -> object:
+    """For as long as it is held. torch finds this server on its port, and starts no other."""
+    from torch.distributed import TCPStore
+
+    options = {"wait_for_workers": False, "multi_tenant": True, "master_listen_fd": descriptor}
+    return TCPStore(LOOPBACK, port, is_master=True, **options)  # type: ignore[arg-type]
 
 
 def _is_loopback(address: str) -> bool:
@@ -80,16 +129,13 @@ def _is_loopback(address: str) -> bool:
 
 def _main(arguments: list[str]) -> None:
     begin_child()
-    from torch.distributed import TCPStore, run
+    from torch.distributed import run
 
     # A launcher's settings would stand in for any option that is not given here.
     for name in [name for name in os.environ if name.startswith("PET_")]:
         del os.environ[name]
-    servers = []  # torchrun finds this one on its port, and starts none of its own
-    if listener := os.environ.pop(_LISTENER):
-        descriptor, port = map(int, listener.split(":"))
-        options = {"wait_for_workers": False, "multi_tenant": True, "master_listen_fd": descriptor}
-        servers.append(TCPStore(LOOPBACK, port, is_master=True, **options))  # type: ignore[arg-type]
+    listener = os.environ.pop(_LISTENER)
+    _held = listener and _serve_rendezvous(*map(int, listener.split(":")))
     run.main(arguments)
 
 

@@ -1,0 +1,53 @@
+"""Workers and ranks that are forks of one node, against ones that start on their own."""
+
+import ctypes
+import shutil
+import subprocess
+
+import psutil
+import pytest
+import torch
+
+from tests.support import forking
+from tests.support.runs import final_weights, kto_settings, start
+from vlmflow.tasks.compute import forks
+from vlmflow.tasks.runs.executor import carry_out
+
+DRIVER = """
+static int started;
+int cuInit(unsigned flags) { started = 1; return 0; }
+int cuDeviceGetCount(int *count) { *count = 1; return started ? 0 : 3; }
+"""
+
+
+@pytest.mark.slow
+def test_forks_train_the_weights_that_torchruns_ranks_do(tmp_path, llada):
+    weights, before = [], set(psutil.Process().children())
+    for fork in (True, False):
+        settings = kto_settings(tmp_path, llada) | {"store": {"path": str(tmp_path / f"{fork}")}}
+        run = start(settings, f"compute.fork={fork}", "compute.devices=2", "compute.strategy=ddp")
+        run.in_process = False
+        carry_out(run)
+        assert (run.folder / "logs/node.log").exists() == fork
+        assert set(psutil.Process().children()) <= before
+        weights.append(final_weights(run.recipe))
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
+
+
+@pytest.mark.slow
+def test_the_imports_start_neither_cuda_nor_threads():
+    assert forking.seen("pretended_gpu", OMP_NUM_THREADS="2") == f"[] True\n2 {2**20}\n"
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_a_process_that_has_started_cuda_or_a_thread_is_not_forked(tmp_path, monkeypatch):
+    path = str(tmp_path / "driver.so")
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", path], input=DRIVER.encode())
+    monkeypatch.setattr(forks.threading, "active_count", lambda: 2)
+    assert not forks.can_fork(path)
+    monkeypatch.setattr(forks.threading, "active_count", lambda: 1)
+    assert forks.can_fork(path)
+    driver = ctypes.CDLL(path)
+    assert forks.can_fork(path)
+    driver.cuInit(0)
+    assert not forks.can_fork(path)
