@@ -8,11 +8,21 @@ packing and a precomputed reference for rows with images.
 import json
 import random
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from benchmarks.runs import SMOLVLM, command, sentence, training_seconds, write_picture, write_rows
+from benchmarks.memory import PrivateMemory, return_freed_memory
+from benchmarks.runs import (
+    SMOLVLM,
+    command,
+    sentence,
+    trained,
+    training_seconds,
+    write_picture,
+    write_rows,
+)
 from benchmarks.timing import Stopwatch, in_fresh_process
 
 BATCH, RANK = 4, 16
@@ -34,6 +44,20 @@ def trl_sft(folder: Path) -> dict[str, Any]:
     return _compare(folder, Case("sft", 24, 3, {"completion": 100}))
 
 
+def trl_sft_once(folder: Path) -> dict[str, Any]:
+    return _compare(folder, Case("sft", 24, 1, {"completion": 100}))
+
+
+def trl_memory(folder: Path) -> dict[str, Any]:
+    """Two steps of `sft`, each of one pass over its 4 rows, with no activation checkpointing."""
+    rows, settings = _write(folder, case := Case("sft", 2 * BATCH, 1, {"completion": 100}))
+    settings["compute"] |= {"activation_checkpointing": False, "pack_tokens": 2048}
+    return_freed_memory()
+    theirs = in_fresh_process(_peak_bytes, _train_with_trl, folder, case, rows, BATCH, -1)
+    ours = in_fresh_process(_peak_bytes, trained, settings | {"store": {"path": f"{folder}/store"}})
+    return {"trl_gb": theirs / 1e9, "vlmflow_gb": ours / 1e9, "ratio": ours / theirs}
+
+
 def trl_dpo(folder: Path) -> dict[str, Any]:
     return _compare(folder, Case("dpo", 24, 1, {"chosen": 150, "rejected": 150}))
 
@@ -45,13 +69,22 @@ def trl_distill(folder: Path) -> dict[str, Any]:
     return _compare(folder, case)
 
 
-def _compare(folder: Path, case: Case) -> dict[str, Any]:
+def _peak_bytes(function: Callable[..., object], *arguments: object) -> int:
+    import torch
+
+    with PrivateMemory() as memory:
+        function(*arguments)
+    return torch.cuda.max_memory_allocated() if torch.cuda.is_available() else memory.peak
+
+
+def _write(folder: Path, case: Case) -> tuple[list[dict[str, str]], dict[str, Any]]:
+    """The rows, and our settings for them."""
     generator, rows = random.Random(0), []
     for number in range(case.rows):
         write_picture(image := folder / f"{number}.jpg", seed=number)
         texts = {"prompt": 40} | case.words
         rows.append({x: sentence(generator, n) for x, n in texts.items()} | {"image": str(image)})
-    settings = {
+    return rows, {
         "recipe": case.recipe,
         "model": {"path": SMOLVLM, "image_splitting": False},
         "data": {"train": str(write_rows(folder / "rows.jsonl", rows))},
@@ -59,6 +92,10 @@ def _compare(folder: Path, case: Case) -> dict[str, Any]:
         "compute": {"devices": 1},
         case.recipe: case.section,
     }
+
+
+def _compare(folder: Path, case: Case) -> dict[str, Any]:
+    rows, settings = _write(folder, case)
     (config := folder / "run.yaml").write_text(json.dumps(settings))
 
     def with_trl(micro_batch: int, steps: int = -1) -> float:
