@@ -12,6 +12,7 @@ from typer.main import get_command
 from typer.testing import CliRunner
 
 from tests.support.cli import report, vlmflow
+from tests.support.packages import EXAMPLE, install_example
 from tests.support.runs import carry_out, write_rows
 from tests.support.serving import Serving
 from tests.support.vision import write_pictures
@@ -19,27 +20,42 @@ from tests.test_docs import PAGES, ROOT
 from vlmcore.config.loading import load_config
 from vlmflow._cli import DEMOS, app
 
-README = (ROOT / "README.md").read_text()
+README, TUTORIAL = ROOT / "README.md", ROOT / "docs/tutorial.md"
 
 
-def commands():
+def commands(pages=PAGES):
     """In the order of the pages, each once."""
     found = []
-    for page in PAGES:
+    for page in pages:
         for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL):
             if not re.match(r"# needs .*GPU", block):
                 found += [tuple(shlex.split(line, comments=True)) for line in block.splitlines()]
     return list(dict.fromkeys(filter(None, found)))
 
 
-def of(program):
-    return [words[1:] for words in commands() if words[0] == program]
+def of(program, pages=tuple(page for page in PAGES if page != TUTORIAL)):
+    return [words[1:] for words in commands(pages) if words[0] == program]
+
+
+def copy_config(page, path, model):
+    """The page's first config, with a small model."""
+    settings = YAML(typ="safe").load(
+        re.search(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL)[1]
+    )
+    YAML(typ="safe").dump(settings | {"model": {"path": str(model)}}, path)
+
+
+def carry_out_command(words):
+    if words[0] in ("run", "retry", "sweep", "predict", "evaluate"):
+        assert vlmflow(*words).stdout
+    elif words[0] != "serve":  # in this process, which has its imports already
+        done = CliRunner().invoke(app, words, catch_exceptions=False)
+        assert done.exit_code == 0 and done.stdout, done.output
 
 
 def write_readme_folder(folder, model):
-    """The README's `run.yaml` with a small model, and the files that the commands name."""
-    settings = YAML(typ="safe").load(re.search(r"```yaml\n(.*?)```", README, re.DOTALL)[1])
-    YAML(typ="safe").dump(settings | {"model": {"path": str(model)}}, folder / "run.yaml")
+    """The README's `run.yaml`, and the files that the commands name."""
+    copy_config(README, folder / "run.yaml", model)
     write_pictures(folder)
     (folder / "photo.jpg").write_bytes((folder / "0.png").read_bytes())
     rows = [{"image": f"{n}.png", "question": "What is it?", "answer": f"a {n}"} for n in range(3)]
@@ -52,7 +68,8 @@ def write_readme_folder(folder, model):
 
 
 def test_no_command_is_of_a_kind_that_is_not_run():
-    assert {words[0] for words in commands()} == {"make", "source", "python", "vlmflow"}
+    assert {words[0] for words in commands()} == {"make", "source", "pip", "python", "vlmflow"}
+    assert [ROOT / path for _, path in of("pip")] == [EXAMPLE]
     assert of("source") == [(".venv/bin/activate",)]
     for targets in of("make"):  # `make test` is what runs this, and test_install.py the demo
         subprocess.run(["make", "--dry-run", *targets], cwd=ROOT, check=True, capture_output=True)
@@ -84,16 +101,23 @@ def test_the_benchmark_command_runs():
 def test_the_vlmflow_commands_run(tmp_path, vlm, llada, monkeypatch, used_home):
     write_readme_folder(tmp_path, vlm("own:qwen3_vl"))
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(install_example(tmp_path)), prepend=":")
     [serve] = [words for words in of("vlmflow") if words[0] == "serve"]
     with Serving(tmp_path, *serve[1:]):
         run = report("demo", f"model.path={llada}", "train.max_steps=2")["run"]
         for words in of("vlmflow"):
-            words = [run if word == "RUN" else word for word in words]
-            if words[0] in ("run", "retry", "sweep", "predict", "evaluate"):
-                assert vlmflow(*words).stdout
-            elif words[0] != "serve":  # in this process, which has its imports already
-                done = CliRunner().invoke(app, words, catch_exceptions=False)
-                assert done.exit_code == 0 and done.stdout, done.output
+            carry_out_command([run if word == "RUN" else word for word in words])
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs_on_a_small_model(tmp_path, vlm, monkeypatch, used_home):
+    monkeypatch.chdir(tmp_path)
+    [(script, folder)] = of("python", [TUTORIAL])
+    subprocess.run([sys.executable, ROOT / script, folder], check=True)
+    copy_config(TUTORIAL, tmp_path / folder / "run.yaml", vlm("own:qwen3_vl"))
+    for words in of("vlmflow", [TUTORIAL]):
+        carry_out_command([*words, "train.max_steps=1"] if words[0] == "run" else words)
+    assert (tmp_path / "bins-model/README.md").is_file()
 
 
 @pytest.mark.slow

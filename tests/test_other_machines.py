@@ -137,11 +137,11 @@ def test_a_card_is_known_as_its_driver_names_it(typed, name):
 @pytest.mark.slow
 def test_no_weights_are_downloaded(tmp_path):
     settings = settings_for(tmp_path, tmp_path)
-    settings["model"]["path"] = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    settings["model"]["path"] = "HuggingFaceTB/SmolVLM-256M-Instruct"
     line = [sys.executable, "-m", "vlmflow", "plan", write_config(tmp_path, settings), "--gpu=l4"]
     own = os.environ | {"HF_HUB_CACHE": str(tmp_path / "hub")}
     report = json.loads(subprocess.check_output([*line, "--json"], env=own))
-    assert report["machine"]["disk_bytes"] - report["disk_bytes"] == pytest.approx(269e6, rel=0.01)
+    assert report["machine"]["disk_bytes"] - report["disk_bytes"] == pytest.approx(513e6, rel=0.01)
     assert sum(path.stat().st_size for path in (tmp_path / "hub").rglob("*")) < 2e7
 
 

@@ -61,4 +61,5 @@ def test_plan_shows_the_work_and_a_row_as_text(tmp_path, llada):
 
 def test_the_public_names_are_declared():
     public = {name for name in vars(api) if not name.startswith("_")}
-    assert public - {"deployments", "flows", "tasks"} == set(api.__all__)  # private packages
+    modules = {"steps", "deployments", "flows", "tasks"}  # all but the first are private
+    assert public - modules == set(api.__all__)

@@ -189,6 +189,7 @@ def test_a_reward_that_fails_names_its_row_and_costs_nothing_finished(tmp_path, 
     fault += f"    print(row['question'], answer.encode(), file=open('{tmp_path}/scored', 'a'))\n"
     code = REWARDS.replace("    return (", f"{fault}    return (")
     settings, drawn, draw = grpo_settings(tmp_path, tiny("llama"), code), [], Rollouts.draw
+    del settings["data"]["eval"]  # whose greedy answers may equal a sample
     rows = (tmp_path / "pairs.jsonl").read_text().splitlines(keepends=True)
     (tmp_path / "pairs.jsonl").write_text("".join(reversed(rows)))
     monkeypatch.setattr(Rollouts, "draw", lambda *args: drawn.append(args) or draw(*args))
@@ -197,7 +198,7 @@ def test_a_reward_that_fails_names_its_row_and_costs_nothing_finished(tmp_path, 
     (tmp_path / "mended").touch()
     assert carry_out(settings).trained == ["train"] and len(drawn) == 2
     scored = [x for x in (tmp_path / "scored").read_text().splitlines() if "an answer." not in x]
-    assert len(scored) == len(set(scored))
+    assert len(scored) == len(set(scored)) == 7 * 3
 
 
 def test_what_a_reward_reads_is_in_the_models_key(tmp_path, tiny):

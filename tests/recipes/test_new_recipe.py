@@ -10,23 +10,17 @@ import pytest
 from prefect.flows import load_flow_from_entrypoint
 
 from tests.support.cli import invoke, steps, write_config
+from tests.support.packages import install_example
 from tests.support.runs import carry_out, retry
 from tests.support.vision import sft_settings, turn, write_pictures
 from vlmcore.config import registry
 from vlmcore.errors import InputError, RunError
 from vlmflow.deployments.definitions import deployments
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "hard-rows"
-
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("hard-rows")
-    source = shutil.copytree(EXAMPLE, folder / "source")
-    offline = "--no-build-isolation", "--no-deps", "--no-index", "--quiet"
-    install = sys.executable, "-m", "pip", "install", *offline, "--target", folder / "site", source
-    subprocess.run(install, check=True)
-    return folder / "site"
+    return install_example(tmp_path_factory.mktemp("hard-rows"))
 
 
 @pytest.fixture
