@@ -13,6 +13,9 @@ from pydantic_core.core_schema import (
 from vlmcore.config.fields import as_list
 from vlmcore.config.registry import BUILT_IN
 
+# A list whose items may come with their own weight, and the item's key beside that.
+_WEIGHTED = {"weights": ("train", "path"), "reward_weights": ("reward", "metric")}
+
 
 class AsTyped(GenerateJsonSchema):
     """It also allows what the validators take: one item for a list, and an empty key."""
@@ -25,11 +28,13 @@ class AsTyped(GenerateJsonSchema):
 
     def model_fields_schema(self, schema: ModelFieldsSchema) -> JsonSchemaValue:
         found = super().model_fields_schema(schema)
-        if "weights" in found["properties"]:  # a source of `data.train` may come with its own
-            sources, one = found["properties"]["train"]["anyOf"][:2]
-            own = {"path": one, "weight": found["properties"]["weights"]["items"]}
-            weighted = {"type": "object", "properties": own, "additionalProperties": False}
-            sources["items"] = {"anyOf": [one, weighted | {"required": ["path"]}]}
+        keys = found["properties"]
+        for weights, (listed, name) in _WEIGHTED.items():
+            if weights in keys:
+                items, one = keys[listed]["anyOf"][:2]
+                own = {name: one, "weight": keys[weights]["items"]}
+                weighted = {"type": "object", "properties": own, "additionalProperties": False}
+                items["items"] = {"anyOf": [one, weighted | {"required": [name]}]}
         return found
 
     def dict_schema(self, schema: DictSchema) -> JsonSchemaValue:

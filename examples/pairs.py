@@ -20,7 +20,7 @@ def is_right(answer: str, row: dict[str, Any]) -> float:
 
 
 def is_one_word(answer: str, row: dict[str, Any]) -> float:
-    """The form that the system prompt asks for, right or wrong."""
+    """The form that the prompt asks for, right or wrong."""
     return float(answer.lower().rstrip(".") in ("positive", "negative"))
 
 

@@ -2,11 +2,12 @@
 # `python examples/pairs.py` makes the rows.
 recipe: grpo
 name: reinforced
-model: {path: HuggingFaceTB/SmolLM2-135M-Instruct, system_prompt: Answer in one word.}
+model: {path: HuggingFaceTB/SmolVLM-256M-Instruct}
 data:
   train: sentiment/pairs-train.jsonl
   eval: sentiment/pairs-test.jsonl
-  limit: 400
+  prompt: "{prompt} Answer in one word."
+  limit: 800
 train:
   global_batch: 8
   learning_rate: 2e-4
