@@ -1,6 +1,6 @@
 """What keeping only a teacher's likeliest tokens does to the student's gradient, on real weights.
 
-SmolLM2-360M answers eight questions, and all of SmolLM2-135M takes one step on those answers.
+SmolVLM-500M answers eight questions, and SmolVLM-256M's language model takes one step on those.
 """
 
 from pathlib import Path
@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from benchmarks.runs import SMOLLM, trained, write_rows
+from benchmarks.against_trl import TEACHER
+from benchmarks.runs import SMOLVLM, trained, write_rows
 
-TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _QUESTIONS = (
     *("Why is the sky blue?", "Write a story about a fox.", "How do I boil an egg?"),
     *("What is a prime number?", "Describe a city at night.", "Write a loop in Python."),
@@ -24,7 +24,7 @@ def top_k(folder: Path) -> dict[str, Any]:
     def gradient(k: int) -> tuple[torch.Tensor, dict[str, float]]:
         settings = {
             "recipe": "distill",
-            "model": {"path": SMOLLM, "dtype": "float32"},
+            "model": {"path": SMOLVLM, "dtype": "float32"},
             "data": {"train": str(rows)},
             "store": {"path": str(folder / "store")},
             "train": {"global_batch": len(_QUESTIONS), "max_steps": 1, "max_grad_norm": 0},

@@ -1,15 +1,16 @@
 """Our losses beside those of TRL's trainers, on the same rows in the same order.
 
-Both train all of a language model in float32. TRL would also learn the line break that the
+Both train SmolVLM's language model in float32. TRL would also learn the line break that the
 template puts after an answer's end token, so that one token is taken out.
 """
 
+import copy
 import random
 from pathlib import Path
 from typing import Any
 
 from benchmarks.against_trl import as_trl_reads
-from benchmarks.runs import SMOLLM, SMOLVLM, sentence, trained, write_picture, write_rows
+from benchmarks.runs import SMOLVLM, sentence, trained, write_picture, write_rows
 from benchmarks.timing import in_fresh_process
 
 STEPS, BATCH = 20, 2
@@ -17,26 +18,25 @@ _RATES = {"sft": 2e-5, "dpo": 2e-6}
 
 
 def trl_losses(folder: Path) -> dict[str, Any]:
-    """`sft` on SmolVLM."""
+    """`sft`, on rows with images."""
     generator, rows = random.Random(0), []
     for number in range(STEPS * BATCH):
         write_picture(image := folder / f"{number % 4}.jpg", seed=number % 4)
         texts = {"prompt": sentence(generator, 10), "completion": sentence(generator, 20)}
         rows.append(texts | {"image": str(image)})
-    model = {"path": SMOLVLM, "image_splitting": False}
-    return _side_by_side(folder, rows, {"recipe": "sft", "model": model})
+    return _side_by_side(folder, rows, {"recipe": "sft"})
 
 
 def trl_dpo_losses(folder: Path) -> dict[str, Any]:
-    """`dpo` on SmolLM2. The chosen answers all end alike, so there is something to learn."""
-    generator, model = random.Random(0), {"path": SMOLLM}
+    """`dpo`, on text. The chosen answers all end alike, so there is something to learn."""
+    generator = random.Random(0)
     rows = [
         {"prompt": sentence(generator, 8), "chosen": f"{sentence(generator, 8)} cat"}
         | {"rejected": sentence(generator, 8)}
         for _ in range(STEPS * BATCH)
     ]
     return {
-        loss: _side_by_side(folder, rows, {"recipe": "dpo", "model": model, "dpo": {"loss": loss}})
+        loss: _side_by_side(folder, rows, {"recipe": "dpo", "dpo": {"loss": loss}})
         for loss in ("sigmoid", "ipo")
     }
 
@@ -44,7 +44,7 @@ def trl_dpo_losses(folder: Path) -> dict[str, Any]:
 def _side_by_side(folder: Path, rows: list[dict[str, str]], own: dict[str, Any]) -> dict[str, Any]:
     train = {"global_batch": BATCH, "epochs": 1, "learning_rate": _RATES[own["recipe"]]}
     settings = own | {
-        "model": own["model"] | {"dtype": "float32"},
+        "model": {"path": SMOLVLM, "image_splitting": False, "dtype": "float32"},
         "data": {"train": str(write_rows(folder / "rows.jsonl", rows))},
         "store": {"path": str(folder / "store")},
         "train": train | {"schedule": "constant", "warmup_steps": 0},
@@ -75,18 +75,14 @@ def _losses_of_trl(folder: Path, rows: list[dict[str, str]], own: dict[str, Any]
         **{"bf16": False, "use_cpu": not torch.cuda.is_available(), "logging_steps": 1},
         **{"save_strategy": "no", "report_to": "none", "disable_tqdm": True},
     }
+    processor = transformers.AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=False)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
+    for part in (model.model.vision_model, model.model.connector):
+        part.requires_grad_(False)
     if own["recipe"] == "sft":
-        processor = transformers.AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=False)
-        auto = transformers.AutoModelForImageTextToText
-        model = auto.from_pretrained(SMOLVLM, dtype=torch.float32)
-        for part in (model.model.vision_model, model.model.connector):
-            part.requires_grad_(False)
         trainer_class, arguments, others = trl.SFTTrainer, trl.SFTConfig(**common), {}
     else:
-        processor = transformers.AutoTokenizer.from_pretrained(SMOLLM)
-        auto = transformers.AutoModelForCausalLM
-        model, reference = (auto.from_pretrained(SMOLLM, dtype=torch.float32) for _ in range(2))
-        trainer_class, others = trl.DPOTrainer, {"ref_model": reference}
+        trainer_class, others = trl.DPOTrainer, {"ref_model": copy.deepcopy(model)}
         arguments = trl.DPOConfig(**common, loss_type=[own["dpo"]["loss"]], beta=0.1)
     trainer = trainer_class(
         model,
