@@ -1,6 +1,7 @@
 """The settings of third-party libraries. They are read at import, so this runs first."""
 
 import gc
+import logging
 import os
 import signal
 
@@ -30,6 +31,7 @@ def configure() -> None:
     }
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it advertises other packages
     bypass_proxy("127.0.0.1")
     # No child process may import a file of the user's that has a library's name.
     os.environ["PYTHONSAFEPATH"] = "1"

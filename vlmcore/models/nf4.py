@@ -1,6 +1,5 @@
 """Frozen linear layers in four bits (NF4: Dettmers et al., 2023), through bitsandbytes."""
 
-import logging
 from typing import Any
 
 import torch
@@ -20,7 +19,6 @@ class Nf4Linear(nn.Linear):
     up: Tensor | None
 
     def __init__(self, stock: nn.Linear) -> None:
-        logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it advertises other packages
         from bitsandbytes.nn import Params4bit
 
         nn.Module.__init__(self)

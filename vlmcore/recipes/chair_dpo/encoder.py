@@ -18,7 +18,7 @@ from vlmcore.errors import RowError
 from vlmcore.hashing import digest, seed_from
 from vlmcore.recipes.chair_dpo.objects import ObjectsFile
 from vlmcore.recipes.dpo.config import MAX_ANSWERS
-from vlmcore.recipes.dpo.encoder import REPLY_COLUMNS, TEXTS, answer_ids, room_after
+from vlmcore.recipes.dpo.encoder import REPLY_COLUMNS, TEXTS, answer_ids, reply_columns, room_after
 from vlmcore.recipes.encoding import VisionEncoder
 
 _NUMBERED_ANSWER = re.compile(r"answer_(\d{1,3})")
@@ -68,18 +68,10 @@ class ChairEncoder(VisionEncoder):
         room = room_after(prompt, self.max_length)
         whole = [answer_ids(self.processing, target) if target else []]
         whole += [answer_ids(self.processing, answer) for answer in answers]
-        fitted, key = [ids[:room] for ids in whole], digest([prompt, identities(images)])
+        fitted = [ids[:room] for ids in whole]
         given = [Turn("assistant", (answer,)) for answer in answers]
         row.notes.update(self.processing.format.chat.remarks(given))
-        example = {
-            "key": key,
-            "identity": digest([key, fitted]),
-            "tokens": len(prompt) + sum(map(len, fitted)),
-            "cut": fitted != whole,
-            "prompt_key": key,
-            "prompt_ids": prompt,
-            "prompt_length": len(prompt),
-            "images": images,
+        example = reply_columns(prompt, images, whole, fitted) | {
             "image_keys": list(map(digest, identities(images))),
             "objects": objects,
             "question": asked.turns[-1].text,

@@ -38,6 +38,23 @@ def answer_ids(processing: TextProcessing, text: str, is_cut: bool = False) -> l
     return ids[:-1] if is_cut and len(ids) > 1 else ids
 
 
+def reply_columns(
+    prompt: list[int], images: list[StoredImage], whole: list[list[int]], fitted: list[list[int]]
+) -> Example:
+    """Of a prompt whose answers are `whole`, and `fitted` once they are cut."""
+    key = digest([prompt, identities(images)])
+    return {
+        "key": key,
+        "identity": digest([key, fitted]),
+        "tokens": len(prompt) + sum(map(len, fitted)),
+        "cut": fitted != whole,
+        "prompt_key": key,
+        "prompt_ids": prompt,
+        "prompt_length": len(prompt),
+        "images": images,
+    }
+
+
 def room_after(prompt: list[int], max_length: int) -> int:
     if len(prompt) >= max_length:
         raise RowError(
@@ -78,20 +95,12 @@ class DpoEncoder(VisionEncoder):
         else:
             sides = [turns[-1], self._rejected(row, images)]
             prompt, whole = self._pair(list(asked), sides, images)
-        room, key = room_after(prompt, self.max_length), digest([prompt, identities(images)])
+        room = room_after(prompt, self.max_length)
         fitted = [ids[:room] for ids in whole]
         if fitted and fitted[0] == fitted[1]:
             within = f" in the {room} tokens that fit (data.max_length)" * (fitted != whole)
             raise RowError(f"its chosen and rejected answers are the same{within}")
-        example = {
-            "key": key,
-            "identity": digest([key, fitted]),
-            "tokens": len(prompt) + sum(map(len, fitted)),
-            "cut": fitted != whole,
-            "prompt_key": key,
-            "prompt_ids": prompt,
-            "prompt_length": len(prompt),
-            "images": images,
+        example = reply_columns(prompt, images, whole, fitted) | {
             "target_ids": [],
             "answers": [side.text for side in sides],
             "answer_ids": fitted,
