@@ -111,7 +111,7 @@ def test_a_reference_that_no_answer_could_match_is_an_error(rule):
 
 
 def test_every_name_that_a_config_takes_has_a_rule():
-    assert set(RULES) == set(ANSWER_METRICS)
+    assert tuple(RULES) == ANSWER_METRICS
 
 
 @given(st.text("abé", max_size=7), st.text("abé", min_size=1, max_size=7))

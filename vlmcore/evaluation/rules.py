@@ -118,7 +118,6 @@ RULES: dict[str, Rule] = {
     for rule in (
         exact,
         boxed,
-        has_boxed,
         numeric,
         contains,
         relaxed,
@@ -127,6 +126,7 @@ RULES: dict[str, Rule] = {
         yes_no,
         choice,
         iou,
+        has_boxed,
     )
 }
 
