@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-import PIL.Image
 import torch
 import transformers
 
-from benchmarks.runs import SMOLVLM, sentence, trained, write_picture, write_rows
+from benchmarks.runs import SMOLVLM, sentence, stock_prompts, trained, write_picture, write_rows
 from benchmarks.timing import Stopwatch
 from vlmcore.hardware import local_device
 from vlmcore.models.text_processing import TextProcessing
@@ -26,7 +25,7 @@ def predict(folder: Path) -> dict[str, Any]:
     for number in range(IMAGES):
         write_picture(image := folder / f"{number}.jpg", seed=number)
         rows += [
-            {"question": sentence(generator, WORDS), "image": str(image)} for _ in range(QUESTIONS)
+            {"prompt": sentence(generator, WORDS), "image": str(image)} for _ in range(QUESTIONS)
         ]
     settings = {
         "recipe": "predict",
@@ -50,12 +49,6 @@ def _generate(rows: list[dict[str, str]]) -> None:
     dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32
     processor = transformers.AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=False)
     model: Any = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=dtype)
-    parts = ([{"type": "image"}, {"type": "text", "text": row["question"]}] for row in rows)
-    turns = [[{"role": "user", "content": own}] for own in parts]
-    inputs = processor(
-        text=processor.apply_chat_template(turns, add_generation_prompt=True),
-        images=[[PIL.Image.open(row["image"])] for row in rows],
-        **{"padding": True, "padding_side": "left", "return_tensors": "pt"},
-    ).to(device := local_device(), dtype)
+    inputs = stock_prompts(processor, rows).to(device := local_device(), dtype)
     lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
     processor.batch_decode(model.to(device).generate(**inputs, **lengths, do_sample=False))

@@ -13,7 +13,15 @@ from unittest.mock import patch
 import torch
 
 from benchmarks.against_trl import ADAPTED, RANK, as_trl_reads
-from benchmarks.runs import SMOLVLM, opened, sentence, trained, write_picture, write_rows
+from benchmarks.runs import (
+    SMOLVLM,
+    opened,
+    sentence,
+    stock_prompts,
+    trained,
+    write_picture,
+    write_rows,
+)
 from benchmarks.timing import Stopwatch, in_fresh_process
 from vlmcore.data.sources import find_files
 from vlmcore.hardware import local_device
@@ -34,8 +42,6 @@ def decoder(folder: Path) -> dict[str, Any]:
 
 def _decoder(folder: Path, words: int) -> dict[str, Any]:
     """Both sides start from the image files. On a GPU each side first runs once to warm up."""
-    from PIL import Image
-
     rows, settings = _case(folder, words)
     recipe: Any = opened(settings)
     examples = list(recipe.prepare(find_files(recipe.config.data))["train"].examples)
@@ -50,13 +56,7 @@ def _decoder(folder: Path, words: int) -> dict[str, Any]:
         return sum(map(len, own.generate(prompts, range(PROMPTS * GROUP))))
 
     def theirs() -> int:
-        parts = ([{"type": "image"}, {"type": "text", "text": row["prompt"]}] for row in rows)
-        turns = [[{"role": "user", "content": own}] for own in parts]
-        inputs = processor(
-            text=processor.apply_chat_template(turns, add_generation_prompt=True),
-            images=[[Image.open(row["image"])] for row in rows],
-            **{"padding": True, "padding_side": "left", "return_tensors": "pt"},
-        ).to(device, stock.dtype)
+        inputs = stock_prompts(processor, rows).to(device, stock.dtype)
         how = {"do_sample": True, "top_k": 0, "top_p": TOP_P, "num_return_sequences": GROUP}
         ids = stock.generate(**inputs, **how, max_new_tokens=NEW_TOKENS)
         return ids[:, inputs["input_ids"].shape[1] :].numel()

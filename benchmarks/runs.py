@@ -41,6 +41,17 @@ def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> Path:
     return path
 
 
+def stock_prompts(processor: Any, rows: list[dict[str, str]]) -> Any:
+    """Each row's `image` and `prompt`, as one batch for transformers' `generate`."""
+    parts = ([{"type": "image"}, {"type": "text", "text": row["prompt"]}] for row in rows)
+    turns = [[{"role": "user", "content": own}] for own in parts]
+    return processor(
+        text=processor.apply_chat_template(turns, add_generation_prompt=True),
+        images=[[PIL.Image.open(row["image"])] for row in rows],
+        **{"padding": True, "padding_side": "left", "return_tensors": "pt"},
+    )
+
+
 def text_settings(folder: Path, count: int, words: int) -> dict[str, Any]:
     """`elbo_kto` on ModernBERT-base, with `words` in a prompt and as many in a completion."""
     generator = random.Random(0)
