@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from vlmcore.errors import InputError
+from vlmcore.models.lean_lora import is_low_rank, make_lean
 from vlmcore.models.nf4 import Nf4Linear
 from vlmcore.models.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from vlmcore.models.tokens import TOKEN_ROWS
@@ -45,6 +46,7 @@ def inject_lora(network: Any, config: LoraConfig) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out|Unsupported layer type")
         inject_adapter_in_model(config, network)
+    make_lean(network)
     del network.peft_config  # with it, transformers would save the adapter instead of the model
 
 
@@ -52,7 +54,7 @@ def merge_lora(network: Any) -> None:
     for name, module in reversed(list(network.named_modules())):  # the innermost first
         if isinstance(module, LoraLayer):
             base = module.get_base_layer()
-            if isinstance(base, Nf4Linear) and _is_low_rank(module):
+            if isinstance(base, Nf4Linear) and is_low_rank(module):
                 up = module.lora_B["default"].weight * module.scaling["default"]
                 base.add(up, module.lora_A["default"].weight)
             elif any(isinstance(weight, Deferred) for weight in base.parameters()):
@@ -79,10 +81,6 @@ def _merge_later(network: Any, layer: Any) -> None:
     # An adapted table may be tied to the head, which lies outside this layer.
     is_tied = base in (network.get_input_embeddings(), network.get_output_embeddings())
     overwrite(network if is_tied else base, values)
-
-
-def _is_low_rank(layer: Any) -> bool:
-    return not (layer.lora_variant or any(layer.lora_bias.values()))
 
 
 def is_adapter(folder: Path) -> bool:
