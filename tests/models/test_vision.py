@@ -4,6 +4,7 @@ import json
 import re
 from dataclasses import replace
 from functools import cache
+from itertools import chain
 
 import numpy as np
 import PIL.Image
@@ -83,6 +84,27 @@ def test_stored_features_equal_the_towers(case):
     assert len(second.images.stored) == 3 and not second.images.unseen and second.pixels is None
     torch.testing.assert_close(second.images.stored, together)
     torch.testing.assert_close(vars(model.embed(second)), expected)
+
+
+def test_an_image_that_rows_share_goes_through_the_tower_once(case):
+    """With the values and the gradient of a pass for each row."""
+    rows = [*case.examples, *reversed(case.examples)]
+    model = case.recipe.family.load(case.recipe.source, "float32")
+    weights = list(model.network.requires_grad_().parameters())
+
+    def embedded(packs):
+        found = [model.embed(pack) for pack in packs]
+        values = [torch.cat([own.embeds for own in found])]
+        values += map(torch.cat, zip(*(x.deepstack for x in found if x.deepstack), strict=True))
+        total = sum(value.sin().sum() for value in values)
+        return values, torch.autograd.grad(total, weights, materialize_grads=True)
+
+    shared = SftPack.of(case.processing, rows).pack
+    assert 2 * len(model.image_features(shared.pixels)[0]) <= len(shared.image_places)
+    alone = [SftPack.of(case.processing, [row]).pack for row in rows]
+    assert all(pack.repeats is None for pack in alone)
+    for found, expected in zip(*(chain(*embedded(x)) for x in ([shared], alone)), strict=True):
+        assert (found - expected).norm() <= 1e-3 * expected.norm() + 1e-4
 
 
 def test_token_ids_equal_the_real_processors(case):

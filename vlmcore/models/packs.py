@@ -36,6 +36,7 @@ class VisionPack:
     image_places: Tensor  # the indexes of the tokens that image features replace
     pixels: Pixels | None
     images: PackImages | None = None  # instead of `pixels`, where features are stored
+    repeats: Tensor | None = None  # each place's feature, where `pixels` has a shared image once
 
 
 @dataclass(frozen=True)

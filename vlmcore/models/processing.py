@@ -67,15 +67,22 @@ class Processing(MediaProcessing, ABC):
 
     def pack(self, sequences: Sequences, images: Sequence[StoredImage]) -> VisionPack:
         pack = super().pack(sequences, images)
-        if self.features:
-            return replace(pack, images=self._look_up(self.features, images))
-        if _has_video(images):
-            return replace(pack, pixels=self.joined([self._unseen(x).pixels for x in images]))
-        return replace(pack, pixels=self.pixels(list(map(load, images)))) if images else pack
-
-    def _look_up(self, features: Features, images: Sequence[StoredImage]) -> PackImages:
         keys = list(map(image_key, images))
-        distinct, found = dict(zip(keys, images, strict=True)), PackImages(keys, {}, {})
+        distinct = dict(zip(keys, images, strict=True))
+        if self.features:
+            return replace(pack, images=self._look_up(self.features, keys, distinct))
+        if len(distinct) == len(keys) and not _has_video(images):
+            return replace(pack, pixels=self.pixels(list(map(load, images)))) if images else pack
+        unseen = list(map(self._unseen, distinct.values()))
+        tokens = [own.tokens for own in unseen]
+        features = dict(zip(distinct, torch.arange(sum(tokens)).split(tokens), strict=True))
+        repeats = torch.cat([features[key] for key in keys])
+        return replace(pack, pixels=self.joined([own.pixels for own in unseen]), repeats=repeats)
+
+    def _look_up(
+        self, features: Features, keys: list[str], distinct: dict[str, StoredImage]
+    ) -> PackImages:
+        found = PackImages(keys, {}, {})
         for (key, image), own in zip(distinct.items(), features.find([*distinct]), strict=True):
             if own is None:
                 found.unseen[key] = self._unseen(image)

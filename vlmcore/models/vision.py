@@ -39,6 +39,9 @@ class VisionModel(SeesImages, TextModel):
         if found is None:
             return text
         features, deepstack = found
+        if pack.repeats is not None:
+            repeats = pack.repeats.to(self.device, non_blocking=True)
+            features, *deepstack = (x.index_select(0, repeats) for x in (features, *deepstack))
         assert not len(places) or len(features) == len(places), "tokens and features differ"
         embeds = embeds.index_copy(0, places, features[: len(places)].to(embeds.dtype))
         is_image = embeds.new_zeros(len(embeds), dtype=torch.bool).index_fill_(0, places, True)
