@@ -8,6 +8,7 @@ from contextlib import suppress
 import psutil
 
 OWNER_VARIABLE = "VLMFLOW_OWNER_PID"
+LIFELINE = "lifeline"  # its thread
 
 
 def exit_with_owner(owner_pid: int | None = None) -> None:
@@ -23,4 +24,4 @@ def exit_with_owner(owner_pid: int | None = None) -> None:
                 child.kill()
         os._exit(1)
 
-    threading.Thread(target=watch, name="lifeline", daemon=True).start()
+    threading.Thread(target=watch, name=LIFELINE, daemon=True).start()

@@ -15,6 +15,7 @@ from vlmcore.store.root import Store
 from vlmcore.store.runs import RunRecord
 from vlmflow._reports import Report, run_report
 from vlmflow.tasks.compute.copies import on_one_copy
+from vlmflow.tasks.compute.standby import standing_by
 from vlmflow.tasks.services.prefect_server import prefect_server
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ def run(config: Config, until: str | None) -> Report:
 
 def _run(config: Config, until: str | None) -> str:
     files = find_files(config.data)
-    with prefect_server() as wait_for_server:
+    with prefect_server() as wait_for_server, standing_by(config):
         from vlmflow.flows.recipes import start_opened
         from vlmflow.tasks.runs.opened import Opened
 
@@ -39,13 +40,15 @@ def _run(config: Config, until: str | None) -> str:
 
 def retry(store: Store, run: str, task: str | None, overrides: Sequence[str]) -> Report:
     record = Names(store).find(run)
-    run, compute = record.run, build_config(record.config, overrides, run).compute
-    on_one_copy(store, compute, lambda: _retry(store, run, task, overrides))
+    run, config = record.run, build_config(record.config, overrides, run)
+    on_one_copy(store, config.compute, lambda: _retry(store, config, run, task, overrides))
     return run_report(store, run)
 
 
-def _retry(store: Store, run: str, task: str | None, overrides: Sequence[str]) -> str:
-    with store, prefect_server() as wait_for_server:
+def _retry(
+    store: Store, config: Config, run: str, task: str | None, overrides: Sequence[str]
+) -> str:
+    with store, prefect_server() as wait_for_server, standing_by(config):
         from vlmflow.flows.retry import retry as flow
         from vlmflow.tasks.runs.opened import replayable
 

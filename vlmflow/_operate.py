@@ -21,6 +21,7 @@ from vlmflow._reports import Report
 from vlmflow.deployments.definitions import Deployment, deployments
 from vlmflow.deployments.listen import Listen
 from vlmflow.deployments.services import Services
+from vlmflow.tasks.compute.standby import standing_by
 from vlmflow.tasks.reporting import comparison
 from vlmflow.tasks.runs.allowed import allow, require_existing
 from vlmflow.tasks.services import addresses
@@ -97,7 +98,7 @@ def sweep(
         planned = load_sweep(config, grid)
         for each in planned.configs:
             find_files(each.data)
-        with prefect_server() as wait_for_server:
+        with prefect_server() as wait_for_server, standing_by(planned.configs[0]):
             from vlmflow.flows.sweep import sweep as flow
 
             wait_for_server()

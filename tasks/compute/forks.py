@@ -13,7 +13,7 @@ from importlib import import_module
 from pathlib import Path
 
 from vlmcore.config.registry import RECIPES
-from vlmcore.lifeline import OWNER_VARIABLE
+from vlmcore.lifeline import LIFELINE, OWNER_VARIABLE
 from vlmflow.tasks.compute.processes import Process
 
 _MODULES = ("vlmcore.recipes.opening", "vlmcore.precompute.shards", "vlmcore.train.loop")
@@ -37,13 +37,14 @@ def import_ahead(recipe: str) -> None:
 
 
 def can_fork(driver: str = "libcuda.so.1") -> bool:
-    """Whether no import has started a thread or CUDA after all. The driver itself is asked."""
+    """Whether no thread has started, nor CUDA. The driver itself is asked."""
     with suppress(OSError):  # it is not loaded
         count = ctypes.CDLL(driver, os.RTLD_NOLOAD).cuDeviceGetCount
         if count(ctypes.byref(ctypes.c_int())) != _CUDA_NOT_INITIALIZED:
             log.warning("CUDA has started here, so each process does its own imports")
             return False
-    return threading.active_count() == 1
+    # The lifeline only sleeps and reads /proc, so it holds no lock that a fork would need.
+    return all(x is threading.current_thread() or x.name == LIFELINE for x in threading.enumerate())
 
 
 def write_output_to(path: Path) -> None:
@@ -75,6 +76,10 @@ class Fork(Process):
     @property
     def status(self) -> int | None:
         return self._process.exitcode
+
+    def has_ended(self, seconds: float) -> bool:
+        self._process.join(seconds)
+        return self.status is not None
 
     def wait(self) -> None:
         self._process.join()

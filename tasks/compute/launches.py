@@ -13,7 +13,7 @@ from vlmcore.hardware import local_device
 from vlmflow.tasks.compute import rank, slurm
 from vlmflow.tasks.compute.copies import Copies
 from vlmflow.tasks.compute.node import start_node
-from vlmflow.tasks.compute.processes import Child
+from vlmflow.tasks.compute.processes import Child, Process
 from vlmflow.tasks.compute.ranks import RANK_LOST
 from vlmflow.tasks.compute.stacks import child_stacks
 from vlmflow.tasks.compute.work import POLL_SECONDS, Start, Work
@@ -125,7 +125,7 @@ class InProcess(Launch):
 
 
 class Local(Launch):
-    _node: Child | None = None
+    _node: Process | None = None
 
     def begin(self) -> None:
         self.start = self.work.new_start()

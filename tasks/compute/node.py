@@ -211,9 +211,13 @@ def start_node(work: Work, start: Start, index: int, count: int) -> Child:
     return Child(__name__, [start.folder, index, count], work.log("job", index or None))
 
 
-def main(start: str, index: str | None = None, count: str | None = None) -> None:
+def begin_node() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, WARNINGS)  # also for every process under this one
     set_up_process()
+
+
+def main(start: str, index: str | None = None, count: str | None = None) -> None:
+    begin_node()
     index, count = index or os.environ["SLURM_PROCID"], count or os.environ["SLURM_STEP_NUM_TASKS"]
     Node(Work(Path(start).parents[1]), Start(Path(start)), int(index), int(count)).serve()
 

@@ -32,6 +32,9 @@ class Process(ABC):
         """None while it runs."""
 
     @abstractmethod
+    def has_ended(self, seconds: float) -> bool: ...
+
+    @abstractmethod
     def wait(self) -> None: ...
 
     def kill(self) -> None:
@@ -118,6 +121,4 @@ def device_environment(hardware: Hardware, only: slice = slice(None)) -> dict[st
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(hardware.threads)),
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     }
-    if gpus:  # packs differ in size, which would fragment fixed segments
-        return environment | {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
-    return environment | {"DS_ACCELERATOR": "cpu"}
+    return environment if gpus else environment | {"DS_ACCELERATOR": "cpu"}

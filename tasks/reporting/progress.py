@@ -78,6 +78,13 @@ class _ConsoleHandler(logging.Handler):
         console.print(record.getMessage(), style=style, soft_wrap=True)
 
 
+def leave_console() -> None:
+    """In a fork of the command, whose log is a file."""
+    for name in LOGGERS:
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [], True
+
+
 def log_to_console() -> None:
     for name in LOGGERS:
         logger = logging.getLogger(name)

@@ -9,7 +9,6 @@ from datetime import UTC, datetime
 from threading import RLock
 from typing import Any, Self
 
-from vlmcore.config.placement import find_placement
 from vlmcore.errors import InputError, RunError, VlmflowError, describe, disk_remedy
 from vlmcore.evaluation.evaluator import Evaluation
 from vlmcore.hardware import find_hardware
@@ -50,9 +49,7 @@ class Run:
         self.in_process = False  # whether a step's one device is driven from this very process
         self.lock = RLock()  # the tracker changes the record from a thread
         self.hardware = find_hardware(recipe.config.compute)
-        self.standby: Standby | None = None
-        if recipe.config.compute.fork and find_placement(recipe.config.compute).kind == "local":
-            self.standby = Standby(recipe.config.recipe, self.hardware, self.folder / "logs")
+        self.standby = Standby.of(recipe.config, self.folder / "logs")
         self._is_new = False  # so that it will most likely need its devices
         self._was_finished = all(step.state in DONE for step in record.steps)
         require_slurm(recipe.config.compute, self.store.root)

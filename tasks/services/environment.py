@@ -26,6 +26,8 @@ def configure() -> None:
         # The tracker tries again by itself, from the run's own files.
         "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
         "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
+        # Packs differ in size, which would fragment a GPU's fixed segments.
+        "PYTORCH_ALLOC_CONF": "expandable_segments:True",
         "TRANSFORMERS_VERBOSITY": "error",
         "TOKENIZERS_PARALLELISM": "false",
     }

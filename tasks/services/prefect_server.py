@@ -6,14 +6,12 @@ own temporary server would outlive a killed run, and starts only once a flow nee
 
 import os
 import socket
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager
 from http.client import HTTPConnection, HTTPException
-from threading import Event
+from threading import Event, Thread
 from urllib.parse import urlsplit
 
 from vlmcore.config.store import home
@@ -25,6 +23,11 @@ from vlmflow.tasks.services.deadline import Deadline
 from vlmflow.tasks.services.environment import bypass_proxy
 
 _START_SECONDS = 300
+_UNSEEN = {  # nobody opens this server's pages, which alone list the kinds of block
+    "PREFECT_UI_ENABLED": "false",
+    "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+    "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": "false",  # or `serve` would skip it too
+}
 
 
 @contextmanager
@@ -34,53 +37,55 @@ def prefect_server() -> Iterator[Callable[[], None]]:
         yield require_server
         return
     os.environ["PREFECT_UI_URL"] = Served.read().prefect_ui  # where this run will show later
-    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as thread:
-        server = _Embedded(listener)
+    with socket.create_server(("127.0.0.1", 0)) as listener, closing(_Embedded(listener)) as server:
+        os.register_at_fork(after_in_child=listener.close)
         os.environ["PREFECT_API_URL"] = server.api
-        # In a thread, so that the lock is not held while this process downloads a model.
-        thread.submit(server.keep_up)
         try:
-            yield server.started.result
+            yield server.wait
         finally:
             _flush_clients()
             del os.environ["PREFECT_API_URL"]
-            server.over.set()
 
 
 class _Embedded:
-    """A server that dies is started again on the same socket, where requests wait meanwhile."""
+    """A server that dies is started again on the same socket, where requests wait meanwhile.
+
+    It has no thread until it is waited for, so that this process can fork before that.
+    """
 
     def __init__(self, listener: socket.socket) -> None:
         self._listener = listener
         self.api = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
-        self.started: Future[None] = Future()
-        self.over = Event()
+        self._over, self._keeper = Event(), Thread(target=self._keep_up, name="Prefect's server")
+        self._server = self._start()
 
-    def keep_up(self) -> None:
-        try:
-            while not self.over.is_set():
-                self._run_one()
-        except Exception as error:
-            self._listener.close()  # so that requests fail, and do not wait
-            if not self.started.done():
-                self.started.set_exception(error)
+    def wait(self) -> None:
+        self._wait_until_up()
+        self._keeper.start()
 
-    def _run_one(self) -> None:
+    def close(self) -> None:
+        self._over.set()
+        if self._keeper.is_alive():
+            self._keeper.join()
+        with self._server:
+            self._server.process.terminate()
+            self._server.has_ended(10)
+
+    def _start(self) -> Child:
         descriptor, log = self._listener.fileno(), home() / "prefect-server.log"
-        environment = {"PREFECT_UI_ENABLED": "false"}
-        with (
-            starting_lease().acquire() as starting,
-            Child(__name__, [descriptor], log, environment, pass_fds=[descriptor]) as server,
-        ):
-            wait_until_up(server, f"{self.api}/health", give_up=self.over.is_set)
-            starting.release()
-            if not self.started.done():
-                self.started.set_result(None)
-            while server.process.poll() is None and not self.over.wait(0.5):
-                pass
-            server.process.terminate()
-            with suppress(subprocess.TimeoutExpired):
-                server.process.wait(10)
+        return Child(__name__, [descriptor], log, _UNSEEN, pass_fds=[descriptor])
+
+    def _wait_until_up(self) -> None:
+        wait_until_up(self._server, f"{self.api}/health", give_up=self._over.is_set)
+
+    def _keep_up(self) -> None:
+        try:
+            while not self._over.wait(0.5):
+                if self._server.status is not None:
+                    self._server = self._start()
+                    self._wait_until_up()
+        except (RunError, OSError):
+            self._listener.close()  # so that requests fail, and do not wait
 
 
 def find_server() -> bool:
@@ -153,8 +158,14 @@ def _serve(descriptor: int) -> None:
     import uvicorn
     from prefect.server.api.server import create_app
 
+    class Server(uvicorn.Server):
+        async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+            with starting:
+                await super().startup(sockets)
+
+    starting = starting_lease().acquire()
     config = uvicorn.Config(create_app(ephemeral=True, final=True), log_level="error")
-    uvicorn.Server(config).run([socket.socket(fileno=descriptor)])
+    Server(config).run([socket.socket(fileno=descriptor)])
 
 
 if __name__ == "__main__":

@@ -3,13 +3,17 @@
 import ctypes
 import shutil
 import subprocess
+import threading
 
 import psutil
 import pytest
 import torch
 
+from tests.soak.trial import weights_of
 from tests.support import forking
+from tests.support.cli import report, write_config
 from tests.support.runs import final_weights, kto_settings, start
+from vlmcore.lifeline import LIFELINE
 from vlmflow.tasks.compute import forks
 from vlmflow.tasks.runs.executor import carry_out
 
@@ -35,6 +39,20 @@ def test_forks_train_the_weights_that_torchruns_ranks_do(tmp_path, llada):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("used_home")
+def test_a_node_that_is_a_fork_of_the_command_trains_the_same_weights(tmp_path, llada):
+    config, weights = write_config(tmp_path, kto_settings(tmp_path, llada)), []
+    for fork in (True, False):
+        store = tmp_path / f"{fork}"
+        done = report("run", config, f"compute.fork={fork}", f"store.path={store}")
+        weights.append(weights_of(done))
+        [logs] = store.glob("runs/*/logs")
+        assert not (logs / "node.log").exists()  # which a node that starts on its own writes
+        assert "vlmcore.train.loop: train: step 1/" in (logs / "train.log").read_text()
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
+
+
+@pytest.mark.slow
 def test_the_imports_start_neither_cuda_nor_threads():
     assert forking.seen("pretended_gpu", OMP_NUM_THREADS="2") == f"[] True\n2 {2**20}\n"
 
@@ -43,9 +61,10 @@ def test_the_imports_start_neither_cuda_nor_threads():
 def test_a_process_that_has_started_cuda_or_a_thread_is_not_forked(tmp_path, monkeypatch):
     path = str(tmp_path / "driver.so")
     subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", path], input=DRIVER.encode())
-    monkeypatch.setattr(forks.threading, "active_count", lambda: 2)
+    threads = [threading.current_thread(), threading.Thread(name=LIFELINE), threading.Thread()]
+    monkeypatch.setattr(forks.threading, "enumerate", lambda: threads)
     assert not forks.can_fork(path)
-    monkeypatch.setattr(forks.threading, "active_count", lambda: 1)
+    threads.pop()
     assert forks.can_fork(path)
     driver = ctypes.CDLL(path)
     assert forks.can_fork(path)

@@ -250,4 +250,4 @@ def test_bad_rows_exit_2_before_any_worker_starts(tmp_path, llada, monkeypatch):
         tmp_path, kto_settings(tmp_path, llada, [{"prompt": "a", "completion": "b"}])
     )
     assert "train.jsonl row 1: it has no label" in vlmflow("run", config, status=2).stderr
-    assert [log.name for log in tmp_path.glob("store/runs/*/logs/*")] == ["node.log"]
+    assert not list(tmp_path.glob("store/runs/*/logs/*"))

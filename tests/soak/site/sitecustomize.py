@@ -12,16 +12,15 @@ from pathlib import Path
 
 FOLDER = Path(os.environ["SOAK_FOLDER"])
 MODULE = sys.orig_argv[sys.orig_argv.index("-m") + 1] if "-m" in sys.orig_argv else "command"
-counts, lasting = {}, []
+counts, lasting, hooks = {}, [], []
 
 
 def own_step():
     """A worker's or a rank's log is named after its step."""
-    if MODULE == "command":
-        return "prepare"
-    if Path("/proc/self/comm").read_text().strip() in ("vlmflow-worker", "vlmflow-rank"):
+    name = Path("/proc/self/comm").read_text().strip()
+    if name in ("vlmflow-worker", "vlmflow-rank"):
         return Path("/proc/self/fd/2").readlink().stem.partition("-")[0]
-    return None
+    return "prepare" if name == "vlmflow" else None
 
 
 def reach(event):
@@ -49,6 +48,7 @@ def on_audit(event, arguments):
 
 
 def on_forward(module, _inputs, output):
+    torch = sys.modules["torch"]
     if not isinstance(module, torch.nn.Linear) or not torch.is_tensor(output):
         return None
     moment = lasting[0] if lasting else reach("compute")
@@ -60,9 +60,14 @@ def on_forward(module, _inputs, output):
     return output * float("nan") if effect in ("nan", "lasting nan") else None
 
 
+def hook_layers():
+    """In a node, whose workers and ranks inherit it."""
+    if "torch" in sys.modules and not hooks:
+        hooks.append(
+            sys.modules["torch"].nn.modules.module.register_module_forward_hook(on_forward)
+        )
+
+
 if MODULE in ("command", "vlmflow.tasks.compute.standby"):
     sys.addaudithook(on_audit)
-if MODULE == "vlmflow.tasks.compute.standby":
-    import torch
-
-    torch.nn.modules.module.register_module_forward_hook(on_forward)
+    os.register_at_fork(after_in_child=hook_layers)
