@@ -17,8 +17,8 @@ AGAINST_PLAIN = {
     **{"sft": "sft", "dpo": "chair_dpo"},
 }
 WHOLE = {
-    **dict.fromkeys(("trl-sft", "trl-sft-once", "trl-dpo", "trl-distill"), "against_trl"),
-    "trl-memory": "against_trl",
+    **dict.fromkeys(("trl-sft", "trl-sft-once", "trl-dpo", "trl-distill"), "against_peers"),
+    "trl-memory": "against_peers",
     **dict.fromkeys(("trl-losses", "trl-dpo-losses"), "trl_losses"),
     **dict.fromkeys(("decoder", "trl-grpo"), "reinforcement"),
     **{"top-k": "top_k", "general": "general", "predict": "prediction"},

@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 import torch
 
-from benchmarks.against_trl import ADAPTED, RANK, as_trl_reads
+from benchmarks.against_peers import ADAPTED, RANK, as_trl_reads
 from benchmarks.runs import (
     SMOLVLM,
     opened,

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.against_trl import TEACHER
+from benchmarks.against_peers import TEACHER
 from benchmarks.runs import SMOLVLM, trained, write_rows
 
 _QUESTIONS = (

@@ -9,7 +9,7 @@ import random
 from pathlib import Path
 from typing import Any
 
-from benchmarks.against_trl import as_trl_reads
+from benchmarks.against_peers import as_trl_reads
 from benchmarks.runs import SMOLVLM, sentence, trained, write_picture, write_rows
 from benchmarks.timing import in_fresh_process
 

@@ -3,13 +3,20 @@
 Both train LoRA of rank 16 on the language model, 4 rows a step. TRL gets its fastest settings: no
 activation checkpointing, a fused optimizer, and the better of two micro-batch sizes. It refuses
 packing and a precomputed reference for rows with images.
+
+ms-swift's versions conflict with ours. `sft` also runs it, with the same settings, if SWIFT_PYTHON
+names the Python of an environment that has it. Each ratio is then over the faster peer.
 """
 
 import json
+import os
 import random
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -98,12 +105,9 @@ def _compare(folder: Path, case: Case) -> dict[str, Any]:
     rows, settings = _write(folder, case)
     (config := folder / "run.yaml").write_text(json.dumps(settings))
 
-    def with_trl(micro_batch: int, steps: int = -1) -> float:
-        return in_fresh_process(_train_with_trl, folder, case, rows, micro_batch, steps)
-
-    micro_batch = min((1, BATCH), key=lambda size: with_trl(size, steps=1))
-    with Stopwatch() as theirs:
-        their_training = with_trl(micro_batch)
+    peers = {"trl": _at_best(partial(in_fresh_process, _train_with_trl, folder, case, rows))}
+    if case.recipe == "sft" and (python := os.environ.get("SWIFT_PYTHON")):
+        peers["ms-swift"] = _at_best(partial(_train_with_swift, python, folder, case, rows))
     rates = f"train.learning_rate={','.join(map(str, case.rates))}"
     with Stopwatch() as ours:
         command(folder, "run" if len(case.rates) == 1 else "sweep", config, rates)
@@ -112,12 +116,50 @@ def _compare(folder: Path, case: Case) -> dict[str, Any]:
         case.epochs * case.rows // BATCH
     ] * len(case.rates)
     our_training = sum(training_seconds({"output": path})["all"] for path in curves)
-    return {
-        "trl": {"micro_batch": micro_batch, "training": their_training, "whole": theirs.seconds},
+    return peers | {
         "vlmflow": {"training": our_training, "whole": ours.seconds},
-        "ratio_training": their_training / our_training,
-        "ratio_whole": theirs.seconds["wall"] / ours.seconds["wall"],
+        "ratio_training": min(x["training"] for x in peers.values()) / our_training,
+        "ratio_whole": min(x["whole"]["wall"] for x in peers.values()) / ours.seconds["wall"],
     }
+
+
+def _at_best(train: Callable[[int, int], float]) -> dict[str, Any]:
+    """`train` takes a micro-batch size and a count of steps, where -1 is all."""
+    micro_batch = min((1, BATCH), key=lambda size: train(size, 1))
+    with Stopwatch() as whole:
+        training = train(micro_batch, -1)
+    return {"micro_batch": micro_batch, "training": training, "whole": whole.seconds}
+
+
+def _train_with_swift(
+    python: str, folder: Path, case: Case, rows: list[dict[str, str]], micro_batch: int, steps: int
+) -> float:
+    import torch
+    from huggingface_hub import snapshot_download
+
+    asked = (
+        {"query": f"<image>{x['prompt']}", "response": x["completion"], "images": [x["image"]]}
+        for x in rows
+    )
+    on_gpu, out = torch.cuda.is_available(), folder / f"swift-{micro_batch}-{steps}"
+    flags = {
+        "model": snapshot_download(SMOLVLM, allow_patterns=["*.json", "*.safetensors"]),
+        **{"model_type": "idefics3", "template": "smolvlm", "check_model": False},
+        **{"dataset": write_rows(folder / "swift.jsonl", asked), "output_dir": out},
+        **{"tuner_type": "lora", "lora_rank": RANK, "lora_alpha": 2 * RANK, "lora_dropout": 0},
+        **{"target_regex": ADAPTED, "learning_rate": case.rates[0], "optim": "adamw_torch_fused"},
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": BATCH // micro_batch,
+        **{"num_train_epochs": case.epochs, "max_steps": steps, "gradient_checkpointing": False},
+        **{"torch_dtype": "bfloat16" if on_gpu else "float32", "bf16": on_gpu, "fp16": False},
+        **{"use_cpu": not on_gpu, "dataloader_num_workers": 4 if on_gpu else 0},
+        **{"save_only_model": True, "add_version": False, "report_to": "none"},
+    }
+    line = [python, "-P", str(Path(__file__).with_name("swift_sft.py"))]
+    line += [f"--{name}={value}" for name, value in flags.items()]
+    subprocess.run(line, stdout=sys.stderr, env=os.environ | {"USE_HF": "1"}, check=True)
+    logged = map(json.loads, (out / "logging.jsonl").read_text().splitlines())
+    return next(float(entry["train_runtime"]) for entry in logged if "train_runtime" in entry)
 
 
 def as_trl_reads(rows: list[dict[str, str]]) -> Any:
