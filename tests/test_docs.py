@@ -48,6 +48,9 @@ def test_a_pages_links_and_examples_exist(page):
     targets = [page.parent / link for link in re.findall(r"\]\((?!http)([^)#]+)", text)]
     targets += [ROOT / path for path in re.findall(r"(?<![\w/])examples/[\w.-]+\.yaml", text)]
     assert [target for target in targets if not target.exists()] == []
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)\)", text):
+        headings = re.findall(r"(?m)^#+ (.*)", (page.parent / (path or page.name)).read_text())
+        assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
