@@ -16,9 +16,9 @@ AGAINST_PLAIN = {
     **dict.fromkeys(("monet", "monet-8b"), "monet"),
     **{"sft": "sft", "dpo": "chair_dpo"},
 }
+AGAINST_PEERS = ("trl-sft", "trl-sft-once", "trl-dpo", "trl-distill")
 WHOLE = {
-    **dict.fromkeys(("trl-sft", "trl-sft-once", "trl-dpo", "trl-distill"), "against_peers"),
-    "trl-memory": "against_peers",
+    **dict.fromkeys((*AGAINST_PEERS, "trl-memory"), "against_peers"),
     **dict.fromkeys(("trl-losses", "trl-dpo-losses"), "trl_losses"),
     **dict.fromkeys(("decoder", "trl-grpo"), "reinforcement"),
     **{"top-k": "top_k", "general": "general", "predict": "prediction"},
@@ -36,11 +36,14 @@ def main() -> None:
     instead = parser.add_mutually_exclusive_group()
     instead.add_argument("--gains", action="store_true", help="time each gain on its own")
     instead.add_argument("--memory", action="store_true", help="compare peaks of memory")
+    instead.add_argument("--together", action="store_true", help="run the peers at once, on a core")
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
     if arguments.case in WHOLE and (arguments.gains or arguments.memory):
         parser.error(f"--gains and --memory are for {', '.join(AGAINST_PLAIN)}")
+    if arguments.together and arguments.case not in AGAINST_PEERS:
+        parser.error(f"--together is for {', '.join(AGAINST_PEERS)}")
     configure()
     result = {"case": arguments.case, **_measure(arguments)}
     print(json.dumps(result) if arguments.json else "\n".join(_lines(result)))
@@ -51,7 +54,7 @@ def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
     case = getattr(module, arguments.case.replace("-", "_"))
     if arguments.case in WHOLE:
         with TemporaryDirectory(prefix="vlmflow-benchmark-") as folder:
-            return case(Path(folder))
+            return case(Path(folder), **({"together": True} if arguments.together else {}))
     from benchmarks import harness
 
     if arguments.memory:

@@ -30,7 +30,7 @@ from benchmarks.runs import (
     write_picture,
     write_rows,
 )
-from benchmarks.timing import Stopwatch, in_fresh_process
+from benchmarks.timing import in_fresh_process, side_by_side
 
 BATCH, RANK = 4, 16
 TEACHER = "HuggingFaceTB/SmolVLM-500M-Instruct"
@@ -47,12 +47,12 @@ class Case:
     section: dict[str, Any] = field(default_factory=dict)
 
 
-def trl_sft(folder: Path) -> dict[str, Any]:
-    return _compare(folder, Case("sft", 24, 3, {"completion": 100}))
+def trl_sft(folder: Path, together: bool = False) -> dict[str, Any]:
+    return _compare(folder, Case("sft", 24, 3, {"completion": 100}), together)
 
 
-def trl_sft_once(folder: Path) -> dict[str, Any]:
-    return _compare(folder, Case("sft", 24, 1, {"completion": 100}))
+def trl_sft_once(folder: Path, together: bool = False) -> dict[str, Any]:
+    return _compare(folder, Case("sft", 24, 1, {"completion": 100}), together)
 
 
 def trl_memory(folder: Path) -> dict[str, Any]:
@@ -65,15 +65,15 @@ def trl_memory(folder: Path) -> dict[str, Any]:
     return {"trl_gb": theirs / 1e9, "vlmflow_gb": ours / 1e9, "ratio": ours / theirs}
 
 
-def trl_dpo(folder: Path) -> dict[str, Any]:
-    return _compare(folder, Case("dpo", 24, 1, {"chosen": 150, "rejected": 150}))
+def trl_dpo(folder: Path, together: bool = False) -> dict[str, Any]:
+    return _compare(folder, Case("dpo", 24, 1, {"chosen": 150, "rejected": 150}), together)
 
 
-def trl_distill(folder: Path) -> dict[str, Any]:
+def trl_distill(folder: Path, together: bool = False) -> dict[str, Any]:
     """Against `GOLDTrainer` on the rows' own answers, which is TRL's trainer for such a teacher."""
     teacher = {"teacher": {"path": TEACHER, "image_splitting": False}}
     case = Case("distill", 16, 2, {"completion": 100}, (1e-4, 2e-4, 4e-4), teacher)
-    return _compare(folder, case)
+    return _compare(folder, case, together)
 
 
 def _peak_bytes(function: Callable[..., object], *arguments: object) -> int:
@@ -101,34 +101,39 @@ def _write(folder: Path, case: Case) -> tuple[list[dict[str, str]], dict[str, An
     }
 
 
-def _compare(folder: Path, case: Case) -> dict[str, Any]:
+def _compare(folder: Path, case: Case, together: bool) -> dict[str, Any]:
     rows, settings = _write(folder, case)
     (config := folder / "run.yaml").write_text(json.dumps(settings))
 
-    peers = {"trl": _at_best(partial(in_fresh_process, _train_with_trl, folder, case, rows))}
+    # Each takes a micro-batch size and a count of steps, where -1 is all.
+    peers = {"trl": partial(_train_with_trl, folder, case, rows)}
     if case.recipe == "sft" and (python := os.environ.get("SWIFT_PYTHON")):
-        peers["ms-swift"] = _at_best(partial(_train_with_swift, python, folder, case, rows))
+        peers["ms-swift"] = partial(_train_with_swift, python, folder, case, rows)
+    sides, micro_batch = {"vlmflow": partial(_train_with_vlmflow, folder, case, config)}, {}
+    clock = "cpu" if together else "wall"
+    for name, train in peers.items():
+        trials = side_by_side({size: partial(train, size, 1) for size in (1, BATCH)}, together)
+        micro_batch[name] = min((seconds[clock], size) for size, (_, seconds) in trials.items())[1]
+        sides[name] = partial(train, micro_batch[name], -1)
+    found = side_by_side(sides, together)
+    figures = {"whole": {name: seconds[clock] for name, (_, seconds) in found.items()}}
+    if not together:
+        figures["training"] = {name: seconds for name, (seconds, _) in found.items()}
+    ratios = {
+        f"ratio_{x}": min(map(own.__getitem__, peers)) / own["vlmflow"]
+        for x, own in figures.items()
+    }
+    return {"clock": clock, "micro_batch": micro_batch, **figures, **ratios}
+
+
+def _train_with_vlmflow(folder: Path, case: Case, config: Path) -> float:
     rates = f"train.learning_rate={','.join(map(str, case.rates))}"
-    with Stopwatch() as ours:
-        command(folder, "run" if len(case.rates) == 1 else "sweep", config, rates)
+    command(folder, "run" if len(case.rates) == 1 else "sweep", config, rates)
     curves = list(folder.glob("home/store/models/*/metrics.jsonl"))
     assert [len(path.read_text().splitlines()) for path in curves] == [
         case.epochs * case.rows // BATCH
     ] * len(case.rates)
-    our_training = sum(training_seconds({"output": path})["all"] for path in curves)
-    return peers | {
-        "vlmflow": {"training": our_training, "whole": ours.seconds},
-        "ratio_training": min(x["training"] for x in peers.values()) / our_training,
-        "ratio_whole": min(x["whole"]["wall"] for x in peers.values()) / ours.seconds["wall"],
-    }
-
-
-def _at_best(train: Callable[[int, int], float]) -> dict[str, Any]:
-    """`train` takes a micro-batch size and a count of steps, where -1 is all."""
-    micro_batch = min((1, BATCH), key=lambda size: train(size, 1))
-    with Stopwatch() as whole:
-        training = train(micro_batch, -1)
-    return {"micro_batch": micro_batch, "training": training, "whole": whole.seconds}
+    return sum(training_seconds({"output": path})["all"] for path in curves)
 
 
 def _train_with_swift(
@@ -145,7 +150,7 @@ def _train_with_swift(
     flags = {
         "model": snapshot_download(SMOLVLM, allow_patterns=["*.json", "*.safetensors"]),
         **{"model_type": "idefics3", "template": "smolvlm", "check_model": False},
-        **{"dataset": write_rows(folder / "swift.jsonl", asked), "output_dir": out},
+        **{"dataset": write_rows(out.with_suffix(".jsonl"), asked), "output_dir": out},
         **{"tuner_type": "lora", "lora_rank": RANK, "lora_alpha": 2 * RANK, "lora_dropout": 0},
         **{"target_regex": ADAPTED, "learning_rate": case.rates[0], "optim": "adamw_torch_fused"},
         "per_device_train_batch_size": micro_batch,
@@ -200,7 +205,7 @@ def _train_with_trl(
         own, others = {"lmbda": 0, "beta": 0, "temperature": 1}, {"teacher_model": load(TEACHER)}
     for rate in case.rates if steps < 0 else case.rates[:1]:
         arguments = config_class(
-            output_dir=str(folder / "trl"),
+            output_dir=str(folder / f"trl-{micro_batch}"),
             per_device_train_batch_size=micro_batch,
             gradient_accumulation_steps=BATCH // micro_batch,
             num_train_epochs=case.epochs,

@@ -2,10 +2,13 @@
 
 import os
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 from multiprocessing import get_context
-from typing import Any, Self
+from typing import Any, Self, TypeVar
+
+K = TypeVar("K")
 
 
 class Stopwatch:
@@ -23,6 +26,25 @@ def _now() -> dict[str, float]:
     times = os.times()
     children = times.children_user + times.children_system
     return {"wall": time.perf_counter(), "cpu": time.process_time() + children}
+
+
+def side_by_side(sides: Mapping[K, Callable[[], Any]], together: bool) -> dict[K, tuple[Any, Any]]:
+    """Each side's result and `seconds`, from a fresh process.
+
+    A shared machine's speed can drift by half within minutes. `together` runs the sides at once on
+    one core, so that they meet the same drift. Only their CPU times then mean anything.
+    """
+    cores = os.sched_getaffinity(0)
+    timed = partial(in_fresh_process, _timed, {min(cores)} if together else cores)
+    with ThreadPoolExecutor(len(sides) if together else 1) as threads:
+        return dict(zip(sides, threads.map(timed, sides.values()), strict=True))
+
+
+def _timed(cores: set[int], work: Callable[[], Any]) -> tuple[Any, dict[str, float]]:
+    os.sched_setaffinity(0, cores)
+    with Stopwatch() as watch:
+        result = work()
+    return result, watch.seconds
 
 
 def in_fresh_process(function: Callable[..., Any], *args: Any) -> Any:
