@@ -5,7 +5,6 @@ import gc
 import logging
 import multiprocessing
 import os
-import sys
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -50,8 +49,8 @@ def can_fork(driver: str = "libcuda.so.1") -> bool:
 def write_output_to(path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("ab") as output:
-        for stream in (sys.stdout, sys.stderr):
-            os.dup2(output.fileno(), stream.fileno())
+        for descriptor in (1, 2):  # the command's `sys.stdout` is its stderr
+            os.dup2(output.fileno(), descriptor)
 
 
 class Fork(Process):

@@ -118,8 +118,8 @@ def _serve(orders: BinaryIO) -> None:
         assert work.spec.hardware
         write_output_to(work.log("job"))
         os.environ.update(device_environment(work.spec.hardware))
-        # A list is for nested threads. torch read this variable before it was set.
-        torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"].partition(",")[0]))
+        if "OMP_NUM_THREADS" not in environment:  # torch was imported before it was set
+            torch.set_num_threads(work.spec.hardware.threads)
         Node(work, start, 0, 1, forks=True).serve()
         os.environ.clear()  # a sweep's next run may have other devices
         os.environ.update(environment)

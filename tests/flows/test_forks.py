@@ -52,6 +52,10 @@ def test_a_node_that_is_a_fork_of_the_command_trains_the_same_weights(tmp_path, 
     torch.testing.assert_close(*weights, atol=0, rtol=0)
 
 
+def test_what_a_library_prints_in_a_fork_goes_to_its_log():
+    assert forking.seen("native_output") == "logged: a line\n"
+
+
 @pytest.mark.slow
 def test_the_imports_start_neither_cuda_nor_threads():
     assert forking.seen("pretended_gpu", OMP_NUM_THREADS="2") == f"[] True\n2 {2**20}\n"

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from contextlib import redirect_stdout
 from pathlib import Path
 
 from vlmcore.config.registry import RECIPES
@@ -37,6 +38,13 @@ def pretended_gpu():
         import_ahead(recipe)
     print(started, can_fork())
     print(in_a_fork(lambda: print(torch.get_num_threads(), int(torch.ones(2**20).sum()))))
+
+
+def native_output():
+    """As NCCL writes its debug lines, while the command keeps its stdout for the report."""
+    with redirect_stdout(sys.stderr):
+        logged = in_a_fork(lambda: os.write(1, b"a line"))
+    print(f"logged: {logged}")
 
 
 def real_gpu():
