@@ -110,8 +110,9 @@ class Table:
 
     def __getitem__(self, key: str) -> Value:
         if not (place := self._index.place(key)):
-            raise DamagedError(
-                f"{self.entry.folder} has no value for row {key}. Run again to compute it."
+            raise DamagedError(  # the process that removed it may not be the first to report
+                f"{self.entry.folder} has no value for row {key}. Its shard was never written, or "
+                "was damaged and removed. Run again to compute it."
             )
         shard, position = place
         value = _values(shard).slice(position, 1).to_pylist()[0]
