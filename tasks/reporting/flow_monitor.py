@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import copy_context
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -57,7 +59,9 @@ class FlowMonitor(Monitor):
         tracker = Tracker(run.record, self._usage.path, run.lock, run.save)
         page = Page(run.store, run.record, run.lock)
         self._tracking = Repeated("sending to MLflow", 3, tracker.send)
-        self._drawing = Repeated("updating the run's page", 5, page.draw)
+        # In the flow's context it shares the flow's client. A new one would load every certificate.
+        draw = partial(copy_context().run, page.draw)
+        self._drawing = Repeated("updating the run's page", 5, draw)
         self._sampling = Repeated("measuring the devices' use", 30, self._sample)
         self._copies = [
             Repeated(f"sending to {copy.name}", 5, copy.send)
