@@ -106,7 +106,7 @@ def _compare(folder: Path, case: Case, together: bool) -> dict[str, Any]:
     (config := folder / "run.yaml").write_text(json.dumps(settings))
 
     # Each takes a micro-batch size and a count of steps, where -1 is all.
-    peers = {"trl": partial(_train_with_trl, folder, case, rows)}
+    peers = {"trl": partial(in_fresh_process, _train_with_trl, folder, case, rows)}
     if case.recipe == "sft" and (python := os.environ.get("SWIFT_PYTHON")):
         peers["ms-swift"] = partial(_train_with_swift, python, folder, case, rows)
     sides, micro_batch = {"vlmflow": partial(_train_with_vlmflow, folder, case, config)}, {}

@@ -34,14 +34,15 @@ def side_by_side(sides: Mapping[K, Callable[[], Any]], together: bool) -> dict[K
     A shared machine's speed can drift by half within minutes. `together` runs the sides at once on
     one core, so that they meet the same drift. Only their CPU times then mean anything.
     """
-    cores = os.sched_getaffinity(0)
-    timed = partial(in_fresh_process, _timed, {min(cores)} if together else cores)
+    timed = partial(in_fresh_process, _timed, together)
     with ThreadPoolExecutor(len(sides) if together else 1) as threads:
         return dict(zip(sides, threads.map(timed, sides.values()), strict=True))
 
 
-def _timed(cores: set[int], work: Callable[[], Any]) -> tuple[Any, dict[str, float]]:
-    os.sched_setaffinity(0, cores)
+def _timed(together: bool, work: Callable[[], Any]) -> tuple[Any, dict[str, float]]:
+    if together:
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        os.setsid()  # Linux shares a core by session, and each of our ranks has its own
     with Stopwatch() as watch:
         result = work()
     return result, watch.seconds
