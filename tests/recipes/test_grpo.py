@@ -184,6 +184,26 @@ def test_a_resumed_run_samples_only_what_is_not_stored(tmp_path, tiny, monkeypat
     assert all(torch.equal(x, expected.weights()[name]) for name, x in resumed.weights().items())
 
 
+def test_samples_that_are_not_finite_are_drawn_once_more(tmp_path, tiny, monkeypatch):
+    def faulty(*args):
+        groups = draw(*args)
+        if faults:
+            groups[0][0].sampled[0] = faults.pop()
+        return groups
+
+    def trained(name):
+        return carry_out(grpo_settings(tmp_path / name, tiny("llama")), until="train").weights()
+
+    draw, faults = Rollouts.draw, []
+    monkeypatch.setattr(Rollouts, "draw", faulty)
+    expected = trained("sound")
+    faults.append(float("nan"))
+    torch.testing.assert_close(trained("once"), expected, atol=0, rtol=0)
+    faults += [float("nan")] * 2
+    with pytest.raises(RunError, match=r"row \d: .* in round 1 is not finite.*learning_rate"):
+        trained("lasting")
+
+
 def test_a_reward_that_fails_names_its_row_and_costs_nothing_finished(tmp_path, tiny, monkeypatch):
     fault = f"    assert row['pays'] or __import__('os').path.exists('{tmp_path}/mended')\n"
     fault += f"    print(row['question'], answer.encode(), file=open('{tmp_path}/scored', 'a'))\n"

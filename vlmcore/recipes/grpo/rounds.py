@@ -1,5 +1,6 @@
 """Training in rounds: sample groups from the current policy, score them, and take a few steps."""
 
+import logging
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from vlmcore.data.examples import Example
-from vlmcore.errors import RunError
+from vlmcore.errors import RowError, RunError
 from vlmcore.hashing import seed_from
 from vlmcore.models.base import Model
 from vlmcore.recipes.grpo.groups import Group, chunks_of, figures_of, shown
@@ -29,6 +30,8 @@ from vlmcore.train.steps import StepBuilder
 
 _ROUNDS_SHOWN = 20
 _SECONDS_UNSTORED = 60
+
+log = logging.getLogger(__name__)
 
 
 class Rounds(Batches):
@@ -116,10 +119,18 @@ class Rounds(Batches):
     ) -> dict[str, Group]:
         stored, own = StoredRound(self._table, number, self.method.group), _own_share(rows)
         missing = [row for row in own if not stored.has_samples(row)]
-        if any(from_each(bool(missing))):  # sharded ranks gather the weights together
+        for is_last_try in (False, True):  # as for a step, since a device's fault may pass
+            if not any(from_each(bool(missing))):  # sharded ranks gather the weights together
+                break
             groups = self._sample(job, engine, number, missing)
-            if missing:
-                stored.add_samples(missing, groups)
+            try:
+                if missing:
+                    stored.add_samples(missing, groups)
+                missing = []
+            except RowError as error:
+                if is_last_try:
+                    raise RunError(f"{error}. Try a lower learning_rate.") from None
+                log.warning("%s", error)
         found = self._scored(stored, own)
         found = {identity: x for theirs in from_each(found) for identity, x in theirs.items()}
         rules = self.rewards, self.method.max_accuracy

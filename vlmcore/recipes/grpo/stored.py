@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from vlmcore.data.examples import Example, origin
-from vlmcore.errors import RowError, RunError
+from vlmcore.errors import RowError
 from vlmcore.hashing import digest
 from vlmcore.recipes.grpo.rollouts import Sample
 from vlmcore.store.tables import Table, Value, require_finite
@@ -53,10 +53,8 @@ class StoredRound:
                 try:
                     require_finite(values[key])
                 except RowError:
-                    raise RunError(
-                        f"{origin(row)}: the model's answer in round {self.number} is not finite. "
-                        "Try a lower learning rate."
-                    ) from None
+                    what = f"the model's answer in round {self.number}"
+                    raise RowError(f"{origin(row)}: {what} is not finite") from None
         self.table.write(values, _SAMPLES)
 
     def add_rewards(self, found: Sequence[tuple[Example, list[Sample], list[list[float]]]]) -> None:
