@@ -39,7 +39,7 @@ class _Waiting:
             ours.close()
             leave_console()
             begin_node()
-            _serve(theirs)
+            _serve(theirs, os.getppid())
 
         theirs, ours = _pipe()
         with theirs:
@@ -56,9 +56,9 @@ _of_the_command: ContextVar[_Waiting | None] = ContextVar("standby", default=Non
 @contextmanager
 def standing_by(config: Config) -> Iterator[None]:
     """Enter this before importing Prefect, which starts threads. The runs within share one node."""
-    if _forks(config):
+    if is_wanted := _forks(config):
         import_ahead(config.recipe)
-    if not (_forks(config) and can_fork()):
+    if not (is_wanted and can_fork()):
         yield
         return
     with closing(_Waiting.forked()) as node:
@@ -105,12 +105,12 @@ def _pipe() -> tuple[BinaryIO, BinaryIO]:
     return os.fdopen(reading, "rb"), os.fdopen(writing, "wb", buffering=0)
 
 
-def _serve(orders: BinaryIO) -> None:
+def _serve(orders: BinaryIO, run: int) -> None:
     import torch
     from transformers.utils.logging import disable_progress_bar
 
     disable_progress_bar()
-    run, environment = os.getppid(), dict(os.environ)
+    environment = dict(os.environ)
     # It watches for its run's end without a thread, which a fork must not have.
     while (line := orders.readline()) and os.getppid() == run:
         start = Start(Path(json.loads(line)))
@@ -130,8 +130,9 @@ def _serve(orders: BinaryIO) -> None:
 
 def main(recipe: str) -> None:
     begin_node()
+    run = os.getppid()  # before the imports, during which it may die
     import_ahead(recipe)
-    _serve(sys.stdin.buffer)
+    _serve(sys.stdin.buffer, run)
 
 
 if __name__ == "__main__":
