@@ -12,7 +12,7 @@ from vlmcore.store.names import Names
 from vlmcore.store.root import Store
 from vlmcore.store.runs import DONE, KILLED, RunRecord, Runs, StepRecord
 from vlmflow.tasks.compute.slurm import job_state, log_tail
-from vlmflow.tasks.reporting.results import headline_of, scores_of
+from vlmflow.tasks.reporting.results import headline_of, result_of, scores_of
 from vlmflow.tasks.services.addresses import mlflow_link
 
 Report = dict[str, Any]
@@ -55,6 +55,7 @@ def run_report(store: Store, run: str) -> Report:
         "prefect_url": record.prefect_url,
         "store": str(store.root),
         "verdict": scores.get("verdict"),
+        "result": result_of(record),
         "warnings": scores.get("warnings", []),
         **(record.data_report or nothing_read),
         "steps": steps,

@@ -1,5 +1,6 @@
 """A run's settings and results by the flat names that MLflow and `compare` show."""
 
+import re
 from datetime import UTC, datetime
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -25,6 +26,22 @@ def scores_of(record: RunRecord) -> dict[str, Any]:
     return last.scores or {} if last.state in DONE else {}
 
 
+def result_of(record: RunRecord) -> dict[str, Any] | None:
+    """The verdict's figures, for the last model against the first."""
+    if not (scores := scores_of(record)).get("differences"):
+        return None
+    gain, outcome = _gain(scores), scores["differences"][-1]["outcome"]
+    return {
+        "metric": scores["metric"],
+        "rows": scores["rows"],
+        "left_out": scores.get("left_out", 0),
+        "before": scores["models"][0]["score"],
+        "after": scores["models"][-1]["score"],
+        **{name.removeprefix("gain_"): value for name, value in gain.items()},
+        "outcome": outcome.removeprefix("within "),  # as the records of format 2 and 3 have it
+    }
+
+
 def final_metrics(record: RunRecord) -> dict[str, float]:
     metrics = flatten(record.data_report.get("rows", {}), "rows/")
     for step in record.steps:
@@ -36,7 +53,7 @@ def final_metrics(record: RunRecord) -> dict[str, float]:
             metrics |= flatten(counts | (step.last or {}), f"{step.name}/")
             group = "eval" if step.name == "evaluate" else step.name
             metrics |= flatten(step.metrics or {}, f"{group}/")
-    metrics |= flatten(_gain(scores_of(record)), "eval/")
+    metrics |= flatten(_gain(scores := scores_of(record)) | _parts(scores), "eval/")
     trained = [step.last for step in record.steps if step.last and "loss" in step.last]
     if trained and record.state == "completed":  # one name, whatever a recipe calls its stages
         last = trained[-1]
@@ -76,3 +93,17 @@ def _gain(scores: dict[str, Any]) -> dict[str, float]:
     sign, found = -1 if scores["lower_is_better"] else 1, scores["differences"][-1]
     low, high = sorted(sign * found[end] for end in ("low", "high"))
     return {"gain": sign * found["score"], "gain_low": low, "gain_high": high}
+
+
+def _parts(scores: dict[str, Any]) -> dict[str, float]:
+    """As in `fields/total` and `fields_before/total`, under names that MLflow takes."""
+    found: dict[str, float] = {}
+    for part in scores.get("parts", ()):
+        name = re.sub(r"[^\w .-]+", "_", part["name"])[:200].strip(" .") or "_"
+        while f"{scores['metric']}/{name}" in found:
+            name += "_"
+        *earlier, last = part["models"]
+        found[f"{scores['metric']}/{name}"] = last["score"]
+        if earlier:
+            found[f"{scores['metric']}_before/{name}"] = earlier[0]["score"]
+    return found

@@ -7,10 +7,11 @@ from vlmflow.tasks.reporting.markdown import escape, table
 
 Scores = Mapping[str, Any]
 Table = tuple[list[str], list[list[str]]]
+_IN_WORDS = {"chance": "within chance", "form": "no gain in content"}
 
 
 def score_tables(scores: Scores, with_models: bool) -> list[Table]:
-    """A header and rows for each: the models, a model's variants, and the categories."""
+    """A header and rows for each: the models, a model's variants, the parts and the categories."""
     tables = []
     if with_models and "models" in scores:
         changes = ["", *map(_change, scores["differences"])]
@@ -23,6 +24,15 @@ def score_tables(scores: Scores, with_models: bool) -> list[Table]:
     if variants := scores.get("variants"):
         rows = [[variant["model"], _change(variant)] for variant in variants]
         tables.append((["answers", f"change in {scores['metric']} (95% interval)"], rows))
+    if parts := scores.get("parts"):
+        header = [scores["metric"], *map(_name, scores["models"])]
+        header += ["change (95% interval)"] * bool(scores["differences"])
+        rows = [
+            [part["name"], *(f"{model['score']:.3f}" for model in part["models"])]
+            + [_change(difference) for difference in part["differences"][-1:]]
+            for part in parts
+        ]
+        tables.append((header, rows))
     if categories := scores.get("categories"):
         header = [scores["by"], "rows", *map(_name, scores["models"])]
         header += ["change"] * bool(scores["differences"])
@@ -53,4 +63,5 @@ def _estimate(found: Scores, sign: str = "") -> str:
 
 
 def _change(difference: Scores) -> str:
-    return f"{_estimate(difference, '+')}, {difference['outcome']}"
+    outcome = difference["outcome"]
+    return f"{_estimate(difference, '+')}, {_IN_WORDS.get(outcome, outcome)}"

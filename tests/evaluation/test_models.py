@@ -48,11 +48,13 @@ def test_a_run_says_that_it_helped_and_why_to_doubt_it(taught):
     folder, record = taught
     report = invoke("status", record.run, "--store", folder / "store")
     assert report["verdict"] == (
-        "anls on 16 held-out rows: 0.000 before, 1.000 after. A gain: +1.000 (95% interval "
-        "+1.000 to +1.000)."
+        "anls on 16 held-out rows in 11 groups: 0.000 before, 1.000 after. A gain: +1.000 (95% "
+        "interval +1.000 to +1.000)."
     )
-    [warning] = report["warnings"]
-    assert "format alone" in warning and "cut at the token limit in 16" in warning
+    assert report["result"] == {"metric": "anls", "rows": 16, "left_out": 0, "before": 0} | {
+        **dict.fromkeys(("after", "gain", "low", "high"), 1),
+        "outcome": "better",
+    }
     assert report["overlap"] == {"rows": 16, "images": 3, "first": "train.jsonl row 1"}
     found = final_metrics(record)
     assert (found["eval/gain_low"], found["eval/cut_share_before"]) == (1, 1)
@@ -69,7 +71,7 @@ def test_models_are_scored_once_whatever_the_metric_or_command(taught, vlm, tmp_
     assert first.computed == {"evaluate": 3 * 16}
     assert [model["score"] for model in found["models"]] == [0, 0, 1, 1]
     assert [(d["against"], d["outcome"]) for d in found["differences"]] == [
-        (str(base), outcome) for outcome in ("within chance", "better", "better")
+        (str(base), outcome) for outcome in ("chance", "better", "better")
     ]
     again = answering("evaluate", folder, data, "tuned@latest", "evaluate.metric=contains")
     written = predict(folder, data, "tuned@latest", tmp_path / "out.jsonl")

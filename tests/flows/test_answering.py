@@ -36,7 +36,7 @@ def test_two_workers_predict_and_evaluate_reuses_their_answers(tmp_path, vlm, ho
     assert found["details"]["steps"][1]["rows_computed"] == 0
     logged = mlflow_at(home).get_run(found["details"]["mlflow_run"]).data
     assert (logged.metrics["eval/exact"], logged.metrics["eval/gain_high"]) == (0.5, 0)
-    assert logged.tags["vlmflow.verdict"].endswith("is within chance.")
+    assert "is within chance." in logged.tags["vlmflow.verdict"]
 
     shown = cli.vlmflow("evaluate", "known.jsonl", "--metric=exact").stdout
     assert shown.splitlines()[-1].startswith("exact on 16 rows: 0.500 (95% interval 0.")

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vlmcore.data.examples import Example, Examples, origin
+from vlmcore.data.splitting import image_groups
 from vlmcore.evaluation import page
-from vlmcore.evaluation.scores import Marks, Scores, scores_of
-from vlmcore.evaluation.verdict import format_warning, verdict
+from vlmcore.evaluation.intervals import numbered
+from vlmcore.evaluation.scores import Comparison, Marks, Scores
+from vlmcore.evaluation.verdict import verdict
 from vlmcore.precompute.job import TableJob
 from vlmcore.store.tables import Value
 
@@ -122,17 +124,18 @@ class Evaluator(ABC):
             why = f"The held-out rows give no {marks[-1].headline}"
             return {"verdict": f"{why}, so this run cannot say whether it helped.", "warnings": []}
         marks = [*filter(None, [self.mark_untrained(rows)]), *marks]
-        scores = scores_of(
-            rows, names or (BEFORE, *between, "after")[-len(marks) :], marks, self.by
-        )
-        warnings: list[str | None] = [*self.faults(marks[-1])]
+        labels = names or (BEFORE, *between, "after")[-len(marks) :]
+        comparison = Comparison(labels, marks, numbered(image_groups(rows)))
+        scores = comparison.scores()
+        if self.by:
+            categories = comparison.categories(rows.column("category").tolist())
+            scores |= {"by": self.by, "categories": categories}
+        warnings = self.faults(marks[-1])
         for other, difference in zip(marks[1:], scores["differences"], strict=True):
             if difference["score"] * other.sign > 0 and (names or other is marks[-1]):
-                whose = "the first model's answer" if names else "the answer before training"
-                warnings += [format_warning(marks[0], other, whose), *self.doubts(marks[0], other)]
-                warnings += doubts
+                warnings += [*self.doubts(marks[0], other), *doubts]
         words = {"verdict": verdict(scores, is_training=not names)}
-        return scores | words | {"warnings": list(dict.fromkeys(filter(None, warnings)))}
+        return scores | words | {"warnings": list(dict.fromkeys(warnings))}
 
     def _answers(
         self, trials: Mapping[str, Trial], marks: Mapping[str, Marks], scores: Scores

@@ -34,6 +34,9 @@ mark { background: #fcc; font-weight: 600 } u { text-decoration-color: #080 } sm
 {% for metric in scores.models[-1].metrics %}<tr><td>{{ metric }}{% for model in scores.models %}
 <td>{{ model.metrics[metric] | round(4) if metric in model.metrics }}{% endfor %}
 {% endfor %}
+{% for part in scores.parts %}<tr><td>{{ scores.metric }}: {{ part.name }}
+{% for model in part.models %}<td>{{ model.score | round(4) }}{% endfor %}
+{% endfor %}
 {% for part in scores.categories %}<tr><td>{{ scores.metric }} where {{ scores.by }} is
 {{ part.value or "empty" }} ({{ part.rows }} rows)
 {% for model in part.models %}<td>{{ model.score | round(4) }}{% endfor %}
@@ -105,7 +108,9 @@ def render(scores: Scores, sections: Sequence[Section], legend: str) -> bytes:
 
 def _remark(marks: Marks, index: int) -> str:
     assert marks.measure
-    flaws = [flaw for flaw in ("cut", "unparsed") if marks.flaws and marks.flaws[flaw][index]]
+    flaws = [
+        flaw for flaw in ("cut", "unparsed") if flaw in marks.flaws and marks.flaws[flaw][index]
+    ]
     return ", ".join([f"{marks.headline} {marks.measure.by_row[index]:.3g}", *flaws])
 
 

@@ -1,21 +1,20 @@
 """Models' scores on the same rows, with intervals. The keys are public."""
 
+import math
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from vlmcore.data.examples import Examples
-from vlmcore.data.splitting import image_groups
-from vlmcore.evaluation.intervals import Measure, estimate, numbered, resample
+from vlmcore.evaluation.intervals import Estimate, Measure, estimates, numbered
 from vlmcore.evaluation.parsing import normal
 from vlmcore.metrics import METRICS
 
 Scores = dict[str, Any]
-# Even if all of 5 change one way, that happens by chance more than 1 time in 20.
-_FEWEST_CHANGES = 6
+_WIDTHS_TO_SHOW = (1.96 + 0.84) / (2 * 1.96)  # a change of so many intervals shows 4 times in 5
+_CHANGES_TO_SHOW = 8  # where so many groups change on average, 6 do 4 times in 5
 
 
 @dataclass(frozen=True)
@@ -26,41 +25,63 @@ class Marks:
     headline: str  # the metric that says whether training helped
     measure: Measure | None  # of the headline, unless these rows give none
     flaws: dict[str, np.ndarray] = field(default_factory=dict)  # which answers are `cut`, and so on
-    variants: Mapping[str, Measure] = field(
-        default_factory=dict
-    )  # the model, made to answer otherwise
+    variants: Mapping[str, Measure] = field(default_factory=dict)  # made to answer otherwise
+    parts: Mapping[str, Measure] = field(default_factory=dict)  # of the headline, as JSON fields
+    content: Measure | None = None  # under a strict metric, the same answers by `correct`
 
     @property
     def sign(self) -> int:
         return -1 if METRICS[self.headline].best == "lowest" else 1
 
 
-def scores_of(
-    rows: Examples, names: Sequence[str | None], marks: Sequence[Marks], by: str | None = None
-) -> Scores:
-    """Each model is set against the first. `by` is the name of the rows' `category` column."""
-    groups = image_groups(rows)
+@dataclass(frozen=True)
+class Comparison:
+    """Models on the same rows. Each is set against the first."""
 
-    def among(chosen: np.ndarray) -> Scores:
-        return _among(chosen, numbered([groups[row] for row in chosen]), names, marks)
+    names: Sequence[str | None]
+    marks: Sequence[Marks]
+    groups: np.ndarray  # rows of one number are not independent
 
-    found: Scores = {"metric": marks[0].headline, "lower_is_better": marks[0].sign < 0}
-    found |= among(everything := np.arange(len(rows)))
-    for model, own in zip(found["models"], marks, strict=True):
-        model["metrics"] = own.metrics
-    if (last := marks[-1]).variants:
-        others = [replace(last, measure=measure) for measure in last.variants.values()]
-        labels = [names[-1], *last.variants]
-        found["variants"] = _among(everything, numbered(groups), labels, [last, *others])[
-            "differences"
-        ]
-    if not by:
+    def scores(self) -> Scores:
+        marks, last = self.marks, self.marks[-1]
+        found: Scores = {"metric": last.headline, "lower_is_better": last.sign < 0}
+        found |= self.among(np.arange(len(self.groups)))
+        for model, own in zip(found["models"], marks, strict=True):
+            model["metrics"] = own.metrics
+        if last.measure and last.variants:
+            labels, measures = [self.names[-1], *last.variants], [*last.variants.values()]
+            compared = _compared(labels, [last.measure, *measures], self.groups, last.sign)
+            found["variants"] = compared["differences"]
+        if names := [name for name in last.parts if all(name in own.parts for own in marks)]:
+            found["parts"] = [{"name": name} | self._part(name) for name in names]
         return found
-    spelled = [value or "" for value in rows.column("category")]
-    kinds = np.array([normal(unicodedata.normalize("NFKC", x)) for x in spelled], dtype=object)
-    members = (np.flatnonzero(kinds == kind) for kind in sorted(set(kinds)))
-    parts = [{"value": spelled[chosen[0]], **among(chosen)} for chosen in members]
-    return found | {"by": by, "categories": parts}
+
+    def among(self, chosen: np.ndarray) -> Scores:
+        """The headline on some of the rows. A gain that `content` lacks has the outcome `form`."""
+        groups, marks = numbered(self.groups[chosen].tolist()), self.marks
+        measures = [own.measure.select(chosen) for own in marks if own.measure]
+        found = _compared(self.names, measures, groups, marks[0].sign)
+        for model, own in zip(found["models"], marks, strict=True):
+            flaws = (flaw for flaw in ("cut", "unparsed") if flaw in own.flaws)
+            model |= {flaw: int(own.flaws[flaw][chosen].sum()) for flaw in flaws}
+        contents = [own.content.select(chosen) for own in marks if own.content]
+        if len(contents) == len(marks):
+            found["content"] = content = _compared(self.names, contents, groups, 1)
+            for strict, loose in zip(found["differences"], content["differences"], strict=True):
+                if strict["outcome"] == "better" != loose["outcome"]:
+                    strict["outcome"] = "form"
+        return {"rows": len(chosen), "groups": int(groups.max()) + 1} | found
+
+    def categories(self, values: Sequence[str | None]) -> list[Scores]:
+        """The headline for each of the values that the rows have."""
+        spelled = [value or "" for value in values]
+        kinds = np.array([normal(unicodedata.normalize("NFKC", x)) for x in spelled], dtype=object)
+        members = (np.flatnonzero(kinds == kind) for kind in sorted(set(kinds)))
+        return [{"value": spelled[chosen[0]], **self.among(chosen)} for chosen in members]
+
+    def _part(self, name: str) -> Scores:
+        measures = [own.parts[name] for own in self.marks]
+        return _compared(self.names, measures, self.groups, self.marks[0].sign)
 
 
 def changes(first: Marks, other: Marks) -> np.ndarray:
@@ -69,24 +90,39 @@ def changes(first: Marks, other: Marks) -> np.ndarray:
     return first.sign * (other.measure.by_row - first.measure.by_row)
 
 
-def _among(
-    chosen: np.ndarray, groups: np.ndarray, names: Sequence[str | None], marks: Sequence[Marks]
+def outcome(low: float, high: float, sign: int) -> str:
+    """What a difference's interval says. `sign` is -1 where lower is better."""
+    return "chance" if low <= 0 <= high else "better" if sign * low > 0 else "worse"
+
+
+def _compared(
+    names: Sequence[str | None], measures: Sequence[Measure], groups: np.ndarray, sign: int
 ) -> Scores:
-    figures = resample([own.measure.select(chosen) for own in marks if own.measure], groups).T
-    models = [
-        {"model": name, **estimate(column)}
-        | {flaw: int(own.flaws[flaw][chosen].sum()) for flaw in ("cut", "unparsed") if own.flaws}
-        for name, own, column in zip(names, marks, figures, strict=True)
-    ]
+    first, *others = measures
+    found = estimates([*measures, *(own.minus(first) for own in others)], groups)
+    least, most = min(own.bounds[0] for own in measures), max(own.bounds[1] for own in measures)
+    pairs = zip(names, found, strict=False)
+    models = [{"model": name} | _bounded(own, least, most) for name, own in pairs]
     differences = []
-    for name, own, column in list(zip(names, marks, figures, strict=True))[1:]:
-        found, changed = estimate(column - figures[0]), changes(marks[0], own)[chosen]
-        has_enough = len(set(groups[changed != 0])) >= _FEWEST_CHANGES
-        outcome = "better" if own.sign * found["score"] > 0 else "worse"
-        if found["low"] <= 0 <= found["high"] or not has_enough:
-            outcome = "within chance"
-        counts = {"rows_better": int((changed > 0).sum()), "rows_worse": int((changed < 0).sum())}
+    for name, own, change in zip(names[1:], others, found[len(measures) :], strict=True):
+        changed = sign * (own.by_row - first.by_row)
         differences.append(
-            {"model": name, "against": names[0], **found, "outcome": outcome} | counts
+            {"model": name, "against": names[0], **_bounded(change, least - most, most - least)}
+            | {"outcome": outcome(change.low, change.high, sign)}
+            | {"detectable": _detectable(change, changed, int(groups.max()) + 1)}
+            | {"rows_better": int((changed > 0).sum()), "rows_worse": int((changed < 0).sum())}
         )
-    return {"rows": len(chosen), "models": models, "differences": differences}
+    return {"models": models, "differences": differences}
+
+
+def _bounded(found: Estimate, least: float, most: float) -> dict[str, float]:
+    return {"score": found.score, "low": max(found.low, least), "high": min(found.high, most)}
+
+
+def _detectable(change: Estimate, changed: np.ndarray, groups: int) -> float | None:
+    """The least gain that such rows show 4 times in 5. None if they can show none."""
+    if math.isinf(width := change.high - change.low):
+        return None
+    # Where rows are right or wrong and few changed, the interval is narrow for want of changes.
+    is_counted = np.isin(changed, (-1, 0, 1)).all()
+    return max(_WIDTHS_TO_SHOW * width, min(1.0, _CHANGES_TO_SHOW / groups) * bool(is_counted))
