@@ -129,7 +129,9 @@ def generate(
     seed: Annotated[
         int | None, typer.Option(min=0, max=2**32, help="For the same sample again.")
     ] = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="The answer's length.")] = 64,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(min=1, help="By default the answer runs to its end, up to 4,096.")
+    ] = None,
     block: Annotated[int, typer.Option(min=1, help="Masked models: tokens in a block.")] = 32,
     steps: Annotated[
         int | None, typer.Option(min=1, help="Masked models: passes. By default one a token.")

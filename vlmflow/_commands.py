@@ -16,6 +16,7 @@ from vlmcore.store.runs import RunRecord
 from vlmflow._reports import Report, run_report
 from vlmflow.tasks.compute.copies import on_one_copy
 from vlmflow.tasks.compute.standby import standing_by
+from vlmflow.tasks.reporting.progress import console
 from vlmflow.tasks.services.prefect_server import prefect_server
 
 if TYPE_CHECKING:
@@ -86,7 +87,10 @@ def generate(
         config.compute.slurm = config.compute.nodes = config.compute.devices = None
         sampling = Sampling(temperature, secrets.randbits(32) if seed is None else seed)
         asked = Request(**request, sampling=sampling)
-        return {"text": build_recipe(config, store, source).generate(asked)}
+        found = build_recipe(config, store, source).answer(asked)
+    if found["cut"]:
+        console.print("The answer is cut short. --max-new-tokens sets its limit.", style="yellow")
+    return {"text": found["answer"], "cut": found["cut"]}
 
 
 def export(

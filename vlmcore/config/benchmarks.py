@@ -16,13 +16,12 @@ class Benchmark:
     split: str  # the one that has answers, after its subset if it needs one
     metric: str
     by: str | None = None
-    max_new_tokens: int = 32
 
 
 BENCHMARKS: dict[str, Benchmark] = {
     benchmark.name: benchmark
     for benchmark in (
-        Benchmark("gsm8k", "openai/gsm8k", "main:test", "boxed", max_new_tokens=512),
+        Benchmark("gsm8k", "openai/gsm8k", "main:test", "boxed"),
         Benchmark("chartqa", "lmms-lab/ChartQA", "test", "relaxed", by="type"),
         Benchmark("docvqa", "lmms-lab/DocVQA", "DocVQA:validation", "anls"),
         Benchmark("textvqa", "lmms-lab/textvqa", "validation", "vqa"),
@@ -30,7 +29,7 @@ BENCHMARKS: dict[str, Benchmark] = {
         Benchmark("vstar", "lmms-lab/vstar-bench", "test", "choice", by="category"),
         Benchmark("mmbench", "lmms-lab/MMBench", "en:dev", "choice", by="L2-category"),
         Benchmark("mmstar", "Lin-Chen/MMStar", "val", "choice", by="category"),
-        Benchmark("refcoco", "lmms-lab/RefCOCO", "val", "iou", max_new_tokens=96),
+        Benchmark("refcoco", "lmms-lab/RefCOCO", "val", "iou"),
     )
 }
 

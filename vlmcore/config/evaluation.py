@@ -37,7 +37,7 @@ def reads_a_reference(metric: str | None) -> bool:
 
 class Decoding(Section):
     max_new_tokens: Indirect[PositiveInt | None] = None
-    """The longest answer. By default 128, or what is usual for the benchmark."""
+    """The longest answer. By default 4,096 (1,024 for a masked model), within its context."""
     block: Indirect[PositiveInt] = 32
     """Masked models: tokens in a block."""
     steps: Indirect[PositiveInt | None] = None
@@ -45,6 +45,7 @@ class Decoding(Section):
 
     @property
     def length(self) -> int:
+        """The room that an answer starts with."""
         return self.max_new_tokens or 128
 
 

@@ -4,6 +4,7 @@ import gc
 import logging
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import nn
@@ -11,11 +12,14 @@ from torch import nn
 from vlmcore.data.examples import Example, origin
 from vlmcore.errors import DamagedError, RowError, RunError, describe, disk_remedy
 from vlmcore.models.base import Model
+from vlmcore.models.causal import CausalModel
+from vlmcore.models.masked import MaskedModel
 from vlmcore.precompute.computation import RowByRow
 from vlmcore.precompute.job import TableJob
 from vlmcore.store.tables import Value, require_finite
 
 _PACKS_A_CALL = 8  # enough rows to pack well, and few enough to report progress
+_SECONDS_UNHEARD = 10
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +85,8 @@ class ShardComputer:
             waiting = [group]
             while waiting:
                 examples = waiting.pop()
-                outcome = self._attempt(examples)
+                with self._showing_life(on_rows):
+                    outcome = self._attempt(examples)
                 if not isinstance(outcome, str):
                     yield from zip(examples, outcome, strict=True)
                 elif len(examples) > 1:
@@ -90,6 +95,20 @@ class ShardComputer:
                 else:
                     yield examples[0], outcome
             on_rows(len(group))
+
+    def _showing_life(self, on_rows: Callable[[int], None]) -> AbstractContextManager[object]:
+        """A group of long answers may take longer than `compute.stall_minutes`."""
+        if not isinstance(self.model, CausalModel | MaskedModel):
+            return nullcontext()
+        heard = time.monotonic()
+
+        def on_pass(*_: object) -> None:
+            nonlocal heard
+            if time.monotonic() - heard > _SECONDS_UNHEARD:
+                heard = time.monotonic()
+                on_rows(0)
+
+        return self.model.network.get_input_embeddings().register_forward_pre_hook(on_pass)
 
     def _groups(self, keys: Sequence[str]) -> Iterable[list[Example]]:
         group: list[Example] = []

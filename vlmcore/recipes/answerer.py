@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any, ClassVar, Self
 
 import pyarrow as pa
@@ -19,6 +20,7 @@ from vlmcore.models.features import Features
 from vlmcore.models.generation import GREEDY, Sampling
 from vlmcore.models.packs import Pack
 from vlmcore.models.processing import Processing
+from vlmcore.models.text_processing import last_position
 from vlmcore.precompute.computation import Generation
 from vlmcore.recipes.encoding import VisionEncoder
 from vlmcore.store.tables import Value
@@ -26,14 +28,20 @@ from vlmcore.store.tables import Value
 
 @dataclass(frozen=True)
 class Answerer(Generation):
-    """A model's greedy answers. It also encodes their prompts, in `prepare`, so it must pickle."""
+    """A model's greedy answers. It also encodes their prompts, in `prepare`, so it must pickle.
+
+    Without `max_new_tokens`, an answer that fills its room is written again in the next of `rooms`.
+    So only long answers pay for a long limit, in memory and in smaller batches.
+    """
 
     name = "answers"
     version = 1
     schema: ClassVar[pa.Schema] = pa.schema([("answer", pa.string()), ("cut", pa.bool_())])  # type: ignore[misc]
+    rooms: ClassVar[Sequence[int]] = (128, 1024, 4096)
 
     decoding: Decoding
     sampling: Sampling = field(default=GREEDY, kw_only=True)  # for `generate`, which stores nothing
+    stage: int = field(default=0, kw_only=True)  # which of `rooms` answers have
 
     @property
     def takes_images(self) -> bool:
@@ -45,7 +53,15 @@ class Answerer(Generation):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {"max_new_tokens": self.decoding.length}
+        return {"max_new_tokens": self.decoding.max_new_tokens or list(self.rooms)}
+
+    @property
+    def length(self) -> int:
+        return self.decoding.max_new_tokens or self.rooms[self.stage]
+
+    @abstractmethod
+    def room(self, prompt_length: int) -> int:
+        """`length`, or as much of it as the model has left after such a prompt."""
 
     @property
     @abstractmethod
@@ -64,7 +80,22 @@ class Answerer(Generation):
         return answer
 
     def tokens(self, example: Example) -> int:
-        return example["tokens"] + self.decoding.length
+        return example["tokens"] + self.room(example["tokens"])
+
+    def compute(self, model: Any, examples: Sequence[Example], pack_tokens: int) -> list[Value]:
+        values = super().compute(model, examples, pack_tokens)
+        if self.decoding.max_new_tokens or self.stage + 1 == len(self.rooms):
+            return values
+        roomier = replace(self, stage=self.stage + 1)
+        again = [
+            index
+            for index, (row, value) in enumerate(zip(examples, values, strict=True))
+            if value["cut"] and roomier.tokens(row) > self.tokens(row)
+        ]
+        longer = roomier.compute(model, [examples[index] for index in again], pack_tokens)
+        for index, value in zip(again, longer, strict=True):
+            values[index] = value
+        return values
 
     def value_bytes(self, examples: Examples) -> Iterable[int]:
         return [64 + 4 * self.decoding.length] * len(examples)
@@ -121,13 +152,34 @@ class VisionAnswerer(Answerer):
     def preview(self, ids: Sequence[int]) -> str:
         return "".join(text for text, _ in self.encoder.processing.preview(ids, [False] * len(ids)))
 
+    def room(self, prompt_length: int) -> int:
+        room = self._with_positions(prompt_length)
+        if self.decoding.max_new_tokens:
+            return room
+        # Rotary positions go on past the context, where a model soon stops making sense.
+        return min(room, max(self.encoder.processing.length_limit - prompt_length, self.rooms[0]))
+
+    def _with_positions(self, prompt_length: int) -> int:
+        return min(self.length, last_position(self.encoder.processing.config) + 1 - prompt_length)
+
+    def cut(self, examples: Sequence[Example], pack_tokens: int) -> list[list[int]]:
+        """A pack ends where its longest prompt runs out of positions, so no other row joins one."""
+        rooms = [self._with_positions(row["tokens"]) for row in examples]
+        packs = super().cut(examples, pack_tokens)
+        return [list(alike) for pack in packs for _, alike in groupby(pack, rooms.__getitem__)]
+
     def collate(self, rows: list[Example]) -> Pack:
         prompts, media = ([row[name] for row in rows] for name in ("prompt_ids", "images"))
         return self.encoder.processing.collate(prompts, media, prompts=True)
 
     def compute_pack(self, model: CausalModel, rows: list[Example], pack: Pack) -> list[Value]:
-        answers = self.answers(model, pack)
-        return [{"answer": self.text(x), "cut": len(x) == self.decoding.length} for x in answers]
+        rooms = [self.room(row["tokens"]) for row in rows]
+        # One token more shows whether an answer that fills its room ends there.
+        answers = self.answers(model, pack, max(rooms) + 1)
+        return [
+            {"answer": self.text(ids[:room]), "cut": len(ids) > room}
+            for ids, room in zip(answers, rooms, strict=True)
+        ]
 
     def reading(self, features: Features) -> Self:
         processing = self.encoder.processing.reading(features)
@@ -137,10 +189,8 @@ class VisionAnswerer(Answerer):
         """At the sizes that the model was trained on."""
         return images
 
-    def answers(self, model: Any, pack: Any) -> list[list[int]]:
-        return model.answers(
-            pack, self.decoding.length, self.encoder.processing.stop_ids, self.sampling
-        )
+    def answers(self, model: Any, pack: Any, length: int) -> list[list[int]]:
+        return model.answers(pack, length, self.encoder.processing.stop_ids, self.sampling)
 
     def text(self, answer: Sequence[int]) -> str:
         return self.encoder.processing.decode(answer)

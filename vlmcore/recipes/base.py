@@ -30,6 +30,7 @@ from vlmcore.recipes.pins import Pins
 from vlmcore.recipes.steps import Splits, Step, Train
 from vlmcore.store.root import Store
 from vlmcore.store.runs import StepRecord
+from vlmcore.store.tables import Value
 
 ConfigT = TypeVar("ConfigT", bound=Config)
 StepT = TypeVar("StepT", bound=Step)
@@ -41,7 +42,7 @@ class Request:
 
     prompt: str
     images: Sequence[Path] = ()
-    max_new_tokens: int = 64
+    max_new_tokens: int | None = None
     block: int = 32
     steps: int | None = None
     videos: Sequence[Path] = ()
@@ -152,8 +153,12 @@ class Recipe(ABC, Generic[ConfigT]):
     def answerer(self, data: Data, decoding: Decoding) -> Answerer:
         """How `base` answers rows that are read under these settings."""
 
-    @torch.no_grad()
     def generate(self, request: Request) -> str:
+        return self.answer(request)["answer"]
+
+    @torch.no_grad()
+    def answer(self, request: Request) -> Value:
+        """The `answer`, and whether it was `cut`."""
         data = self.config.data.model_copy(update={"max_length": sys.maxsize, "boxes": None})
         decoding = Decoding(**{name: getattr(request, name) for name in Decoding.model_fields})
         answerer = replace(self.answerer(data, decoding), sampling=request.sampling)
@@ -161,7 +166,7 @@ class Recipe(ABC, Generic[ConfigT]):
         model = answerer.load(self.base, self.dtype, merge=False)
         size = answerer.weight_bytes(self.base, self.dtype) if torch.cuda.device_count() > 1 else 0
         place(model, local_devices(local_hardware(None).devices_for(size)))
-        return answerer.compute(model, [prompt], prompt["tokens"])[0]["answer"]
+        return answerer.compute(model, [prompt], prompt["tokens"])[0]
 
     @cached_property
     def functions(self) -> dict[str, OwnMetric]:

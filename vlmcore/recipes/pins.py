@@ -21,11 +21,13 @@ class Pins(BaseModel):
     models: dict[str, Source] = {}
     files: dict[str, bytes] = {}
     code: dict[str, str] = {}  # the version of an installed recipe
+    answers_grow: bool = False  # if not, a `max_new_tokens` that was left out stood for 128
 
     @property
     def fingerprints(self) -> dict[str, object]:
         models = {setting: source.fingerprints for setting, source in self.models.items()}
-        return models | {setting: digest_bytes(content) for setting, content in self.files.items()}
+        files = {setting: digest_bytes(content) for setting, content in self.files.items()}
+        return models | files | ({"answers_grow": True} if self.answers_grow else {})
 
 
 @contextmanager

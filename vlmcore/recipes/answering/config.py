@@ -60,9 +60,9 @@ class AnswerConfig(Config):
         data = {"benchmark": named.name} | data if named else data
         if not (benchmark := BENCHMARKS.get(str(data.get("benchmark")))):
             return value | {"data": data}
-        usual: dict[str, Any] = {"max_new_tokens": benchmark.max_new_tokens}
+        usual: dict[str, Any] = {}
         if recipe == "evaluate":
-            usual |= {"metric": benchmark.metric} | ({"by": benchmark.by} if named else {})
+            usual = {"metric": benchmark.metric} | ({"by": benchmark.by} if named else {})
         boxes = {"boxes": "pixels"} if benchmark.metric == "iou" else {}
         return value | {"data": boxes | data, recipe: usual | own}
 

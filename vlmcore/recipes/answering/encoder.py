@@ -21,6 +21,7 @@ from vlmcore.recipes.answerer import Answerer, asking, before_the_answer
 from vlmcore.recipes.monet.marks import without_tags
 
 PREDICTION = "prediction"
+CUT = "prediction_cut"
 _OWN_COLUMNS = [
     *(("prompt_ids", pa.list_(pa.int32())), ("images", IMAGES_TYPE), (PREDICTION, pa.string())),
     *JUDGED_COLUMNS,
@@ -58,11 +59,12 @@ class PromptEncoder:
     def schema(self) -> pa.Schema:
         types, later = dict([*COMMON_COLUMNS, *_OWN_COLUMNS]), range(1, len(self.answerers))
         more = [(f"{name}_{number}", types[name]) for number in later for name in _OF_EACH_MODEL]
-        return pa.schema([*_OWN_COLUMNS, *more])
+        return pa.schema([*_OWN_COLUMNS, *(more if self.answerers else [(CUT, pa.bool_())])])
 
     @property
     def description(self) -> dict[str, Any]:
-        own = {"recipe": "answering", "version": 1, "needs_answer": self.needs_answer}
+        version = 1 if self.answerers else 2
+        own = {"recipe": "answering", "version": version, "needs_answer": self.needs_answer}
         return own | {"models": [a.description for a in self.answerers]} | self.judging.description
 
     def reading(self, data: Data) -> Self:
@@ -105,4 +107,6 @@ def _predicted(row: Row) -> Example:
         | {"path": x if isinstance(x, str) and len(x) < 1000 else None}
         for x in names
     ]
-    return asking(row.turns, [], images) | {PREDICTION: to_text(text, f"its {PREDICTION}")}
+    is_cut = str(row.fields.get(CUT, "")).strip().lower() in ("true", "1", "1.0")
+    own = {PREDICTION: to_text(text, f"its {PREDICTION}"), CUT: is_cut or None}
+    return asking(row.turns, [], images) | own

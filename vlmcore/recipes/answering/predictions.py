@@ -9,8 +9,9 @@ from vlmcore.data.prepare import Encoder, Prepared, numbered_records
 from vlmcore.data.sources import DataFile
 from vlmcore.data.writing import write_records
 from vlmcore.errors import ChangedError, InputError
-from vlmcore.recipes.answering.encoder import PREDICTION
+from vlmcore.recipes.answering.encoder import CUT, PREDICTION
 from vlmcore.store.root import Store
+from vlmcore.store.tables import Value
 
 ERROR = "prediction_error"
 _Place = tuple[str, int]  # a row's file and number
@@ -25,7 +26,7 @@ def require_writable(out: Path, prepared: Prepared) -> None:
 
 def write_predictions(
     out: Path,
-    answers: Mapping[_Place, str],
+    answers: Mapping[_Place, Value],
     prepared: Prepared,
     data: Data,
     encoder: Encoder,
@@ -43,9 +44,10 @@ def write_predictions(
     def records() -> Iterator[dict[str, Any]]:
         for place, record in numbered_records(files, data, encoder):
             own = record if isinstance(record, dict) else {}
-            own = {key: value for key, value in own.items() if key not in (PREDICTION, ERROR)}
+            own = {key: value for key, value in own.items() if key not in (PREDICTION, CUT, ERROR)}
             if (where := (place.file.name, place.row)) in answers:
-                yield own | {PREDICTION: answers[where]}
+                found = answers[where]
+                yield own | {PREDICTION: found["answer"]} | ({CUT: True} if found["cut"] else {})
             else:
                 yield own | {PREDICTION: None, ERROR: reasons.get(where, "the model failed on it")}
 

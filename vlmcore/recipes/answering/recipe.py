@@ -21,7 +21,7 @@ from vlmcore.models.source import Source
 from vlmcore.models.towers import tower_of
 from vlmcore.recipes.answerer import Answerer, VisionAnswerer
 from vlmcore.recipes.answering.config import AnswerConfig, EvaluateConfig, PredictConfig
-from vlmcore.recipes.answering.encoder import PREDICTION, PromptEncoder, as_read_by
+from vlmcore.recipes.answering.encoder import CUT, PREDICTION, PromptEncoder, as_read_by
 from vlmcore.recipes.answering.predictions import require_writable, write_predictions
 from vlmcore.recipes.base import Recipe
 from vlmcore.recipes.finding import find_model, settings_to_generate
@@ -42,6 +42,7 @@ class AnsweringRecipe(Recipe[AnswerConfigT]):
     @classmethod
     def open(cls, config: AnswerConfigT, store: Store) -> Self:
         recipe = cls(config, store, Source(folder=Path()))
+        recipe.pins.answers_grow = not config.decoding.max_new_tokens
         for setting, path in config.models.items():
             revision = config.model.revision if setting == "model.path" else None
             with resolving(setting):
@@ -64,13 +65,15 @@ class AnsweringRecipe(Recipe[AnswerConfigT]):
     @cached_property
     def answering(self) -> list[tuple[Source, Answerer]]:
         """Each model, as the recipe that trained it would load it, and its way of answering."""
-        found = []
+        found, decoding = [], self.config.decoding
+        if not self.pins.answers_grow:
+            decoding = decoding.model_copy(update={"max_new_tokens": decoding.length})
         for setting in self.config.models:
             settings = json.loads(self.pins.files[f"{setting} settings"])
             config = build_config(settings | {"model": {"path": "/"}, "data": {"train": "/"}})
             with resolving(setting):
                 own = build_recipe(config, self.store, self.pins.models[setting])
-                found.append((own.base, own.answerer(self.config.data, self.config.decoding)))
+                found.append((own.base, own.answerer(self.config.data, decoding)))
         return found
 
     @cached_property
@@ -142,7 +145,7 @@ class _Predict(_Answer):
         recipe = self.recipe
         [(rows, values)] = recipe.plain_trials(self).values()
         places = zip(rows.column("file"), rows.column("row").tolist(), strict=True)
-        answers = dict(zip(places, (value["answer"] for value in values), strict=True))
+        answers = dict(zip(places, values, strict=True))
         out, prepared = Path(recipe.config.predict.out), recipe.prepared["eval"]
         write_predictions(out, answers, prepared, recipe.config.data, recipe.encoder, recipe.store)
         return out
@@ -150,8 +153,7 @@ class _Predict(_Answer):
     def results(self) -> Evaluation:
         [(_, values)] = self.trials().values()
         if cut := sum(value["cut"] for value in values):
-            limit = self.recipe.config.decoding.length
-            log.warning("%d answers were cut at %d tokens (predict.max_new_tokens)", cut, limit)
+            log.warning("%d answers reached predict.max_new_tokens, and have %s", cut, CUT)
         return Evaluation({"cut_share": cut / len(values)})
 
 
@@ -163,7 +165,7 @@ class _Score(_Answer):
         if names := list(self.recipe.config.models.values()):
             return self._evaluator.judge(self.recipe.plain_trials(self), names)
         rows = self.rows()["eval"]
-        own = Trial(rows, [{"answer": text} for text in rows.column(PREDICTION)])
+        own = Trial(rows, [{"answer": row[PREDICTION], "cut": row.get(CUT)} for row in rows])
         return self._evaluator.judge({PREDICTION: own}, [None])
 
     @property

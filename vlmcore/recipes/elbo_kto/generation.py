@@ -1,7 +1,7 @@
 """Generation by unmasking: blocks from left to right, and the surest tokens first."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any, Self
@@ -23,6 +23,10 @@ from vlmcore.store.tables import Value
 
 @dataclass(frozen=True)
 class MaskedAnswerer(Answerer):
+    """A masked model fits its answer to the masks that it is given, so its room grows slowly."""
+
+    rooms = (128, 256, 512, 1024)
+
     encoder: KtoEncoder
 
     @classmethod
@@ -33,17 +37,19 @@ class MaskedAnswerer(Answerer):
     @property
     def settings(self) -> dict[str, Any]:
         own = {"block": self.decoding.block, "steps": self._steps}
+        if not self.decoding.max_new_tokens:
+            own["data.max_length"] = self.encoder.max_length
         return super().settings | own | {"elbo_kto.mask_token_id": self.encoder.mask_id}
 
     @property
     def description(self) -> dict[str, Any]:
-        return self.encoder.description | {"max_new_tokens": self.decoding.length}
+        return self.encoder.description | {"max_new_tokens": self.decoding.max_new_tokens}
 
     def prompt(self, row: Row, place: Place) -> Example:
         chat, limit = self.encoder.chat, self.encoder.max_length
         row.notes.update(chat.remarks(row.turns))
         ids = chat.tokenize(chat.render(before_the_answer(row.turns), True)).ids
-        if len(ids) + self.decoding.length >= limit:
+        if len(ids) + (self.decoding.max_new_tokens or 1) >= limit:
             raise RowError(f"the prompt and answer must fit in {limit} tokens")
         return asking(row.turns, list(ids), [])
 
@@ -58,11 +64,15 @@ class MaskedAnswerer(Answerer):
 
     @property
     def _steps(self) -> int:
-        return self.decoding.steps or self.decoding.length
+        """`steps` is for the first room, and a larger one takes as many for each token."""
+        return (self.decoding.steps or self.decoding.length) * self.length // self.decoding.length
+
+    def room(self, prompt_length: int) -> int:
+        return min(self.length, self.encoder.max_length - prompt_length - 1)
 
     def answer(self, model: MaskedModel, prompt: list[int]) -> Value:
         own, chat = self.encoder, self.encoder.chat
-        length = min(self.decoding.length, own.max_length - len(prompt) - 1)
+        length = self.room(len(prompt))
         ids = unmask(
             model,
             prompt,
@@ -72,6 +82,7 @@ class MaskedAnswerer(Answerer):
             self.decoding.block,
             self._steps,
             self.sampling,
+            chat.control_ids,
         )
         ids = list(takewhile(lambda token: token not in chat.control_ids, ids))
         return {"answer": chat.tokenizer.decode(ids), "cut": len(ids) == length}
@@ -87,8 +98,12 @@ def unmask(
     block: int,
     steps: int,
     sampling: Sampling = GREEDY,
+    stop_ids: Collection[int] = (),
 ) -> list[int]:
-    """An answer of `length` tokens, in about `steps` passes that the blocks share."""
+    """An answer of `length` tokens, in about `steps` passes that the blocks share.
+
+    The blocks after one that has a stop token stay masked.
+    """
     ids = torch.tensor([*prompt, *[mask_id] * length, end_id])
     draws = torch.Generator().manual_seed(sampling.seed)
     first, last = len(prompt), len(prompt) + length
@@ -106,4 +121,6 @@ def unmask(
             share = math.ceil(len(masked) / passes_left)
             ids[masked[order[:share]]] = tokens[order[:share]]
             masked = masked[order[share:]]
+        if any(token in stop_ids for token in ids[start : min(start + block, last)].tolist()):
+            break
     return ids[first:last].tolist()

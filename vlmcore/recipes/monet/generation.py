@@ -163,8 +163,8 @@ class MonetAnswerer(VisionAnswerer):
         budget = self.view.budget
         return budget.apply(images, [False] * len(images)) if budget else images
 
-    def answers(self, model: VisionModel, pack: VisionPack) -> list[list[int]]:
-        decoder = LatentDecoder(model, self.view, self.decoding.length, self.sampling)
+    def answers(self, model: VisionModel, pack: VisionPack, length: int) -> list[list[int]]:
+        decoder = LatentDecoder(model, self.view, length, self.sampling)
         structure = self.view.plain_structure(pack)
         return decoder.generate(decoder.roll_out(model.embed(pack), structure))
 
