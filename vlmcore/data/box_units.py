@@ -46,10 +46,14 @@ class Sign(StrEnum):
     RESIZED = auto()  # the model does not count in its image's pixels
     MUCH_RESIZED = auto()  # and that is not just by rounding
     NOT_IN_1000 = auto()  # the model does not count to 1,000
+    SEEN_AS_WRITTEN = auto()  # by a reward or metric of the user's own
     UNNAMED = auto()  # it has four numbers, and no word that says what they are
     UNNAMED_BOX = auto()  # they could be a box
     UNNAMED_UNSORTED = auto()  # and are no rising series
 
+
+# For each of the units, the sign that they are not the model's.
+_DIFFERS = {"pixels": Sign.RESIZED, "thousandths": Sign.NOT_IN_1000, "fractions": Sign.FRACTION}
 
 Evidence = dict[str, dict[str, dict[str, Any]]]
 """By file and sign: how many `rows` give it, and the `first` one's box and place."""
@@ -89,8 +93,16 @@ def units_shown(splits: Iterable[Evidence]) -> BoxUnits | None:
             "Bring them to the same units or, if only a few boxes are wrong, set",
         )
     if shown and not _contradicts(signs, *shown):
-        return BoxUnits(*shown.popitem())
-    if not signs.keys() & {Sign.RESIZED, Sign.NOT_IN_1000, Sign.FRACTION}:
+        units = BoxUnits(*shown.popitem())
+        if Sign.SEEN_AS_WRITTEN in signs and _DIFFERS[units.name] in signs:
+            raise InputError(
+                f"data.boxes: the boxes count in {units.name}, since {units.why}. This model has "
+                "other units, and your own reward or metric gets each row as its file has it. Set "
+                f"data.boxes to {units.name} if it expects answers in the model's units, or to "
+                "as_written if it expects the file's."
+            )
+        return units
+    if not signs.keys() & _DIFFERS.values():
         return None
     odd = next(signs[x] for x in (Sign.PAST_IMAGE, Sign.PAST_1000, Sign.BOX) if x in signs)
     raise _ask(
