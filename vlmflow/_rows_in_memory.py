@@ -10,6 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import PIL.Image
 import PIL.ImageOps
 
@@ -82,6 +83,7 @@ def _file_of(rows: Any, split: str) -> Iterator[Path]:
 
 
 def _write(rows: Any, stem: Path) -> Path:
+    from vlmcore.data.columnar import with_class_names
     from vlmcore.data.writing import write_records
 
     if isinstance(rows, Mapping) or not hasattr(rows, "__iter__"):
@@ -94,10 +96,30 @@ def _write(rows: Any, stem: Path) -> Path:
         rows.to_parquet(path := stem.with_suffix(".parquet"))
         return path
     if hasattr(rows, "iloc"):
-        levels = [name for name in rows.index.names if name and name not in rows.columns]
-        rows = (rows.reset_index(levels) if levels else rows).to_dict("records")
-    write_records(path := stem.with_suffix(".jsonl"), map(_plain, rows))
+        rows, features = _frame_rows(rows), None
+    else:  # a data set that streams or transforms its rows still names its classes
+        features = getattr(rows, "features", None)
+        features = features.to_dict() if hasattr(features, "arrow_schema") else None
+    records = (with_class_names(_plain(row), features) for row in rows)
+    write_records(path := stem.with_suffix(".jsonl"), records)
     return path
+
+
+def _frame_rows(frame: Any) -> Iterator[dict[str, Any]]:
+    levels = [name for name in frame.index.names if name and name not in frame.columns]
+    frame = frame.reset_index(levels) if levels else frame
+    columns = [_cells(column) for _, column in frame.items()]
+    return (dict(zip(frame.columns, cells, strict=True)) for cells in zip(*columns, strict=True))
+
+
+def _cells(column: Any) -> Any:
+    """pandas keeps integers with a gap as floats, and would widen a float32 as it gave it out."""
+    from vlmcore.data.columnar import has_integers_and_gap
+
+    if column.dtype.kind != "f":
+        return column.astype(object)
+    values = column.to_numpy(getattr(column.dtype, "numpy_dtype", column.dtype), na_value=np.nan)
+    return column.astype("Int64").astype(object) if all(has_integers_and_gap(values)) else values
 
 
 def _plain(value: Any) -> Any:
@@ -105,6 +127,10 @@ def _plain(value: Any) -> Any:
         return image_of(value)
     if isinstance(value, Mapping):
         return {key: _plain(inner) for key, inner in value.items()}
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "f":
+        value = value.astype(str).astype(float)  # a float32 as its shortest decimal
+    elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "mM":
+        value = value.astype(f"{value.dtype.kind}8[us]")  # nanoseconds would come as an integer
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, list | tuple):
         return list(map(_plain, value))

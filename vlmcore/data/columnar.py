@@ -1,14 +1,16 @@
-"""The records of Parquet and Arrow, with the values that `datasets` shows for them."""
+"""The records of Parquet and Arrow, with their values as the one who wrote them meant them."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from vlmcore.data import limits
 from vlmcore.data.cells import from_json
+from vlmcore.data.values import ClassName, Struct
 from vlmcore.errors import RowError
 
 _BATCH_ROWS, _BATCH_BYTES = 64, 2**24
@@ -21,15 +23,90 @@ _Decoder = Callable[[Any], Any]
 
 def read_columns(raw: Any, is_parquet: bool) -> Iterator[Any]:
     try:
-        for batch in _parquet_batches(raw) if is_parquet else _arrow_batches(raw):
-            yield from _records(batch, _fields_decoder(batch.schema))
+        schema = pq.read_schema(raw) if is_parquet else _arrow_reader(raw).schema
+        floats = [field.name for field in schema if pa.types.is_floating(field.type)]
+        batches = partial(_parquet_batches if is_parquet else _arrow_batches, raw)
+        decoders = _field_decoders(schema, _features(schema))
+        decoders |= dict.fromkeys(_integers_with_gaps(batches(floats), floats), _whole)
+        for batch in batches():
+            yield from _records(batch, partial(_in_struct, decoders) if decoders else None)
     except pa.ArrowException as error:
         raise ValueError(str(error)) from error
 
 
-def _parquet_batches(raw: Any) -> Iterator[pa.RecordBatch]:
+def has_integers_and_gap(values: np.ndarray) -> tuple[bool, bool]:
+    """Whether floats are all whole, and whether one is missing: so pandas keeps integers."""
+    filled = values[~np.isnan(values)].astype(float)
+    return bool(np.all((filled == filled.round()) & (abs(filled) <= 2**53))), len(filled) < len(
+        values
+    )
+
+
+def with_class_names(value: Any, feature: Any) -> Any:
+    """`feature` describes `value`, as `datasets` writes it down. -1 stands for no class."""
+    if not isinstance(feature := _without_lists(feature), dict):
+        return value
+    if isinstance(value, list):
+        return [with_class_names(item, feature) for item in value]
+    if isinstance(value, dict):
+        return {key: with_class_names(inner, feature.get(key)) for key, inner in value.items()}
+    if type(value) is not int or not _is_class_label(feature):
+        return value
+    if value >= len(feature["names"]):
+        raise RowError(f"it has the class {value}, and only {len(feature['names'])} are named")
+    if value < 0:
+        return None
+    name = ClassName(feature["names"][value])
+    name.number = value
+    return name
+
+
+def _is_class_label(feature: dict[str, Any]) -> bool:
+    return feature.get("_type") == "ClassLabel" and isinstance(feature.get("names"), list)
+
+
+def _without_lists(feature: Any) -> Any:
+    """The feature of a list's items, in each spelling that `datasets` has had."""
+    if isinstance(feature, list) and feature:
+        return _without_lists(feature[0])
+    is_list = isinstance(feature, dict) and feature.get("_type") in (
+        "List",
+        "LargeList",
+        "Sequence",
+    )
+    return _without_lists(feature.get("feature")) if is_list else feature
+
+
+def _features(schema: pa.Schema) -> Any:
+    facts = from_json((schema.metadata or {}).get(b"huggingface", b"").decode(errors="replace"))
+    return _inner(_inner(facts, "info"), "features")
+
+
+def _inner(feature: Any, name: str) -> Any:
+    return feature.get(name) if isinstance(feature, dict) else None
+
+
+def _integers_with_gaps(batches: Iterator[pa.RecordBatch], floats: list[str]) -> set[str]:
+    whole, gapped = set(floats), set()
+    while whole and (batch := next(batches, None)) is not None:
+        for name, column in zip(batch.schema.names, batch.columns, strict=True):
+            if name in whole:
+                are_whole, has_gap = has_integers_and_gap(column.to_numpy(zero_copy_only=False))
+                whole -= set() if are_whole else {name}
+                gapped |= {name} if has_gap else set()
+    return whole & gapped
+
+
+def _whole(value: float) -> int | None:
+    return int(value) if value == value else None
+
+
+def _parquet_batches(raw: Any, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
     # By default pyarrow reads a whole row group at once, which may be the whole file.
     file, first = pq.ParquetFile(raw, pre_buffer=False, buffer_size=2**20), 1
+    if columns is not None:  # of numbers, which need no limit
+        yield from file.iter_batches(columns=columns, use_threads=False)
+        return
     for index in range(file.num_row_groups):
         group = file.metadata.row_group(index)
         if not (rows := group.num_rows):
@@ -43,12 +120,19 @@ def _parquet_batches(raw: Any) -> Iterator[pa.RecordBatch]:
         first += rows
 
 
-def _arrow_batches(raw: Any) -> Iterator[pa.RecordBatch]:
+def _arrow_batches(raw: Any, _columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
+    if isinstance(reader := _arrow_reader(raw), pa.ipc.RecordBatchFileReader):
+        yield from map(reader.get_batch, range(reader.num_record_batches))
+    else:
+        yield from reader
+
+
+def _arrow_reader(raw: Any) -> Any:
+    raw.seek(0)
     if raw.peek(6).startswith(b"ARROW1"):
-        reader = pa.ipc.open_file(raw)
-        return map(reader.get_batch, range(reader.num_record_batches))
+        return pa.ipc.open_file(raw)
     try:
-        return iter(pa.ipc.open_stream(raw))
+        return pa.ipc.open_stream(raw)
     except (pa.ArrowException, OSError) as error:
         raise ValueError(f"it is damaged, or not an Arrow file ({error})") from error
 
@@ -98,26 +182,36 @@ def _extent(array: pa.Array) -> tuple[int, int]:
     return values, size
 
 
-def _decoder(kind: pa.DataType) -> _Decoder | None:
+def _decoder(kind: pa.DataType, feature: Any = None) -> _Decoder | None:
     """What a value of this type still needs after `to_pylist`, if anything."""
+    feature = _without_lists(feature)
     if isinstance(kind, pa.JsonType):  # `datasets` stores so whatever differs from row to row
         return from_json
+    if pa.types.is_dictionary(kind):
+        return _decoder(kind.value_type, feature)
+    if isinstance(kind, pa.BaseExtensionType):
+        return _decoder(kind.storage_type) if isinstance(kind.storage_type, _LISTS) else None
+    if pa.types.is_integer(kind) and _inner(feature, "_type") == "ClassLabel":
+        return partial(with_class_names, feature=feature)
+    if kind in (pa.float16(), pa.float32()):  # as its shortest decimal
+        narrow = kind.to_pandas_dtype()
+        return lambda value: float(str(narrow(value)))
     if pa.types.is_map(kind) and not pa.types.is_nested(kind.key_type):
-        return dict
+        return partial(_in_map, _decoder(kind.item_type))
     if pa.types.is_struct(kind):
-        return _fields_decoder(kind)
-    if isinstance(kind, _LISTS) and (item := _decoder(kind.value_type)):
+        return partial(_in_struct, _field_decoders(kind, feature), kind=Struct)
+    if isinstance(kind, _LISTS) and (item := _decoder(kind.value_type, feature)):
         return partial(_in_list, item)
     return None
 
 
-def _fields_decoder(fields: Iterable[pa.Field]) -> _Decoder | None:
-    decoders = {field.name: decoder for field in fields if (decoder := _field_decoder(field))}
-    return partial(_in_struct, decoders) if decoders else None
+def _field_decoders(fields: Iterable[pa.Field], features: Any) -> dict[str, _Decoder]:
+    found = {field.name: _field_decoder(field, _inner(features, field.name)) for field in fields}
+    return {name: decoder for name, decoder in found.items() if decoder}
 
 
-def _field_decoder(field: pa.Field) -> _Decoder | None:
-    decode = _decoder(field.type)
+def _field_decoder(field: pa.Field, feature: Any) -> _Decoder | None:
+    decode = _decoder(field.type, feature)
     if field.name in _SHOWN_WHOLE and pa.types.is_nested(field.type):
         return lambda value: _without_nulls(decode(value) if decode else value)
     return decode
@@ -129,8 +223,13 @@ def _without_nulls(value: Any) -> Any:
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
-def _in_struct(decoders: dict[str, _Decoder], value: dict[str, Any]) -> dict[str, Any]:
-    return value | {n: decode(value[n]) for n, decode in decoders.items() if value[n] is not None}
+def _in_struct(decoders: dict[str, _Decoder], value: dict[str, Any], kind: type = dict) -> Any:
+    decoded = {n: decode(value[n]) for n, decode in decoders.items() if value[n] is not None}
+    return kind(value | decoded)
+
+
+def _in_map(decode: _Decoder | None, pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    return {key: decode(value) if decode and value is not None else value for key, value in pairs}
 
 
 def _in_list(decode: _Decoder, values: list[Any]) -> list[Any]:

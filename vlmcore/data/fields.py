@@ -82,9 +82,12 @@ class Fields(Mapping[str, Any]):
     def open(self, key: str, value: Mapping[Any, Any]) -> "Fields":
         """An object that lies under `key`, alone or in a list."""
         self._read.add(key)
-        inner = Fields(value, self._ignored, f"{self.path}{key}.")
-        self._inner.append(inner)
+        self._inner.append(inner := self.view(key, value))
         return inner
+
+    def view(self, key: str, value: Mapping[Any, Any]) -> "Fields":
+        """The same to look at, so that none of its keys counts as read or unread."""
+        return Fields(value, self._ignored, f"{self.path}{key}.")
 
     def child(self, key: str) -> "Fields":
         """The object that is the value of `key`: the same one each time."""

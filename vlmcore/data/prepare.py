@@ -44,7 +44,7 @@ from vlmcore.store.files import (
 )
 from vlmcore.store.root import Store
 
-VERSION = 4
+VERSION = 5
 ROWS, REJECTED, WATCHED = "rows.arrow", "rejected.jsonl", "watched.json"
 SECONDS_BEFORE_WORKERS = 5.0  # about what it costs to start them
 _CHUNK_ROWS, _CHUNK_BYTES = 64, 2**23

@@ -4,13 +4,14 @@ import csv
 import json
 from base64 import b64encode
 from collections.abc import Callable, Iterable
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from vlmcore.data.values import TypedNumber
+from vlmcore.data.values import Struct, TypedNumber, spelled, to_text
 from vlmcore.errors import InputError
 from vlmcore.store.files import staged
 
@@ -25,20 +26,31 @@ def write_records(path: Path, records: Records) -> None:
             raise InputError(f"{path}: these rows need a .jsonl file ({error})") from None
 
 
-def as_json(value: Any) -> str:
-    """With numbers as they were typed, and bytes in base64."""
+def _as_text(value: Any) -> str:
+    return b64encode(value).decode() if isinstance(value, bytes) else spelled(value)
+
+
+def as_json(value: Any, as_text: Callable[[Any], str] = _as_text) -> str:
+    """With keys in their order and numbers as typed. `as_text` spells what JSON has no type for."""
     if isinstance(value, dict):
-        pairs = (f"{as_json(str(key))}: {as_json(inner)}" for key, inner in value.items())
+        pairs = (
+            f"{as_json(spelled(key))}: {as_json(inner, as_text)}"
+            for key, inner in value.items()
+            if inner is not None or not isinstance(value, Struct)
+        )
         return f"{{{', '.join(pairs)}}}"
     if isinstance(value, list | tuple):
-        return f"[{', '.join(map(as_json, value))}]"
-    if isinstance(value, TypedNumber):
-        return value.text
-    return json.dumps(value, ensure_ascii=False, default=_as_text)
+        return f"[{', '.join([as_json(item, as_text) for item in value])}]"
+    if isinstance(value, float | Decimal) and value != value:
+        return "null"
+    if isinstance(value, TypedNumber | Decimal):
+        return spelled(value)
+    return json.dumps(value, ensure_ascii=False, default=as_text)
 
 
-def _as_text(value: Any) -> str:
-    return b64encode(value).decode() if isinstance(value, bytes) else str(value)
+def json_text(value: Any, what: str) -> str:
+    """A list or object as a model reads it."""
+    return to_text(as_json(value, lambda inner: to_text(inner, f"a value in {what}")), what)
 
 
 def _open(path: Path) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 from vlmcore.data.cells import from_json, listed
 from vlmcore.data.layouts.draft import Draft
 from vlmcore.data.rows import Turn
-from vlmcore.data.values import is_scalar, quoted, to_text
+from vlmcore.data.values import ClassName, is_number, is_scalar, quoted, to_text
 from vlmcore.errors import RowError
 
 _LETTERED = re.compile(r"\(?([A-Z])[.):]\s+(.*)", re.DOTALL)
@@ -48,11 +48,15 @@ class Choices:
         if len(turns) != 1 or draft.data.answer or not (text := turns[0].text.strip()):
             return turns
         given = draft.fields.peek(draft.header.answer)
-        given = given if is_scalar(given) else text
+        form: str | None = draft.data.choice_answer
+        if isinstance(given, ClassName):
+            form = form or self._form_of(given)
+            given = given.number if form.startswith("index") else text
+        given = given if is_number(given) else text
         is_index = _INDEX.fullmatch(text) and not (isinstance(given, str) and text in self.texts)
-        if has_own_list and not is_index and not draft.data.choice_answer:
+        if has_own_list and not is_index and not form:
             return turns
-        letter = self._letter_of(given, draft)
+        letter = self._letter_of(given, form, draft)
         return [replace(turns[0], parts=(letter,))] if letter else turns
 
     def stand_in(self, question: str) -> bool:
@@ -63,9 +67,16 @@ class Choices:
             for letter, text in zip(LETTERS, self.texts, strict=False)
         )
 
-    def _letter_of(self, answer: Any, draft: Draft) -> str | None:
+    def _form_of(self, name: ClassName) -> str:
+        """A class's number is its option's index, unless its name is the letter or the words."""
+        meanings = self._meanings(name.strip(), 0)
+        if meanings.get("letter", len(self.texts)) < len(self.texts):
+            return "letter"
+        return "text" if "text" in meanings and "index" not in meanings else "index_from_0"
+
+    def _letter_of(self, answer: Any, form: str | None, draft: Draft) -> str | None:
         """None for an answer in words of its own, such as an explanation."""
-        text, form = to_text(answer, "its answer").strip(), draft.data.choice_answer
+        text = to_text(answer, "its answer").strip()
         meanings = self._meanings(text, 1 if form == "index_from_1" else 0)
         if form:
             meanings = {k: v for k, v in meanings.items() if k == form.partition("_")[0]}
@@ -142,5 +153,5 @@ def _checked(keys: list[str], options: list[Any], labels: list[Any]) -> Choices:
     lettered = list(filter(None, map(_LETTERED.fullmatch, texts)))
     if "".join(match[1] for match in lettered) == LETTERS[: len(texts)]:
         texts = [match[2] for match in lettered]
-    are_numbers = not all(isinstance(option, str) for option in options)
+    are_numbers = any(map(is_number, options))
     return Choices(keys, texts, list(map(str, labels)), are_numbers)

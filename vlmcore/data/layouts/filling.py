@@ -5,7 +5,8 @@ from typing import Any
 
 from vlmcore.config.patterns import parse_pattern
 from vlmcore.data.fields import Fields
-from vlmcore.data.values import is_scalar, to_json, to_text
+from vlmcore.data.values import to_text
+from vlmcore.data.writing import json_text
 from vlmcore.errors import RowError
 
 
@@ -38,8 +39,8 @@ def _spelled(value: Any, width: int, column: str) -> str:
         return ""
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return to_text("\n".join(value), column)
-    if not is_scalar(value):
-        return to_json(value, column)
+    if isinstance(value, list | dict):
+        return json_text(value, column)
     text = to_text(value, column)
     # pandas writes 12 as 12.0 in a column with a gap.
     return text.strip().removesuffix(".0").zfill(width) if width else text

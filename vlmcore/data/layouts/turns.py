@@ -14,9 +14,11 @@ from vlmcore.data.layouts.pictures import (
     read_images,
     with_tags_as_places,
 )
+from vlmcore.data.layouts.structured import IMAGE_TYPES, TEXT_KEYS, TEXT_TYPES, is_data
 from vlmcore.data.layouts.tools import read_calls
 from vlmcore.data.rows import Context, Part, Role, Turn
 from vlmcore.data.values import kind_of, quoted, to_json, to_text
+from vlmcore.data.writing import json_text
 from vlmcore.errors import RowError
 
 _ROLES: dict[str, Role] = {
@@ -32,13 +34,19 @@ _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _CALL_KEYS = ("tool_calls", "function_call")
 _PLAIN_KEYS = frozenset((*_ROLE_KEYS, *_CONTENT_KEYS))
 _EXCHANGE_KEYS = ("user", "human"), ("assistant", "gpt", "bot")
-_TEXT_TYPES = ("text", "input_text", "output_text")
-_IMAGE_TYPES = ("image", "image_url", "input_image")
 _IMAGE_SOURCES = ("image", "image_url", "url")
 
 
 def is_turn(value: Any) -> bool:
-    return isinstance(value, dict) and not set(_ROLE_KEYS[:2]).isdisjoint(map(normal, value))
+    """An answer may have such keys too, as in `{"from": "Rome", "to": "Oslo"}`."""
+    if not isinstance(value, dict):
+        return False
+    own = Fields(value)
+    if (speaker := normal(str(own.first(*_ROLE_KEYS[:2]))[:50])) in ("assistant", "gpt"):
+        return True
+    if speaker in _ROLES or speaker in _CALLING_ROLES:
+        return not {*_CONTENT_KEYS, *_CALL_KEYS}.isdisjoint(own.names)
+    return set(own) in ({"role", "content"}, {"from", "value"})  # with a role that is misspelled
 
 
 def read_turns(fields: Fields, key: str, messages: Any) -> list[Turn]:
@@ -52,8 +60,8 @@ def read_turns(fields: Fields, key: str, messages: Any) -> list[Turn]:
     for number, message in enumerate(messages, 1):
         what = f"turn {number} of {key}"
         if isinstance(message, list) and len(message) == 2:  # a `history`
-            turns.append(Turn("user", read_parts(fields, key, message[0], what)))
-            turns.append(Turn("assistant", read_parts(fields, key, message[1], what)))
+            turns.append(Turn("user", read_parts(fields, key, message[0], what, "user")))
+            turns.append(Turn("assistant", read_parts(fields, key, message[1], what, "assistant")))
         elif not isinstance(message, dict):
             raise RowError(f"{what} is {kind_of(message)}, not an object with role and content")
         elif (speaker := (own := fields.open(key, message)).first(*_ROLE_KEYS)) is None:
@@ -65,10 +73,14 @@ def read_turns(fields: Fields, key: str, messages: Any) -> list[Turn]:
     return turns
 
 
-def read_parts(fields: Fields, key: str, content: Any, what: str) -> tuple[Part, ...]:
-    """`content` is the value of `key`: a text, or texts and images."""
+def read_parts(
+    fields: Fields, key: str, content: Any, what: str, role: Role, in_turn: bool = True
+) -> tuple[Part, ...]:
+    """`content` is the value of `key`: a text, texts and images, or data that stands as JSON."""
     if not isinstance(content, list | dict):
         return (to_text(content, what),)
+    if is_data(fields, key, content, is_answer=role == "assistant", in_turn=in_turn):
+        return (json_text(content, what),)
     parts: list[Part] = []
     for item in content if isinstance(content, list) else [content]:
         if isinstance(item, dict):
@@ -91,9 +103,9 @@ def _exchange(own: Fields, what: str) -> list[Turn]:
     asks, answers = (next((k for k in keys if k in own), None) for keys in _EXCHANGE_KEYS)
     if not asks:
         raise RowError(f"{what} has no role. {own.describe()}")
-    turns = [Turn("user", read_parts(own, asks, own[asks], what))]
+    turns = [Turn("user", read_parts(own, asks, own[asks], what, "user"))]
     if answers:
-        parts = read_parts(own, answers, own[answers], what)
+        parts = read_parts(own, answers, own[answers], what, "assistant")
         turns.append(Turn("assistant", parts, marks.read_mark(own, True, what)))
     return turns
 
@@ -103,7 +115,7 @@ def _turn(own: Fields, speaker: str, what: str) -> Turn:
         raise RowError(f"{what} has the role {speaker!r}, not system, user, assistant or tool")
     key = own.find(_CONTENT_KEYS) or next((key for key in _CONTENT_KEYS if key in own), None)
     if key and role != "tool" and _PLAIN_KEYS.issuperset(own):
-        return Turn(role, read_parts(own, key, own[key], what))
+        return Turn(role, read_parts(own, key, own[key], what, role))
     turn = Turn(role, (), marks.read_mark(own, role == "assistant", what))
     if role == "assistant":
         turn = _with_reasoning_and_calls(turn, own, what)
@@ -123,10 +135,10 @@ def _turn(own: Fields, speaker: str, what: str) -> Turn:
 def _content(own: Fields, key: str, role: Role, what: str) -> tuple[Part, ...]:
     content = own[key]
     first = content[0] if isinstance(content, list) and content else None
-    is_parts = isinstance(first, dict) and first.get("type") in (*_TEXT_TYPES, *_IMAGE_TYPES)
+    is_parts = isinstance(first, dict) and first.get("type") in (*TEXT_TYPES, *IMAGE_TYPES)
     if role == "tool" and isinstance(content, dict | list | bool) and not is_parts:
         return (to_json(content, what),)
-    return read_parts(own, key, content, what)
+    return read_parts(own, key, content, what, role)
 
 
 def _with_reasoning_and_calls(turn: Turn, own: Fields, what: str) -> Turn:
@@ -171,19 +183,19 @@ def _typed_part(own: Fields, what: str) -> list[Part]:
         return [clips.read_part(own), *([to_text(text, f"a part of {what}")] if text else [])]
     parts: list[Part] = []
     sources = (
-        (*_IMAGE_SOURCES, "path", "value", "base64") if kind in _IMAGE_TYPES else _IMAGE_SOURCES
+        (*_IMAGE_SOURCES, "path", "value", "base64") if kind in IMAGE_TYPES else _IMAGE_SOURCES
     )
     if key := own.find(sources):
         parts.append(read_image(own, key, own[key]))
-    elif kind in _IMAGE_TYPES:
+    elif kind in IMAGE_TYPES:
         parts.append(UNNAMED)
-    elif kind and kind not in _TEXT_TYPES:
+    elif kind and kind not in TEXT_TYPES:
         raise RowError(
             "it has audio, which vlmflow does not train on"
             if "audio" in kind
             else f"{what} has a part of type {quoted(kind)}, not text, image or video"
         )
-    text = None if kind in _IMAGE_TYPES else own.first("text", "value", "content")
+    text = None if kind in IMAGE_TYPES else own.first(*TEXT_KEYS)
     if text is None and not parts:
         raise RowError(f"a part of {what} has no text. {own.describe()}")
     if text or not parts:
