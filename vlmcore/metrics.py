@@ -14,8 +14,8 @@ class Metric:
 
 FORM_METRICS = ("has_boxed",)  # which need no reference
 ANSWER_METRICS = (
-    *("exact", "boxed", "numeric", "contains", "relaxed"),
-    *("anls", "vqa", "yes_no", "choice", "iou", *FORM_METRICS),
+    *("correct", "fields", "exact", "boxed", "numeric", "contains", "relaxed", "anls", "vqa"),
+    *("yes_no", "choice", "iou", "rouge_l", "chrf", "cer", *FORM_METRICS),
 )
 OWN_METRIC = "score"  # what a user's function is reported as
 _OF_ANOTHER_ANSWER = re.compile("_(swapped|forced|banned)$")  # than the model's own
@@ -31,6 +31,7 @@ METRICS = {
     **dict.fromkeys(("token_accuracy", "observation_accuracy"), Metric("highest")),
     "accuracy": Metric("highest", _ANSWER),
     **dict.fromkeys((*ANSWER_METRICS, "precision", "f1"), Metric("highest")),
+    "cer": Metric("lowest"),
     OWN_METRIC: Metric("highest", ("metric", "reward")),
     **dict.fromkeys(("gain", "gain_low", "gain_high"), Metric("highest", _HEADLINE)),
     **dict.fromkeys(("cut_share", "unparsed_share"), Metric("lowest")),

@@ -68,6 +68,32 @@ def test_a_missing_answer_is_wrong_and_counted_apart(score):
     assert final_metrics(record)["eval/unparsed_share"] == 0.6
 
 
+def test_fields_are_scored_one_by_one(score):
+    receipt = '{"shop": "Mill", "items": [{"price": 3}, {"price": 2}]}'
+    rows = [
+        {"answer": receipt, "prediction": receipt.replace("2", "2.5")},
+        {"answer": receipt, "prediction": "A receipt."},
+        {"answer": '{"shop": "Bay", "tip": 1}', "prediction": 'It is {"tip": "1.00"}'},
+    ]
+    found = scores(score(rows, "fields"))
+    [model] = found["models"]
+    assert (model["score"], model["unparsed"]) == (pytest.approx(4 / 9), 1)
+    parts = {part["name"]: part["models"][0]["score"] for part in found["parts"]}
+    assert parts == pytest.approx({"shop": 1 / 3, "items.price": 1 / 4, "tip": 1})
+
+
+def test_an_unfinished_answer_has_the_worst_error_rate(score):
+    rows = [{"answer": "abcd", "prediction": text} for text in ("abcd", "abd", "<think>abcd", "")]
+    found = scores(score(rows, "cer"))
+    assert found["lower_is_better"] and found["models"][0]["score"] == 2.25 / 4
+
+
+def test_a_strict_metric_has_the_content_beside_it(score):
+    rows = [{"answer": 100, "prediction": x} for x in ("103", "It is 100.", "About 103.", "90")]
+    found = scores(score(rows, "relaxed"))
+    assert [own["models"][0]["score"] for own in (found, found["content"])] == [0.25, 0.75]
+
+
 def test_yes_no_gives_popes_figures(score):
     pairs = [("yes", "Yes")] * 3 + [("yes", "No")] + [("no", "Yes")] * 2 + [("no", "No")] * 4
     record = score([{"answer": a, "prediction": p} for a, p in pairs], "yes_no")

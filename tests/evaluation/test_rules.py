@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vlmcore.errors import RowError
-from vlmcore.evaluation.parsing import options_in
+from vlmcore.evaluation.choices import options_in
 from vlmcore.evaluation.rules import RULES, anls
 from vlmcore.metrics import ANSWER_METRICS
 
@@ -104,7 +104,7 @@ def test_options_are_found_as_benchmarks_list_them(question):
     assert RULES["choice"]("B", ["Blue"], question)
 
 
-@pytest.mark.parametrize("rule", ["yes_no", "choice", "iou"])
+@pytest.mark.parametrize("rule", ["yes_no", "choice", "iou", "fields"])
 def test_a_reference_that_no_answer_could_match_is_an_error(rule):
     with pytest.raises(RowError, match="its answer 'maybe' is n"):
         RULES[rule]("maybe", ["maybe"], LINES)
@@ -124,4 +124,4 @@ def test_anls_equals_the_plain_recursion(answer, reference):
         return min(*edits, distance(a[1:], b[1:]) + (a[0] != b[0]))
 
     plain = 1 - distance(answer, reference) / max(len(answer), len(reference))
-    assert anls(answer, [reference], "") == (plain if plain >= 0.5 else 0)
+    assert anls(answer, [reference], "") == pytest.approx(plain if plain >= 0.5 else 0)

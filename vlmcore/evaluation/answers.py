@@ -1,7 +1,7 @@
 """Marking generated answers against their references, by a built-in metric or the user's own."""
 
 import json
-import unicodedata
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -15,13 +15,16 @@ from vlmcore.errors import InputError, RowError
 from vlmcore.evaluation.evaluator import Evaluator
 from vlmcore.evaluation.intervals import Ratio
 from vlmcore.evaluation.own_metric import OwnMetric
-from vlmcore.evaluation.parsing import boxed_in, has_words
-from vlmcore.evaluation.rules import RULES, is_yes, says_yes
+from vlmcore.evaluation.parsing import reply_in
+from vlmcore.evaluation.rules import RULES, VERSION, best_match, is_yes, says_yes
 from vlmcore.evaluation.scores import Marks
-from vlmcore.metrics import OWN_METRIC
+from vlmcore.metrics import METRICS, OWN_METRIC
 from vlmcore.store.tables import Value
 
 MOST_CATEGORIES = 200
+MOST_PARTS = 50
+# The metrics under which an answer of the right content can fail by its form.
+_STRICT = ("exact", "boxed", "numeric", "contains", "relaxed", "anls", "vqa", "yes_no", "choice")
 _ANY_ANSWER = "This is an answer."
 _READ = ("file", "row", "question", "answer", "references", "record")
 
@@ -42,6 +45,15 @@ class AnswerEvaluator(Evaluator):
     @property
     def name(self) -> str:
         return OWN_METRIC if self.own else self.settings.metric or "accuracy"
+
+    @property
+    def rule(self) -> str:
+        return OWN_METRIC if self.own else self.settings.metric or self.match
+
+    @property
+    def rule_key(self) -> str:
+        """Of a built-in metric, for whatever is stored of its scores or trained on them."""
+        return f"{self.rule}, version {VERSION}"
 
     @property
     def by(self) -> str | None:
@@ -71,7 +83,7 @@ class AnswerEvaluator(Evaluator):
             )
 
     def scores(self, rows: Examples, answers: Sequence[str]) -> list[float | None]:
-        """None for an answer that cannot be parsed."""
+        """Each answer's `score`."""
         found = []
         for row, answer in zip(_asked(rows), map(self.plain, answers), strict=True):
             try:
@@ -84,19 +96,22 @@ class AnswerEvaluator(Evaluator):
     def mark(self, rows: Examples, values: Sequence[Value]) -> Marks:
         answers = [value["answer"] for value in values]
         scores, asked = self.scores(rows, answers), _asked(rows)
-        texts = [_conclusion(self.plain(answer)) for answer in answers]
+        texts = [reply_in(self.plain(answer)) or "" for answer in answers]
         flaws = {
             "cut": np.array([bool(value.get("cut")) for value in values]),
             "unparsed": np.array([score is None for score in scores]),
-            "wordy": np.array(list(map(_has_reference, texts, asked))),
         }
-        measure = Ratio.mean([score or 0 for score in scores])
+        measure = Ratio.mean([self._turned(score or 0) for score in scores])
         metrics = {self.name: fmean(measure.parts), "unparsed_share": fmean(flaws["unparsed"])}
         if all(value.get("cut") is not None for value in values):  # format 1 does not say
             metrics["cut_share"] = fmean(flaws["cut"])
         if self.name == "yes_no":
             metrics |= _of_yes(texts, asked)
-        return Marks(metrics, self.name, measure, flaws)
+        parts = _of_fields(texts, asked) if self.rule == "fields" else {}
+        content = None
+        if self.rule in _STRICT:
+            content = Ratio.mean(list(map(self._content, scores, texts, asked)))
+        return Marks(metrics, self.name, measure, flaws, parts=parts, content=content)
 
     def expected(self, row: Example) -> str:
         return "\n".join(dict.fromkeys(references_of(row)))
@@ -109,16 +124,26 @@ class AnswerEvaluator(Evaluator):
         for table, value in values.items():
             sample[table] = value["answer"]
             if not self.own or self.own.is_share:
-                sample[f"{table}_is_right"] = scores[table] == 1
+                sample[f"{table}_is_right"] = self._turned(scores[table]) == 1
             sample[f"{table}_score"] = scores[table]
         return sample
 
     def score(self, row: Example, answer: str) -> float | None:
+        """Higher is better, as a reward must be. None for an answer that cannot be parsed."""
         if self.own:
             return self.own(answer, json.loads(row["record"]))
-        rule, references = RULES[self.settings.metric or self.match], references_of(row)
-        score = rule(_conclusion(answer), list(map(_conclusion, references)), row["question"])
-        return None if score is None else float(score)
+        reply = reply_in(answer)
+        score = RULES[self.rule](reply or "", _references(row), row["question"])
+        return None if score is None or reply is None else self._turned(float(score))
+
+    def _turned(self, score: float) -> float:
+        return 1 - score if METRICS[self.rule].best == "lowest" else score
+
+    def _content(self, score: float | None, reply: str, row: Example) -> float:
+        """By `correct`, with all that the metric itself allows, such as a number within 5%."""
+        rules = ("correct", "numeric") if self.rule == "relaxed" else ("correct",)
+        loose = (RULES[name](reply, _references(row), row["question"]) or 0 for name in rules)
+        return 1.0 if score == 1 else max(score or 0, *loose)
 
 
 def _asked(rows: Examples) -> list[Example]:
@@ -127,17 +152,29 @@ def _asked(rows: Examples) -> list[Example]:
     return rows.table.select(names).take(rows.positions).to_pylist()
 
 
-def _conclusion(text: str) -> str:
-    return unicodedata.normalize("NFC", text.rpartition("</think>")[2].strip())
+def _references(row: Example) -> list[str]:
+    return [reply_in(text) or text for text in references_of(row)]
 
 
-def _has_reference(answer: str, row: Example) -> bool:
-    return any(has_words(answer, boxed_in(x) or _conclusion(x)) for x in references_of(row))
+def _of_fields(replies: Sequence[str], asked: Sequence[Example]) -> dict[str, Ratio]:
+    """The accuracy of the commonest fields, each in the rows whose reference has it."""
+    matches = list(map(best_match, replies, map(_references, asked)))
+    counts = Counter(name for own in matches for name in own.wanted if name)
+    kept = dict(counts.most_common(MOST_PARTS))
+    return {
+        name: Ratio(
+            np.array([own.right[name] for own in matches], dtype=float),
+            np.array([x.wanted[name] and max(x.wanted[name], x.given[name]) for x in matches]),
+        )
+        for name in counts
+        if name in kept
+    }
 
 
-def _of_yes(answers: Sequence[str], asked: Sequence[Example]) -> dict[str, float]:
-    said = np.array([bool(says_yes(answer)) for answer in answers])
-    wanted = np.array([is_yes(_conclusion(references_of(row)[0])) for row in asked])
+def _of_yes(replies: Sequence[str], asked: Sequence[Example]) -> dict[str, float]:
+    references = [_references(row)[0] for row in asked]
+    said = np.array([bool(says_yes(*pair)) for pair in zip(replies, references, strict=True)])
+    wanted = np.array(list(map(is_yes, references)))
     hits, yeses, positives = (int(x.sum()) for x in (said & wanted, said, wanted))
     return {
         "precision": hits / max(1, yeses),

@@ -1,96 +1,151 @@
-"""Finding what an answer says: its number, its box, or the option that it chooses."""
+"""An answer's text, from the outside in: its reply without reasoning, and the reply's final part.
 
-import re
-from collections.abc import Mapping
-from string import ascii_uppercase as LETTERS
+Every pattern here and in the other rules is bounded or possessive, so time is linear in the length.
+"""
 
-_BOXED = "\\boxed{"
-_AMOUNT = re.compile(
-    r"[-+]?(\\?\$|[€£])?((\d{1,3}(,\d{3})+|\d+)(\.\d+)?|\.\d+)(e[-+]?\d+)?\s?\\?%?"
+import unicodedata
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import regex
+
+# These scripts write no space between words, or (Hangul) none before a particle.
+UNSPACED = (
+    r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}\p{Hangul}"
 )
+LETTER = rf"[^\W\d_{UNSPACED}]"  # one that goes on a word
+MARKUP = r"""[ \t*_`"'$]"""
+
+_THOUGHT = r"(?:think|thinking|thought|reasoning|seed:think)"
+_OPENS_THOUGHT = regex.compile(rf"(?i)<{_THOUGHT}>|\[think\]|◁think▷|<\|channel\|>analysis")
+_ENDS_THOUGHT = regex.compile(
+    rf"(?i)</{_THOUGHT}>|\[/think\]|◁/think▷|<\|channel\|>final<\|message\|>"
+)
+_OPENS_ANSWER = regex.compile(r"(?i)<(?:final_)?answer>|<\|begin_of_box\|>")
+_ENDS_ANSWER = regex.compile(r"(?i)</(?:final_)?answer>|<\|end_of_box\|>")
+_BRACE = regex.compile(r"(\\(?:boxed|fbox) {0,3}\{)|\\.|[{}]")
+_BETWEEN_BOXES = regex.compile(r"[\s$,\\()]{0,9}(?:or|and|,)[\s$\\()]{0,9}")
+_STATEMENT = regex.compile(
+    rf"""(?imx)
+    (?: (?<!(?:wrong|incorrect|this|that)\ )
+        \b(?:answer(?:\ to\ [^.:\n]{{1,30}}?)?|(?:correct|right|best)\ (?:option|choice)
+            |respuesta(?:\ correcta)?|resposta|réponse|antwort|risposta|ответ)
+        {MARKUP}{{0,4}}(?:(?:is|(?:would|should|must)\ be|es|est|ist|lautet|é|è)\b|(?=[:=]))
+      | (?:答案|答え|正解|정답)(?:应该|應該)?(?:[是为為は은]|(?=:))
+      | \b(?:actually|wait|sorry|correction)\b\W{{1,3}}(?:no\W{{1,3}})?it(?:'s|\ is|\ should\ be)
+      | (?<=^|\ )\#{{4}}(?=\ ?[-$]?\d[\d,./]{{0,30}}\s*+\Z)
+    )
+    (?!{MARKUP}{{1,4}}(?:not|based|because)\b|n't)
+    {MARKUP}{{0,4}}+[:=]?(?:\*\*(?=\s))?\s*+(?=\S)"""
+)
+_WRAPPED = regex.compile(
+    r"\\(?:text(?:bf|it|rm)?|math(?:bf|rm|it|sf)|mbox|boldsymbol) ?\{([^{}]{0,200})\}"
+)
+_LATEX = {r"\{,\}": ",", r"\\[,;: ]|~": " ", r"\^\{?\\circ\}?": "°"}
+_LATEX |= {r"\\!|\\(?:left|right)\b|\\(?=[$%])|\\[()\[\]]": ""}
+_SPELLINGS = [(regex.compile(pattern), text) for pattern, text in _LATEX.items()]
+# NFKC would also make 102 of 10².
+_FOLDED = {code: chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)} | str.maketrans(
+    "\u2018\u2019\u201c\u201d\u2212\u2010\u2011\u2013\u00a0\u2009\u202f\u3000", "''\"\"----    "
+)
+
 _SIDE = r"\s{0,20}(-?\d{1,9}(?:\.\d{1,20})?)\s{0,20}"
-_BOX = re.compile(rf"(?<![\w.]){_SIDE},{_SIDE}[)\]]?\s?,\s?[(\[]?{_SIDE},{_SIDE}")
-_OPTION = re.compile(r"(?:^|(?<=[\s,;]))\(?([A-Z])[.):][ \t]*")
-# Before a word in lower case, A is an article and I a pronoun.
-_LETTER = r"(?<![\w'’-])(?![AI] (?!(?:is|and|or|because)\b)[a-z\d])([A-Z])(?![\w'’-])"  # noqa: RUF001
-_STATED = re.compile(rf"(?i:answer|option|choice)\b(?: is| would be)?\W{{1,6}}{_LETTER}")
-_NUMBER_WORDS = {"none": "0"} | {
-    word: str(number)
-    for number, word in enumerate("zero one two three four five six seven eight nine ten".split())  # noqa: SIM905
-}
+_CORNER = rf"[(\[]{_SIDE},{_SIDE}[)\]]"
+_BOXES = [
+    regex.compile(pattern)
+    for pattern in (
+        rf"(?|[(\[]{_SIDE}[, ]{_SIDE}[, ]{_SIDE}[, ]{_SIDE}[)\]]|{_CORNER}\D{{0,30}}{_CORNER})",
+        rf"(?<![\w.])(?=[-\d]){_SIDE},{_SIDE},{_SIDE},{_SIDE}",
+    )
+]
+_NAMED_SIDES = [
+    regex.compile(rf"""(?i)\b(?:{names})\b["']?\s?[:=]\s?"?{_SIDE}""")
+    for names in (
+        "x_?(?:1|min)|left",
+        "y_?(?:1|min)|top",
+        "x_?(?:2|max)|right",
+        "y_?(?:2|max)|bottom",
+    )
+]
+
+
+class Final(NamedTuple):
+    """The part of a reply that gives its answer."""
+
+    text: str
+    is_stated: bool  # it is boxed, or follows words such as "The answer is"
+
+
+def reply_in(answer: str) -> str | None:
+    """Without its reasoning, and without answer tags. None if it ends while it is reasoning."""
+    reply = _ENDS_THOUGHT.split(answer)[-1]
+    *before, reply = _OPENS_ANSWER.split(reply)
+    if before and _ENDS_ANSWER.search(reply):
+        reply = _ENDS_ANSWER.split(reply)[0]
+    elif any(map(_OPENS_THOUGHT.search, (*before, reply))):
+        return None
+    return unicodedata.normalize("NFC", reply.strip())
+
+
+def final_part(reply: str) -> Final:
+    """Its last box or what follows its last statement of the answer, and else all of it."""
+    reply = folded(reply)
+    stated = max((found.end() for found in _STATEMENT.finditer(reply)), default=-1)
+    boxes = list(boxes_in(reply))
+    if not boxes or boxes[-1].end <= stated:
+        return Final(reply[max(0, stated) :], stated >= 0)
+    listed = [boxes.pop()]
+    while boxes and _BETWEEN_BOXES.fullmatch(reply, boxes[-1].end, listed[-1].start):
+        listed.append(boxes.pop())
+    return Final(" or ".join(box.text for box in reversed(listed)), True)
+
+
+class Boxed(NamedTuple):
+    start: int
+    end: int
+    text: str
+
+
+def boxes_in(text: str) -> Iterator[Boxed]:
+    """Each whole `\\boxed{}` that holds something, and no other box. Braces may nest."""
+    opened: list[regex.Match[str]] = []
+    last = -1
+    for mark in _BRACE.finditer(text):
+        if mark[1] or mark[0] == "{":
+            opened.append(mark)
+        elif mark[0] == "}" and opened and (start := opened.pop())[1] and start.start() > last:
+            last = start.start()
+            if content := text[start.end() : mark.start()].strip():
+                yield Boxed(start.start(), mark.end(), content)
+
+
+def boxed_in(text: str) -> str | None:
+    """The content of the last box."""
+    return boxes[-1].text if (boxes := list(boxes_in(text))) else None
+
+
+def folded(text: str) -> str:
+    """With ASCII for its wide forms, quotes, dashes and spaces."""
+    return text.translate(_FOLDED)
+
+
+def plain(text: str) -> str:
+    """Without the LaTeX that only sets type."""
+    text = _WRAPPED.sub(r"\1", _WRAPPED.sub(r"\1", folded(text)))
+    for pattern, spelling in _SPELLINGS:
+        text = pattern.sub(spelling, text)
+    return text.strip()
 
 
 def normal(text: str) -> str:
     """Without case, extra space and a final full stop."""
-    return " ".join(text.casefold().split()).removesuffix(".").strip()
-
-
-def has_words(text: str, words: str) -> bool:
-    """Whether they occur whole. 3 is no word of 3.5."""
-    whole = rf"(?<!\w)(?<!\d[.,]){re.escape(normal(words))}(?!\w|[.,]\d)"
-    return bool(normal(words) and re.search(whole, normal(text)))
-
-
-def number_in(text: str) -> float | None:
-    """If it is one number, whatever currency or percent sign it has."""
-    is_amount = _AMOUNT.fullmatch(text := normal(text))
-    return float(re.sub(r"[\\$€£,%\s]", "", text)) if is_amount else None
-
-
-def boxed_in(text: str) -> str | None:
-    """The content of the last `\\boxed{}`, whose braces may nest."""
-    _, found, rest = text.rpartition(_BOXED)
-    depth = 1
-    for index, character in enumerate(rest if found else ""):
-        depth += {"{": 1, "}": -1}.get(character, 0)
-        if not depth:
-            return rest[:index]
-    return None
+    text = " ".join(folded(text).casefold().split())
+    return text[:-1].strip() if text.endswith((".", "。", "।")) else text
 
 
 def box_in(text: str) -> tuple[float, ...] | None:
-    """The first, written as `[x1, y1, x2, y2]` or as `(x1,y1),(x2,y2)`."""
-    return tuple(map(float, found.groups())) if (found := _BOX.search(text)) else None
-
-
-def as_in_vqa(text: str) -> str:
-    """Without case, punctuation and articles, and with small numbers as digits."""
-    text = re.sub(r"(?<=\d),(?=\d)|\.(?!\d)|(?<=n)'(?=t\b)|'(?=(ve|re|d|ll)\b)", "", text.lower())
-    words = re.sub(r"[;/\[\]\"{}()=+\\_\-><@`,?!]", " ", text).split()
-    return " ".join(_NUMBER_WORDS.get(w, w) for w in words if w not in ("a", "an", "the"))
-
-
-def options_in(question: str) -> dict[str, str]:
-    """The last list of options that counts up from A, on lines of their own or in one."""
-    found: list[re.Match[str]] = []
-    counting: list[re.Match[str]] = []
-    for mark in _OPTION.finditer(question):
-        if LETTERS[len(counting) :].startswith(mark[1]):
-            counting.append(mark)
-        elif mark[1] == "A" and question[mark.start() - 1] == "\n":
-            counting = [mark]
-        found = counting if len(counting) > 1 else found
-    ends = [*(mark.start() for mark in found[1:]), len(question)]
-    texts = (question[mark.end() : end] for mark, end in zip(found, ends, strict=False))
-    return {
-        a: text.partition("\n")[0].strip(" ,;") for a, text in zip(LETTERS, texts, strict=False)
-    }
-
-
-def letter_in(answer: str, options: Mapping[str, str]) -> str | None:
-    """The option that an answer names, by its letter or its text. None if it names several."""
-    answer, letters = (boxed_in(answer) or answer).strip(), options or LETTERS
-    named = [letter for letter, text in options.items() if has_words(answer, text)]
-    readings = (
-        [letter.upper() for letter in re.findall(r"^\W{0,4}([A-Za-z])\W{0,4}$", answer)],
-        [letter for letter, text in options.items() if normal(text) == normal(answer)],
-        _STATED.findall(answer)[-1:],
-        re.findall(r"^\W{0,4}([A-Z])[.):]", answer),
-        re.findall(_LETTER, answer),
-        # "dark red" names neither "red" nor "dark".
-        [a for a in named if not any(a != b and has_words(options[b], options[a]) for b in named)],
-    )
-    for reading in readings:
-        if len(found := {letter for letter in reading if letter in letters}) == 1:
-            return found.pop()
-    return None
+    """The first: as four sides by name, in brackets, as two corners, or as four bare numbers."""
+    if len(named := [x[1] for side in _NAMED_SIDES if (x := side.search(text))]) == 4:
+        return tuple(map(float, named))
+    found = next(filter(None, (pattern.search(text) for pattern in _BOXES)), None)
+    return tuple(map(float, found.groups())) if found else None
