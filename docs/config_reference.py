@@ -6,8 +6,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from vlmcore.config.loading import descriptions, section_of
+from vlmcore.config.loading import descriptions
 from vlmcore.config.registry import BUILT_IN
+from vlmcore.config.typed import section_of
 
 TRAINING = [
     name for name, listing in BUILT_IN.items() if "train" in listing.config_class.model_fields

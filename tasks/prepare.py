@@ -38,6 +38,9 @@ def _prepare(run: Run) -> bool:
         rows.require_usable(prepared, config.data)
         lengths = {split: found.examples.lengths() for split, found in prepared.items()}
         run.record.data_report["lengths"] = lengths
+        if stages := run.recipe.training_steps:
+            resolved = config.resolved(stages[0].scale).model_dump(mode="json", exclude={"model"})
+            run.record.config = run.record.config | resolved
         root = run.store.root
         run.record.prepared = {s: str(p.folder.relative_to(root)) for s, p in prepared.items()}
     counts = run.record.data_report["rows"]

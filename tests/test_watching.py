@@ -62,13 +62,13 @@ def test_plan_warns_of_likely_mistakes_and_of_nothing_else(settings):
         (),
         ("train.lora.r=16",),
         ("train.lora={r: 8, alpha: 16}",),
-        ("train.lora.r=32",),
+        ("train.lora.r=64",),
+        ("train.lora.r=16", "train.learning_rate=null"),
     ):
         assert warnings_of(settings, *sound, devices=3) == ""
     assert "LoRA learns little" in warnings_of(
-        settings, "train.lora.r=16", "train.learning_rate=1e-5"
+        settings, "train.lora.r=16", "train.learning_rate=1e-6"
     )
-    assert "Try train.lora.alpha: 128" in warnings_of(settings, "train.lora.r=64")
     assert "5 of the 8 would be idle" in warnings_of(settings, devices=8)
     onward = f"model.path={carry_out(settings, 'train.lora.r=16').record.model}"
     assert "starts from a LoRA adapter" in warnings_of(settings, onward)

@@ -162,7 +162,7 @@ def _with_config(
         if not isinstance(config, Config):
             if isinstance(data := config.get("data"), Mapping):
                 config = {**config, "data": held.enter_context(as_files(data))}
-            config = build_config(config)
+            config, overrides = build_config(config, overrides), ()
         path = Path(held.enter_context(TemporaryDirectory())) / "config.yaml"
         YAML(typ="safe").dump(config.model_dump(mode="json"), path)
         return _call(command, [str(path), *overrides], **options)

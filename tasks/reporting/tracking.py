@@ -225,7 +225,9 @@ def _text(value: Any) -> str:
 
 
 def _settings(record: RunRecord) -> dict[str, str]:
-    return {name: _text(value) for name, value in flat_settings(record).items()}
+    """A param cannot change, so what is unset waits until `prepare` has resolved the defaults."""
+    is_resolved, settings = bool(record.prepared), flat_settings(record).items()
+    return {name: _text(x) for name, x in settings if is_resolved or x not in (None, {})}
 
 
 def _tags(record: RunRecord) -> dict[str, str]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from vlmcore.config.loading import build_config
+from vlmcore.config.loading import recorded_config
 from vlmcore.config.run import Config
 from vlmcore.data.sources import DataFile, find_files
 from vlmcore.errors import InputError
@@ -49,7 +49,7 @@ def replayable(store: Store, run: str, task: str | None, overrides: Sequence[str
                 f"{override}: a retry may change only compute and precompute. Use `vlmflow run`, "
                 "which reuses what is stored."
             )
-    record.config = build_config(record.config, overrides, run).model_dump(mode="json")
+    record.config = recorded_config(record.config, overrides, run).model_dump(mode="json")
     if task is not None and task not in (tasks := list(runs.tasks(record))):
         known = f"Its tasks are {tasks[0]} to {tasks[-1]}." if tasks else "It has no shard tasks."
         raise InputError(f"{run} has no task {task!r}. {known}")

@@ -1,4 +1,4 @@
-"""The public surface is `surface.txt`. A line may be added to it, and never changed or removed."""
+"""The public surface is `surface.txt`. A line that changes or goes needs a step in CHANGELOG.md."""
 
 import inspect
 import json
@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 
 import vlmflow
 from tests.support.runs import write_rows
-from vlmcore.config.loading import section_of
 from vlmcore.config.registry import BUILT_IN
+from vlmcore.config.typed import section_of
 from vlmflow import steps
 from vlmflow._cli import app
 

@@ -4,11 +4,13 @@ import pytest
 from pydantic import create_model
 
 from tests.support.runs import kto_settings
-from vlmcore.config.keys import Indirect, Inert, Keyed, effect_of, keyed, lasting
-from vlmcore.config.loading import build_config, section_of
+from vlmcore.config.frozen import FROZEN
+from vlmcore.config.keys import Inert, Keyed, effect_of, keyed, lasting
+from vlmcore.config.loading import build_config, recorded_config
 from vlmcore.config.registry import RECIPES
 from vlmcore.config.run import ModelSettings
-from vlmcore.config.train import Lora, Train
+from vlmcore.config.train import Scale, Train
+from vlmcore.config.typed import section_of
 from vlmcore.data.sources import find_files
 from vlmcore.hashing import digest
 from vlmcore.models.source import resolve_model
@@ -22,6 +24,12 @@ FIRST_RELEASE = {
     "sft": ("a06ef340e0cce1e364a400a940dd847a", "96356e0aa58789c3fe7f92bf99fb66b2"),
     "monet": ("57f25c9017e34774ffec1091d47752b3", "8548b85d7ab34169679ccc2f780efb75"),
     "chair_dpo": ("2975540a62825c8b3e707e7e364237c0", "abaa1ee861bc7a5220ac720a14f034eb"),
+}
+FIRST_DEFAULTS = {
+    "elbo_kto": (8, 1e-6, 1),
+    "sft": (64, 1e-5, 3),
+    "monet": (128, 1e-5, None),
+    "chair_dpo": (64, 2e-6, 1),
 }
 
 
@@ -48,29 +56,39 @@ def test_a_setting_that_declares_nothing_is_found():
 
 
 @pytest.mark.parametrize("recipe", FIRST_RELEASE)
-def test_default_settings_hash_as_in_the_first_release(recipe):
-    config = build_config(BARE | {"recipe": recipe})
-    train = config.stage_settings("stage2") if recipe == "monet" else config.train
+def test_the_first_releases_settings_hash_as_they_did(recipe):
+    names = "global_batch", "learning_rate", "epochs"
+    given = dict(zip(names, FIRST_DEFAULTS[recipe], strict=True))
+    config = build_config(BARE | {"recipe": recipe, "train": given})
     fixed = lasting(config)
     for section in ("compute", "precompute", "schedule", "notify"):
         fixed.pop(section, None)
+    config = build_config(BARE | {"recipe": recipe}).resolved(Scale(rows=10**4, width=4096))
+    train = config.stage_settings("stage2") if recipe == "monet" else config.train
     found = digest(train.maths() | keyed(getattr(config, recipe), f"{recipe}.")), digest(fixed)
     assert found == FIRST_RELEASE[recipe]
 
 
-def test_a_later_setting_enters_keys_only_once_it_leaves_its_default():
-    later = with_more(
-        Train,
-        noise=(Keyed[float], 0.0),
-        log_every=(Inert[int], 1),
-        pack=(Indirect[bool], False),
-        lora=(with_more(Lora, dora=(Keyed[bool], False)) | None, None),
-    )
-    before = Train(lora={}).maths()
-    assert later(lora={}).maths() == later(lora={}, log_every=2, pack=True).maths() == before
-    changed = later(lora={"dora": True}, noise=0.1).maths()
-    assert changed == before | {"train.noise": 0.1, "train.lora.dora": True}
-    assert with_more(later, noise=(float, 0.5))().maths()["train.noise"] == 0.5
+def test_a_key_leaves_a_setting_out_at_its_frozen_value_whatever_its_default():
+    later = with_more(Train, min_lr_ratio=(float, 0.1))
+    assert later().maths() == Train(min_lr_ratio=0.1).maths() != Train().maths()
+    assert later(min_lr_ratio=0).maths() == Train().maths()
+    assert "train.min_lr_ratio" not in Train().maths()
+
+
+def test_a_record_that_lacks_a_setting_is_read_with_its_frozen_value(monkeypatch):
+    monkeypatch.setitem(FROZEN["Train"], "min_lr_ratio", 0.5)
+    monkeypatch.setitem(FROZEN["Dpo"], "beta", 0.7)
+    record = BARE | {"recipe": "dpo", "train": {"epochs": 2}}
+    config = recorded_config(record)
+    assert (config.train.min_lr_ratio, config.dpo.beta, config.train.epochs) == (0.5, 0.7, 2)
+    assert recorded_config(record | {"dpo": {"beta": 0.3}}).dpo.beta == 0.3
+
+
+def test_an_installed_recipes_setting_enters_keys_once_it_leaves_its_default():
+    later = with_more(Train, noise=(Keyed[float], 0.0), note=(Inert[int], 1))
+    assert later(note=2).maths() == Train().maths()
+    assert later(noise=0.1).maths() == Train().maths() | {"train.noise": 0.1}
 
 
 def test_a_later_setting_of_every_model_enters_its_fingerprints(tmp_path, llada, monkeypatch):

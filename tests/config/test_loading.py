@@ -1,6 +1,7 @@
 import pytest
 
 from vlmcore.config.loading import load_config
+from vlmcore.config.train import Scale
 from vlmcore.errors import InputError
 
 MINIMAL = "recipe: elbo_kto\nmodel: {path: owner/model}\ndata:\n  train: rows/train.jsonl\n"
@@ -17,7 +18,7 @@ def load(tmp_path):
 
 def test_defaults_are_the_published_ones(load):
     config = load("train: {epochs: 2}")
-    train, method = config.train, config.elbo_kto
+    train, method = config.train.resolved(Scale(rows=10**4, width=4096)), config.elbo_kto
     assert (train.learning_rate, train.betas, train.global_batch) == (1e-6, (0.9, 0.95), 8)
     assert (train.schedule, train.warmup_ratio, train.weight_decay) == ("cosine", 0.03, 0.01)
     assert (method.draws, method.beta, method.baseline) == (8, 0.1, "global_mean")
@@ -110,9 +111,29 @@ def test_a_pattern_in_an_override_is_text(load):
     assert (data.prompt, data.answer) == ("{context}: {question}", "{a}\n{b}")
 
 
-def test_a_step_limit_alone_replaces_the_default_epochs(load):
-    assert load("train: {max_steps: 5}").train.epochs is None
-    assert load("train: {max_steps: 5, epochs: 2}").train.epochs == 2
+@pytest.mark.parametrize(
+    "text",
+    ["[Role] be brief", "{name}: hi", "007", "1e3", "true", "'tis so", '"A" or "B"', "a #b", ""],
+)
+def test_an_override_of_a_text_setting_is_the_text_as_typed(load, text):
+    assert load("", f"model.system_prompt={text}").model.system_prompt == text
+
+
+def test_texts_that_look_like_numbers_stay_as_typed_wherever_the_setting_takes_text(load):
+    sft = MINIMAL.replace("elbo_kto", "sft")
+    tokens = ["007", "1.10", "0x1F", "1_000", "true", "2026-01-02", ".inf"]
+    listed = f"[{','.join(tokens)}]"
+    for config in (
+        load("", f"sft.new_tokens={listed}", text=sft),
+        load("", f"sft={{new_tokens: {listed}}}", "recipe=sft"),
+        load(f"sft: {{new_tokens: {listed}}}", text=sft),
+    ):
+        assert config.sft.new_tokens == tokens
+    more = "  columns: {prompt: 1.10}\ncompute: {slurm: {options: {nice: 010, exclusive: true}}}"
+    config = load(more, "data.train=[{path: 1.10, weight: 2}]", "seed=007", "data.limit=1e3")
+    assert (config.data.columns.question, config.data.train[0]) == ("1.10", "1.10")
+    assert (config.data.weights, config.seed, config.data.limit) == ([2], 7, 1000)
+    assert config.compute.slurm.options == {"nice": "010", "exclusive": True}
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,10 @@ from typing import Annotated, Any, get_origin
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationInfo, model_validator
 
 TAR_SUFFIXES = (".tar", ".tgz")
-DATA_SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet", ".arrow", ".csv", ".tsv", *TAR_SUFFIXES)
+DATA_SUFFIXES = (
+    *(".json", ".jsonl", ".ndjson", ".parquet", ".arrow", ".csv", ".tsv", ".xlsx"),
+    *TAR_SUFFIXES,
+)
 ROWS_IN_MEMORY = "For rows in memory, give `vlmflow.run` the whole config as a dict"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(:[\w.-]+){0,2}|[\w.-]+@[\w.-]+")
 _IN_BUCKET = re.compile(r"(s3|gs|oss)://", re.IGNORECASE)

@@ -3,17 +3,18 @@
 Every field declares its effect, as in `beta: Keyed[float]`. A declaration on a field that holds a
 section stands for all that the section leaves undeclared.
 
-A setting added since the first release is left out while it has the default that it was declared
-with. So that default must give the values of before, and never change.
+Keys are made of resolved values. A setting is left out only at its value in `frozen.py`.
 """
 
 from collections.abc import Iterator, Mapping
 from enum import Enum, auto
-from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
+from pydantic_core import to_jsonable_python
+
+from vlmcore.config.frozen import FROZEN
 
 T = TypeVar("T")
 
@@ -30,13 +31,6 @@ Indirect = Annotated[T, Effect.INDIRECT]
 """It affects values through what is made of it: rows, fingerprints or a table's own `settings`."""
 Inert = Annotated[T, Effect.INERT]
 """It changes no stored value."""
-
-_FIRST_SETTINGS = {
-    (line.partition(":")[0], name)
-    for line in Path(__file__).with_name("first_settings.txt").read_text().splitlines()
-    for name in line.partition(":")[2].split()
-    if not line.startswith("#")
-}
 
 
 def effect_of(section: type[BaseModel], name: str) -> Effect | None:
@@ -66,13 +60,24 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _dump(section: BaseModel, effects: set[Effect | None]) -> dict[str, Any]:
+def frozen_values(section: type[BaseModel]) -> dict[str, Any]:
+    """The value at which each of its settings is left out, if there is one."""
     found = {}
+    for name in section.model_fields:
+        *_, (owner, field) = _declarations(section, name)
+        if owner.__module__.startswith("vlmcore."):
+            if name in (own := FROZEN.get(owner.__name__, {})):
+                found[name] = own[name]
+        elif not field.is_required():  # an installed recipe's keys hold its code, defaults and all
+            found[name] = to_jsonable_python(field.get_default(call_default_factory=True))
+    return found
+
+
+def _dump(section: BaseModel, effects: set[Effect | None]) -> dict[str, Any]:
+    found, frozen = {}, frozen_values(type(section))
     for name, dumped in section.model_dump(mode="json").items():
-        value, (*_, (owner, first)) = getattr(section, name), _declarations(type(section), name)
-        is_later = (owner, name) not in _FIRST_SETTINGS
-        is_idle = is_later and value == first.get_default(call_default_factory=True)
-        if is_idle or effect_of(type(section), name) not in effects:
+        value = getattr(section, name)
+        if frozen.get(name, ...) == dumped or effect_of(type(section), name) not in effects:
             continue
         if not isinstance(value, BaseModel):
             found[name] = dumped
@@ -81,8 +86,8 @@ def _dump(section: BaseModel, effects: set[Effect | None]) -> dict[str, Any]:
     return found
 
 
-def _declarations(section: type[BaseModel], name: str) -> Iterator[tuple[str, FieldInfo]]:
+def _declarations(section: type[BaseModel], name: str) -> Iterator[tuple[type, FieldInfo]]:
     """The field in each class that has it, from `section` to the first that declared it."""
     for base in section.__mro__:
         if field := getattr(base, "model_fields", {}).get(name):
-            yield base.__name__, field
+            yield base, field

@@ -2,20 +2,24 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from copy import deepcopy
 from difflib import get_close_matches
+from functools import reduce
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from vlmcore.config.fields import TypedInShell
 from vlmcore.config.foreign_keys import HINTS
+from vlmcore.config.keys import frozen_values
 from vlmcore.config.registry import RECIPES
 from vlmcore.config.run import Config
-from vlmcore.config.yaml_text import PATTERN_KEYS, parse_yaml, pasted_marks, read_yaml_text
+from vlmcore.config.typed import annotation_at, as_choice, as_meant, is_text, section_of
+from vlmcore.config.yaml_text import parse_yaml, pasted_marks, read_yaml_text
 from vlmcore.errors import InputError
+
+_QUOTED = re.compile(r"""'([^']|'')*'|"([^"\\]|\\.)*\"""", re.DOTALL)
 
 
 def load_config(path: str | Path, overrides: Iterable[str] = ()) -> Config:
@@ -37,28 +41,23 @@ def build_config(
     folder: Path | None = None,
 ) -> Config:
     """Check `settings`. Errors name `origin`, and relative paths start at `folder`."""
-    settings = deepcopy(dict(settings))
-    overridden = [_apply(settings, override) for override in overrides]
-    recipe = _choice(settings.get("recipe"), RECIPES)
-    if not isinstance(recipe, str) or recipe not in RECIPES:
-        found = "missing" if recipe is None else f"{recipe!r} is unknown"
-        if recipe is None and (near := [key for key in settings if _nearest(str(key), ["recipe"])]):
-            found += f" (there is {str(near[0])[:50]!r})" if near != ["recipe"] else ""
-        raise InputError(f"{origin}: recipe: {found}. The recipes are {', '.join(RECIPES)}.")
-    config_class = RECIPES[recipe].config_class
-    _spell_choices(settings, config_class)
+    changes = [*map(_split, overrides)]
+    named = _value("recipe", x, str) if (x := dict(changes).get("recipe")) else None
+    config_class = _config_class(named or settings.get("recipe"), settings, origin)
+    settings = as_meant(dict(settings), config_class)  # a copy, too
+    overridden = [_apply(settings, config_class, key, text) for key, text in changes]
     try:
         return config_class.model_validate(settings, context={"folder": folder or Path.cwd()})
     except ValidationError as error:
         raise InputError(_explain(error, config_class, origin, settings, overridden)) from None
 
 
-def section_of(annotation: Any) -> type[BaseModel] | None:
-    """The section class that a field holds, if it holds one."""
-    for candidate in (annotation, *get_args(annotation)):
-        if isinstance(candidate, type) and issubclass(candidate, BaseModel):
-            return candidate
-    return None
+def recorded_config(
+    settings: Mapping[str, Any], overrides: Iterable[str] = (), origin: str = "config"
+) -> Config:
+    """A run's settings as they were. One that its release lacked does not get today's default."""
+    config_class = _config_class(settings.get("recipe"), settings, origin)
+    return build_config(_with_frozen(settings, config_class), overrides, origin)
 
 
 def descriptions(section: type[BaseModel], prefix: str = "") -> dict[str, str]:
@@ -73,34 +72,36 @@ def descriptions(section: type[BaseModel], prefix: str = "") -> dict[str, str]:
     return found
 
 
-def _spell_choices(settings: dict[str, Any], section: type[BaseModel]) -> None:
-    """`ZeRO2` and `BFloat16` can mean only one thing."""
+def _config_class(named: Any, settings: Mapping[str, Any], origin: str) -> type[Config]:
+    recipe = as_choice(as_meant(named, str), RECIPES)
+    if not isinstance(recipe, str) or recipe not in RECIPES:
+        found = "missing" if recipe is None else f"{recipe!r} is unknown"
+        if recipe is None and (near := [key for key in settings if _nearest(str(key), ["recipe"])]):
+            found += f" (there is {str(near[0])[:50]!r})" if near != ["recipe"] else ""
+        raise InputError(f"{origin}: recipe: {found}. The recipes are {', '.join(RECIPES)}.")
+    return RECIPES[recipe].config_class
+
+
+def _with_frozen(settings: Mapping[str, Any], section: type[BaseModel]) -> dict[str, Any]:
+    found = frozen_values(section) | dict(settings)
     for name, field in section.model_fields.items():
-        if isinstance(value := settings.get(name), dict):
-            if inner := section_of(field.annotation):
-                _spell_choices(value, inner)
-        elif isinstance(value, str):
-            settings[name] = _choice(value, _choices(field.annotation))
+        own = found.get(name, {} if field.default_factory else None)
+        if isinstance(own, dict) and (inner := section_of(field.annotation)):
+            found[name] = _with_frozen(own, inner)
+    return found
 
 
-def _choices(annotation: Any) -> list[Any]:
-    if get_origin(annotation) is Literal:
-        return list(get_args(annotation))
-    return [choice for member in get_args(annotation) for choice in _choices(member)]
-
-
-def _choice(value: Any, choices: Iterable[Any]) -> Any:
-    typed = str(value).strip().lower().replace("-", "_")
-    return next((choice for choice in choices if choice == typed), value)
-
-
-def _apply(settings: dict[str, Any], override: str) -> str:
-    """Returns the outermost key that the override made or replaced."""
+def _split(override: str) -> tuple[str, str]:
     key, equals, text = override.partition("=")
     if not equals or not key.strip():
         raise InputError(f"{override!r} is not of the form KEY=VALUE, as in train.epochs=2")
-    *sections, name = key.strip().split(".")
-    made = key.strip()
+    return key.strip(), text
+
+
+def _apply(settings: dict[str, Any], root: type[Config], key: str, text: str) -> str:
+    """Returns the outermost key that the override made or replaced."""
+    *sections, name = key.split(".")
+    made = key
     for depth, section in enumerate(sections, 1):
         if settings.get(section) is None:
             settings[section], made = {}, min(made, ".".join(sections[:depth]), key=len)
@@ -108,13 +109,18 @@ def _apply(settings: dict[str, Any], override: str) -> str:
             settings[section] = {"path": settings[section]}
         settings = settings[section]
         if not isinstance(settings, dict):
-            raise InputError(f"{override}: {section} is a value, not a section")
-    # Only structures and literals go through YAML, so `*.jsonl` and `a #b` stay as typed.
-    structured = text.lstrip().startswith(("[", "{", '"', "'")) or _is_literal(text)
-    if PATTERN_KEYS.fullmatch(key.strip()) and text.lstrip().startswith(("[", "{")):
-        structured = False
-    settings[name] = _mark(parse_yaml(text, override, key.strip()) if structured else text)
+            raise InputError(f"{key}={text}: {section} is a value, not a section")
+    settings[name] = _value(key, text, reduce(annotation_at, key.split("."), root))
     return made
+
+
+def _value(key: str, text: str, annotation: Any) -> Any:
+    """Only structures, literals and quoted texts are YAML, so `*.csv` and `a #b` stay as typed."""
+    if not text and key.endswith(".system_prompt"):  # a shell takes the quotes off ""
+        return text
+    is_structure = text.lstrip().startswith(("[", "{")) and not is_text(annotation)
+    is_yaml = is_structure or _is_literal(text) or _QUOTED.fullmatch(text.strip())
+    return _mark(as_meant(parse_yaml(text, f"{key}={text}", key) if is_yaml else text, annotation))
 
 
 def _is_literal(text: str) -> bool:
@@ -171,8 +177,9 @@ def _problem(details: ErrorDetails, keys: list[str], settings: Any) -> tuple[str
     elif details["input"] is None:
         message = "has no value. Give one, or take the key out"
     elif details["type"] == "string_type":
-        is_mapping = isinstance(details["input"], dict)
-        message = "should be text" + ". Put quotes around text that starts with {" * is_mapping
+        is_structure = isinstance(details["input"], dict | list)
+        advice = ". Put quotes around text that starts with { or [" * is_structure
+        message = f"should be text{advice}"
     if isinstance(details["input"], str | int | float):
         return f"{key} = {details['input']!r}", message
     return key, message

@@ -17,7 +17,7 @@ from vlmcore.config.fields import LocalPath, PathOrHubName, Section
 from vlmcore.config.keys import Indirect, Inert, Keyed
 from vlmcore.config.operation import Schedule, Tracking
 from vlmcore.config.store import StoreSettings
-from vlmcore.config.train import Train
+from vlmcore.config.train import Scale, Train
 
 NAME_LENGTH = 60
 OWN_METRIC = "evaluate.metric"
@@ -81,6 +81,10 @@ class Config(Section):
     def own_servers(self) -> dict[str, str]:
         """The addresses that rows and a key are sent to, by setting."""
         return {}
+
+    def resolved(self, scale: Scale) -> Self:
+        """As a run's record holds it, so that a retry never meets another release's defaults."""
+        return self.model_copy(update={"train": self.train.resolved(scale)})
 
     def generation_settings(self) -> dict[str, Any]:
         """The settings that the trained model must be run with, by section. It records them."""

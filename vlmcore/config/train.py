@@ -1,5 +1,6 @@
 """The training settings that every recipe shares. A recipe subclasses them for its defaults."""
 
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -20,6 +21,39 @@ Part = Literal["vision_tower", "projector", "language_model"]
 Parts = Annotated[list[Part], BeforeValidator(as_list)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Interval = PositiveInt | Literal["epoch"]
+RESOLVED = ("global_batch", "learning_rate", "epochs", "part_learning_rates")  # by `resolved`
+LEAST_BATCH = 4
+STEPS_AN_EPOCH = 50  # that a batch is halved to reach
+LARGE_WIDTH = 4096  # of a 7B model, for which the usual rates were found
+
+
+@dataclass(frozen=True)
+class Scale:
+    """What the defaults follow, besides the settings."""
+
+    rows: int
+    width: int  # the language model's hidden size
+
+
+@dataclass(frozen=True)
+class Usual:
+    """A recipe's defaults, for a large model and much data."""
+
+    batch: int = 16
+    epochs: float = 1.0
+    full_rate: float = 1e-5
+    lora_rate: float = 2e-4
+
+    def batch_for(self, rows: int) -> int:
+        batch = self.batch
+        while batch > LEAST_BATCH and rows < STEPS_AN_EPOCH * batch:
+            batch //= 2
+        return batch
+
+    def lora_rate_for(self, width: int) -> float:
+        """An adapter's output grows with its input's width, so a narrow model needs more."""
+        factor = min(5, max(1, (LARGE_WIDTH / width) ** 0.75))
+        return float(f"{self.lora_rate * factor:.0e}")
 
 
 class Lora(Section):
@@ -60,11 +94,12 @@ class Lora(Section):
 
 class Train(Section):
     figures: ClassVar[tuple[str, ...]] = ("loss",)  # that `keep_best` takes; `patience`'s is first
+    usual: ClassVar[Usual] = Usual()
 
-    global_batch: Keyed[PositiveInt] = 16
-    """Rows in one optimizer step, over all devices."""
-    learning_rate: Keyed[PositiveFloat] = 1e-5
-    """The peak learning rate."""
+    global_batch: Keyed[PositiveInt | None] = None
+    """Rows in one optimizer step, over all devices. By default the recipe's, cut for few rows."""
+    learning_rate: Keyed[PositiveFloat | None] = None
+    """The peak learning rate. By default the recipe's for LoRA, or for a full fine-tune."""
     scale_learning_rate: Keyed[Literal["none", "linear", "sqrt"]] = "none"
     """Multiplies the rates by `global_batch / reference_batch`, or by its square root."""
     reference_batch: Keyed[PositiveInt] = 1
@@ -85,8 +120,8 @@ class Train(Section):
     """AdamW's weight decay. Biases and norms get none."""
     max_grad_norm: Keyed[NonNegativeFloat] = 1.0
     """The gradient is clipped to this norm. 0 turns clipping off."""
-    epochs: Keyed[PositiveFloat | None] = 1
-    """Passes over the rows. If only `max_steps` is set, as many as it needs."""
+    epochs: Keyed[PositiveFloat | None] = None
+    """Passes over the rows. By default the recipe's, or as many as `max_steps` needs."""
     max_steps: Keyed[PositiveInt | None] = None
     """A limit on the optimizer steps."""
     lora: Keyed[Lora | None] = None
@@ -112,13 +147,6 @@ class Train(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _step_limit_replaces_default_epochs(cls, value: Any) -> Any:
-        if isinstance(value, dict) and value.get("max_steps") is not None:
-            return {"epochs": None, **value}
-        return value
-
-    @model_validator(mode="before")
-    @classmethod
     def _choosing_needs_evaluations(cls, value: Any) -> Any:
         if isinstance(value, dict) and (value.get("keep_best") or value.get("patience")):
             return value | {"eval_every": value.get("eval_every") or "epoch"}
@@ -138,8 +166,6 @@ class Train(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.epochs is None and self.max_steps is None:
-            raise ValueError("set epochs or max_steps")
         if self.lora and "parts" not in self.model_fields_set:
             self.parts = list(self.lora.parts)
         if frozen := sorted(set(self.part_learning_rates) - set(self.parts)):
@@ -148,6 +174,30 @@ class Train(Section):
             part = frozen[0].replace("_", " ")
             raise ValueError(f"lora adapts the {part}, which is not in train.parts")
         return self
+
+    @property
+    def batch(self) -> int:
+        return self.global_batch or self.usual.batch
+
+    @property
+    def rate(self) -> float:
+        is_adapted = self.lora is not None
+        return self.learning_rate or (self.usual.lora_rate if is_adapted else self.usual.full_rate)
+
+    def resolved(self, scale: Scale) -> Self:
+        """With a value for each setting whose default depends on the others, or on the run."""
+        usual = self.usual
+        found: dict[str, Any] = {
+            "global_batch": self.global_batch or usual.batch_for(scale.rows),
+            "learning_rate": self.rate,
+            "epochs": self.epochs or (None if self.max_steps else usual.epochs),
+        }
+        if self.lora and not self.learning_rate:
+            in_full = sorted(set(self.parts) - set(self.lora.parts))  # LoRA's rate would wreck them
+            rates = dict.fromkeys(in_full, usual.full_rate) | self.part_learning_rates
+            found["learning_rate"] = usual.lora_rate_for(scale.width)
+            found["part_learning_rates"] = rates
+        return self.model_copy(update=found)
 
     def maths(self) -> dict[str, Any]:
         """The settings that affect the trained weights, by their dotted names."""

@@ -3,11 +3,13 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from vlmcore.errors import InputError
@@ -17,11 +19,6 @@ MAX_VALUES = 100_000  # counting an alias as all that it stands for
 MAX_DEPTH = 32
 _TOO_DEEP = f"it is nested past the limit of {MAX_DEPTH} levels"
 _TAG = "tag:yaml.org,2002:"
-# YAML would make 1.1 of the tag `1.10`, and infinity of the commit `123e4567`.
-PATTERN_KEYS = re.compile(r"data\.(prompt|answer|completion|image_path)")
-_TEXT_KEYS = re.compile(
-    rf"name|model\.revision|(tracking|data\.columns)\..+|data\.ignore_keys|{PATTERN_KEYS.pattern}"
-)
 _PATH_KEYS = re.compile(
     r"data\.(train|eval|image_root|image_path|image_prefix)|(model|store)\.path"
 )
@@ -34,6 +31,25 @@ _PASTED = {
     r"^ *[\w.]+ *=": "has = after its key, and YAML takes `key: value`",
     r"^ *\w+:[^\s/]": "lacks a space after its colon",
 }
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """What YAML reads as a number or a truth. Only its setting knows if `1.10` is meant as text."""
+
+    text: str
+    value: int | float | bool
+
+
+class _Constructor(SafeConstructor):
+    def construct_number(self, node: ScalarNode) -> Scalar:
+        return Scalar(node.value, SafeConstructor.yaml_constructors[node.tag](self, node))
+
+
+for _kind in ("int", "float", "bool"):
+    _Constructor.add_constructor(_TAG + _kind, _Constructor.construct_number)
+# No setting is a date.
+_Constructor.add_constructor(f"{_TAG}timestamp", SafeConstructor.construct_yaml_str)
 
 
 def read_yaml_text(path: Path) -> str:
@@ -54,6 +70,7 @@ def read_yaml_text(path: Path) -> str:
 def parse_yaml(text: str, origin: str, key: str = "") -> Any:
     """`key` is the setting that the text is the value of, unless it is a whole config."""
     yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _Constructor
     try:
         if (node := yaml.compose(text)) is None:
             return None
@@ -98,9 +115,6 @@ def _checked(node: Node, key: str, depth: int, values: Iterator[int]) -> Node:
     assert isinstance(node, ScalarNode)
     if node.style == '"' and _PATH_KEYS.fullmatch(key) and re.search("[\0-\x1f]", node.value):
         raise InputError(f"{key} = {node.value!r}: {_BACKSLASHES}")
-    # No setting is a date.
-    if node.tag == f"{_TAG}timestamp" or (_TEXT_KEYS.fullmatch(key) and node.tag != f"{_TAG}null"):
-        return ScalarNode(f"{_TAG}str", node.value, node.start_mark)
     return node
 
 

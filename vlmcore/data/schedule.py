@@ -19,7 +19,7 @@ def shuffled(count: int, *seed: int | str) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Schedule:
-    settings: Train
+    settings: Train  # resolved
     rows: int
     seed: int
     weights: np.ndarray | None = None  # [rows], how often each occurs in an epoch
@@ -30,7 +30,7 @@ class Schedule:
 
     @property
     def steps_per_epoch(self) -> int:
-        return math.ceil(self.rows_per_epoch / self.settings.global_batch)
+        return math.ceil(self.rows_per_epoch / self.settings.batch)
 
     @property
     def steps(self) -> int:
@@ -50,7 +50,7 @@ class Schedule:
     def rows_of(self, step: int) -> np.ndarray:
         """An epoch's last step takes the rows that are left, however few."""
         epoch, within = divmod(step - 1, self.steps_per_epoch)
-        size = self.settings.global_batch
+        size = self.settings.batch
         places = shuffled(self.rows_per_epoch, self.seed, epoch)[
             within * size : (within + 1) * size
         ]
@@ -63,7 +63,7 @@ class Schedule:
     def peak_factor(self) -> float:
         settings = self.settings
         power = {"none": 0, "sqrt": 0.5, "linear": 1}[settings.scale_learning_rate]
-        return (settings.global_batch / settings.reference_batch) ** power
+        return (settings.batch / settings.reference_batch) ** power
 
     def rate_factor(self, step: int) -> float:
         """What the configured rates are multiplied by. No step is wasted on a rate of 0."""

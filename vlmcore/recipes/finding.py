@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from vlmcore.config.loading import build_config
+from vlmcore.config.loading import recorded_config
 from vlmcore.config.run import ModelSettings
 from vlmcore.models.export import generation_settings
 from vlmcore.models.families import family_of
@@ -37,7 +37,7 @@ def recorded_settings(source: Source, record: RunRecord | None) -> dict[str, Any
     """As its run scored it. The first release's folders record none."""
     if not record:
         return generation_settings(source)
-    of_the_run = build_config(record.config).generation_settings()
+    of_the_run = recorded_config(record.config).generation_settings()
     own, was_trained = generation_settings(source), any(step.curves for step in record.steps)
     return of_the_run | own if was_trained else own | of_the_run
 

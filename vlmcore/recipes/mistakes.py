@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-from vlmcore.config.train import Train as TrainSettings
 from vlmcore.hardware import Hardware
 from vlmcore.models.overlays import is_adapter
 from vlmcore.models.tuning import adapter_to_continue
@@ -18,35 +17,23 @@ def training_of(job: TrainJob, footprint: Footprint) -> dict[str, Any]:
         "parts": settings.parts,
         "trainable_parameters": footprint.trained,
         "parameters": footprint.weights,
-        "learning_rate": settings.learning_rate * schedule.peak_factor,
-        "global_batch": settings.global_batch,
+        "learning_rate": settings.rate * schedule.peak_factor,
+        "global_batch": settings.batch,
         "epochs": schedule.steps / schedule.steps_per_epoch,
         "lengths": job.examples.lengths(),
     }
 
 
-def likely_mistakes(
-    job: TrainJob, section: str, usual: TrainSettings, hardware: Hardware
-) -> Iterator[str]:
-    """`usual` holds the defaults of that section."""
+def likely_mistakes(job: TrainJob, hardware: Hardware) -> Iterator[str]:
     settings, lora = job.settings, job.settings.lora
-    rate = settings.learning_rate * job.schedule.peak_factor
-    rate = settings.part_learning_rates.get("language_model", rate)
-    if lora and not usual.lora and rate <= 2 * usual.learning_rate:
+    rate = settings.part_learning_rates.get("language_model", settings.rate)
+    rate *= job.schedule.peak_factor
+    if lora and "language_model" in lora.parts and rate <= settings.usual.lora_rate / 10:
         yield (
-            f"{rate:g} is a rate for a full fine-tune, at which LoRA learns little. Try "
-            f"{section}.learning_rate: {20 * usual.learning_rate:g}"
+            f"{rate:g} is a rate for a full fine-tune, at which LoRA learns little. Leave "
+            "learning_rate out, and it follows the method"
         )
-    if lora and not (lora.rslora or lora.same_adapter):
-        before = type(lora)()
-        if lora.alpha == before.alpha and lora.r not in (before.r, lora.alpha):
-            scale = before.alpha / before.r
-            yield (
-                f"train.lora.r is {lora.r} and alpha is still {lora.alpha:g}, so updates are "
-                f"scaled by {lora.alpha / lora.r:g}, not {scale:g}. Try train.lora.alpha: "
-                f"{scale * lora.r:g}"
-            )
-    if (sequences := settings.global_batch * job.objective.pieces) < hardware.count:
+    if (sequences := settings.batch * job.objective.pieces) < hardware.count:
         yield (
             f"train.global_batch counts over all devices, so {hardware.count - sequences} of the "
             f"{hardware.count} would be idle"

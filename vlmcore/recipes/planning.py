@@ -124,7 +124,7 @@ def _plan_training(step: Train, hardware: Hardware) -> dict[str, Any]:
         "rows": len(job.examples),
         **_needs(choice),
         "training": training_of(job, choice.footprint),
-        "warnings": [*likely_mistakes(job, *step.usual_settings(), hardware)],
+        "warnings": [*likely_mistakes(job, hardware)],
     }
     if job.is_finished():
         return plan | {"action": "reuse", "why": "this very model is stored"}

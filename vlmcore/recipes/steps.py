@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 
+from vlmcore.config.train import LARGE_WIDTH, Scale
 from vlmcore.config.train import Train as TrainSettings
 from vlmcore.data.examples import Examples
 from vlmcore.data.schedule import Schedule
@@ -40,6 +41,7 @@ StepKind = Literal["prepare", "precompute", "train", "evaluate"]
 Splits = dict[str, Examples]
 """The rows of `train` and, if the run has any, of `eval`."""
 TRIAL_STEPS = 2
+_WIDTHS = ("hidden_size", "d_model", "n_embd", "dim")
 _AS_A_TRIAL: dict[str, Any] = {"max_steps": TRIAL_STEPS, "save_every": TRIAL_STEPS}
 _AS_A_TRIAL |= dict.fromkeys(("epochs", "eval_every", "keep_best", "patience"))
 _CHOSEN_ON_THESE_ROWS = (
@@ -264,7 +266,7 @@ class Train(Step):
             source=self.given or self.start(),
             dtype=recipe.dtype,
             seed=recipe.config.seed,
-            settings=self.settings.model_copy(update=_AS_A_TRIAL if recipe.is_trial else {}),
+            settings=self.resolved().model_copy(update=_AS_A_TRIAL if recipe.is_trial else {}),
             objective=self.objective(),
             examples=examples,
             weights=self._weights(examples),
@@ -278,7 +280,18 @@ class Train(Step):
 
     def schedule(self, rows: Examples) -> Schedule:
         """The one that these rows would have, for its length."""
-        return Schedule(self.settings, len(rows), self.recipe.config.seed, self._weights(rows))
+        return Schedule(self.resolved(), len(rows), self.recipe.config.seed, self._weights(rows))
+
+    def resolved(self) -> TrainSettings:
+        return self.settings.resolved(self.scale)
+
+    @property
+    def scale(self) -> Scale:
+        """By the prepared rows, so that it is known before any step has chosen among them."""
+        config = self.recipe.source.raw_config
+        text = config.get("text_config") or config
+        width = next(filter(None, map(text.get, _WIDTHS)), LARGE_WIDTH)
+        return Scale(len(self.recipe.prepared["train"].examples), width)
 
     def _weights(self, rows: Examples) -> np.ndarray | None:
         weights = np.array(self.recipe.config.data.weights)
@@ -303,10 +316,6 @@ class Train(Step):
     def sample_bytes(self, job: TrainJob) -> int:
         """What it stores besides checkpoints and the model."""
         return 0
-
-    def usual_settings(self) -> tuple[str, TrainSettings]:
-        """The section that sets its rate, and the defaults."""
-        return "train", type(self.recipe.config.train)()
 
     def choose_compute(self, hardware: Hardware, longest: int | None = None) -> Choice:
         """`longest` stands in for the rows."""

@@ -42,7 +42,7 @@ class Batches:
     def evaluate(self, job: "TrainJob", engine: Engine, builder: StepBuilder) -> dict[str, float]:
         """The held-out rows' figures."""
         assert job.held_out is not None
-        count = math.ceil(len(job.held_out) / job.settings.global_batch)
+        count = math.ceil(len(job.held_out) / job.settings.batch)
         plan = [(0, rows) for rows in np.array_split(np.arange(len(job.held_out)), count)]
         engine.model.eval()
         with torch.no_grad():

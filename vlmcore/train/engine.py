@@ -87,7 +87,7 @@ class Engine(ABC):
         rates: dict[Any, float] = settings.part_learning_rates
         groups: dict[tuple[float, float], list[Tensor]] = {}
         for name, weight in weights.items():
-            rate = rates.get(self.model.part_of(name), settings.learning_rate)
+            rate = rates.get(self.model.part_of(name), settings.rate)
             groups.setdefault((rate, settings.weight_decay * self._decays[name]), []).append(weight)
         listed = [
             {"params": members, "peak_lr": rate, "lr": rate, "weight_decay": decay}

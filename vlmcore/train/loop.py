@@ -124,7 +124,7 @@ class Trainer:
         tokens = sum(example["tokens"] for example in step.examples) * self.job.objective.pieces
         metrics |= {
             "grad_norm": engine.grad_norm,
-            "learning_rate": settings.learning_rate * factor,
+            "learning_rate": settings.rate * factor,
             "tokens_per_second": tokens / (time.perf_counter() - started),
             "peak_memory_gib": peak / 2**30,
             "skipped_steps": self.skipped,

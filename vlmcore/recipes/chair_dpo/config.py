@@ -15,7 +15,7 @@ from pydantic import (
 from vlmcore.config.data import Data
 from vlmcore.config.fields import LocalPath, PathOrHubName, Section
 from vlmcore.config.keys import Indirect, Keyed
-from vlmcore.config.train import Lora, Train
+from vlmcore.config.train import Lora, Train, Usual
 from vlmcore.config.vision import VisionConfig
 from vlmcore.recipes.dpo.config import MAX_ANSWERS
 
@@ -43,9 +43,8 @@ class ChairDpoLora(Lora):
 
 class ChairDpoTrain(Train):
     figures = ("chair_i", "chair_s", "recall", "xe", "loss", "reward_accuracy")
+    usual = Usual(batch=64, full_rate=1e-6, lora_rate=2e-6)  # its alpha is 8 times the others'
 
-    global_batch: PositiveInt = 64
-    learning_rate: PositiveFloat = 2e-6
     weight_decay: NonNegativeFloat = 0.0
     lora: ChairDpoLora | None = Field(default_factory=ChairDpoLora)
     """Trains the language model through LoRA. Set it to `null` for full fine-tuning."""

@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 from vlmcore.config.evaluation import Evaluation, MetricName, own_function
 from vlmcore.config.fields import Section
 from vlmcore.config.keys import Indirect, Keyed
-from vlmcore.config.train import Train
+from vlmcore.config.train import Train, Usual
 from vlmcore.config.vision import VisionConfig
 
 MAX_ANSWERS = 64
@@ -16,9 +16,7 @@ REWARD = "dpo.reward"
 
 class DpoTrain(Train):
     figures = ("loss", "reward_accuracy")
-
-    global_batch: PositiveInt = 64
-    learning_rate: PositiveFloat = 1e-6
+    usual = Usual(batch=64, full_rate=1e-6, lora_rate=2e-5)
 
 
 class Dpo(Section):

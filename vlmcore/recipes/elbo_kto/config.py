@@ -14,14 +14,13 @@ from pydantic import (
 from vlmcore.config.fields import Section
 from vlmcore.config.keys import Indirect, Keyed
 from vlmcore.config.run import Config
-from vlmcore.config.train import Beta, Train
+from vlmcore.config.train import Beta, Train, Usual
 
 
 class ElboKtoTrain(Train):
     figures = ("loss", "auc")
+    usual = Usual(batch=8, full_rate=1e-6, lora_rate=2e-5)
 
-    global_batch: PositiveInt = 8
-    learning_rate: PositiveFloat = 1e-6
     betas: tuple[Beta, Beta] = (0.9, 0.95)
 
 

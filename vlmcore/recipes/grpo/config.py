@@ -15,7 +15,7 @@ from pydantic import (
 from vlmcore.config.evaluation import Evaluation, MetricName, own_function
 from vlmcore.config.fields import Section, as_list
 from vlmcore.config.keys import Indirect, Keyed
-from vlmcore.config.train import Train
+from vlmcore.config.train import Train, Usual
 from vlmcore.config.vision import VisionConfig
 
 _PUBLISHED_REWARD = {"boxed": 0.9, "has_boxed": 0.1}
@@ -23,8 +23,8 @@ _PUBLISHED_REWARD = {"boxed": 0.9, "has_boxed": 0.1}
 
 class GrpoTrain(Train):
     figures = ("reward",)
+    usual = Usual(full_rate=1e-6, lora_rate=2e-5)
 
-    learning_rate: PositiveFloat = 1e-6
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     warmup_ratio: float = Field(0.0, ge=0, le=1)
 

@@ -8,7 +8,7 @@ from typing import Any
 from vlmcore.config.keys import keyed
 from vlmcore.hardware import Hardware
 from vlmcore.models.sizes import cache_bytes, weight_bytes
-from vlmcore.recipes.grpo.config import Grpo, GrpoTrain
+from vlmcore.recipes.grpo.config import Grpo
 from vlmcore.recipes.grpo.objective import GrpoObjective
 from vlmcore.recipes.grpo.rewards import Rewards
 from vlmcore.recipes.grpo.rollouts import Rollouts
@@ -57,12 +57,8 @@ class Reinforce(Train):
         return self._with_room_to_sample(choice, choice.idle_bytes(hardware) - beside, longest)
 
     def sample_bytes(self, job: TrainJob) -> int:
-        answers = job.schedule.steps * job.settings.global_batch * self.method.group
+        answers = job.schedule.steps * job.settings.batch * self.method.group
         return answers * self.rollouts().most_bytes()
-
-    def usual_settings(self) -> tuple[str, GrpoTrain]:
-        is_the_recipes = self.settings is self.recipe.config.train
-        return "train" if is_the_recipes else self.rewards().section, GrpoTrain()
 
     def _with_room_to_sample(self, choice: Choice, room: int, longest: int) -> Choice:
         """The cache takes the activations' place. Fewer answers at once give the same samples."""

@@ -17,7 +17,7 @@ from vlmcore.config.evaluation import Evaluation
 from vlmcore.config.fields import PathOrHubName, Section
 from vlmcore.config.keys import Effect, Indirect, Inert, Keyed
 from vlmcore.config.run import NEEDS_HELD_OUT
-from vlmcore.config.train import Lora, Train
+from vlmcore.config.train import RESOLVED, Lora, Scale, Train, Usual
 from vlmcore.config.vision import Match, VisionConfig
 from vlmcore.recipes.grpo.config import Grpo, GrpoTrain
 
@@ -31,10 +31,10 @@ Budget = tuple[PositiveInt, PositiveInt]
 
 class StageTrain(Train):
     figures = ("loss", "ce", "observation_accuracy")
+    usual = Usual(batch=128)
 
 
 class MonetTrain(StageTrain):
-    global_batch: PositiveInt = 128
     schedule: Literal["constant", "linear", "cosine"] = "linear"
     epochs: PositiveFloat | None = None
     """Passes over the rows in each stage. By default 4, 2 and 2, or as `max_steps` needs."""
@@ -87,8 +87,10 @@ class LastStage(Stage):
 
 
 class Vlpo(Grpo, _TrainOverrides):
-    learning_rate: PositiveFloat = 1e-6
-    global_batch: PositiveInt = 16
+    learning_rate: PositiveFloat | None = None
+    """By default as in `grpo`, whatever `train.learning_rate` is."""
+    global_batch: PositiveInt | None = None
+    """Prompts in a step. By default as in `grpo`, whatever `train.global_batch` is."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     warmup_ratio: Share = 0.0
     lora: Lora | Literal[False] | None = None
@@ -198,7 +200,7 @@ class MonetConfig(VisionConfig):
 
     @model_validator(mode="after")
     def _check_stages(self) -> Self:
-        for stage in (*EPOCHS, *[VLPO] * bool(self.monet.vlpo)):
+        for stage in self.stages:
             try:
                 settings = self.stage_settings(stage)
             except ValidationError as error:
@@ -207,6 +209,17 @@ class MonetConfig(VisionConfig):
             if settings.eval_every and not self.data.holds_out:
                 raise ValueError(f"monet.{stage}.{NEEDS_HELD_OUT}")
         return self
+
+    @property
+    def stages(self) -> tuple[str, ...]:
+        return (*EPOCHS, *[VLPO] * bool(self.monet.vlpo))
+
+    def resolved(self, scale: Scale) -> Self:
+        stages = {}
+        for name in self.stages:
+            own = self.stage_settings(name).resolved(scale).model_dump(include=set(RESOLVED))
+            stages[name] = self.monet.stage(name).model_copy(update=own)
+        return self.model_copy(update={"monet": self.monet.model_copy(update=stages)})
 
     @property
     def own_functions(self) -> dict[str, tuple[str, str]]:
@@ -227,6 +240,8 @@ class MonetConfig(VisionConfig):
         settings = self.train.model_dump() | (
             {"warmup_steps": None} if "warmup_ratio" in own else {}
         )
+        if stage == VLPO:
+            settings |= {"learning_rate": None, "global_batch": None}
         settings |= own
         settings["lora"] = settings["lora"] or None
         if settings["epochs"] is None and settings["max_steps"] is None:

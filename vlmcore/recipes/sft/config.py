@@ -6,7 +6,6 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     NonNegativeInt,
-    PositiveFloat,
     PositiveInt,
     model_validator,
 )
@@ -14,15 +13,13 @@ from pydantic import (
 from vlmcore.config.evaluation import Evaluation
 from vlmcore.config.fields import Names, Section
 from vlmcore.config.keys import Indirect, Inert, Keyed
-from vlmcore.config.train import Train
+from vlmcore.config.train import Train, Usual
 from vlmcore.config.vision import Match, VisionConfig
 
 
 class SftTrain(Train):
     figures: ClassVar[tuple[str, ...]] = ("loss", "token_accuracy")
-
-    global_batch: PositiveInt = 64
-    epochs: PositiveFloat | None = 3
+    usual = Usual(batch=64, epochs=3.0)
 
 
 class Sft(Section):

@@ -1,0 +1,96 @@
+"""For each setting that the first release lacked, the value that does what was done without it.
+
+Keys leave a setting out at this value, and a record that lacks the setting is read with it. That
+is what lets an earlier store serve. These values are a part of the store's format, so they never
+change, while a default may. A new setting gets an entry, by the class that declares it.
+"""
+
+from typing import Any
+
+FROZEN: dict[str, dict[str, Any]] = {
+    "ModelSettings": {"quantize": None, "system_prompt": None, "chat_template": None},
+    "Data": {
+        "eval_share": None,
+        "weights": [],
+        "benchmark": None,
+        "prompt": None,
+        "answer": None,
+        "choice_answer": None,
+        "learn": "all_answers",
+        "ignore_keys": [],
+        "keep_tokens": [],
+        "boxes": None,
+        "quoted": None,
+        "image_path": None,
+        "image_prefix": [],
+    },
+    "Columns": {"video": None, "choices": None, "messages": None},
+    "Train": {
+        "min_lr_ratio": 0.0,
+        "optimizer": "adamw",
+        "log_every": None,
+        "keep_best": None,
+        "patience": None,
+    },
+    "Lora": {
+        "parts": ["language_model"],
+        "experts": False,
+        "rslora": False,
+        "dora": False,
+        "same_adapter": False,
+    },
+    "StoreSettings": {"mirror": None},
+    "Tracking": {"also": []},
+    "VisionModelSettings": {"video_fps": None, "video_max_frames": None, "video_max_pixels": None},
+    "Sft": {"new_tokens": [], "mask_token_id": None},
+    "Evaluation": {"metric": None, "by": None},
+    "Monet": {"predict_observation_tags": False, "vlpo": None},
+    "TrainOverrides": {
+        "min_lr_ratio": None,
+        "optimizer": None,
+        "log_every": None,
+        "keep_best": None,
+        "patience": None,
+    },
+    "LastStage": {"hide_question_images": False},
+    "Grpo": {
+        "reward": ["boxed", "has_boxed"],
+        "reward_weights": [],
+        "group": 8,
+        "prompts": 64,
+        "temperature": 0.5,
+        "top_p": 0.99,
+        "max_new_tokens": 512,
+        "clip_low": 0.2,
+        "clip_high": 0.3,
+        "clip_dual": 3.0,
+        "kl_weight": 0.01,
+        "max_accuracy": None,
+        "idle_rounds": 5,
+    },
+    "Vlpo": {"latent_size": 10, "sigma": 10.0},
+    "Distill": {
+        "teacher": None,
+        "answers": "data",
+        "top_k": 32,
+        "temperature": 1.0,
+        "ce_weight": 0.0,
+        "online": False,
+        "server": None,
+        "answer_temperature": 0.0,
+        "max_new_tokens": 256,
+        "generate": True,
+    },
+    "Server": {"concurrency": 16, "retries": 6, "seconds": 600},
+    "Dpo": {
+        "beta": 0.1,
+        "loss": "sigmoid",
+        "sft_weight": 0.0,
+        "reward": None,
+        "answers": 4,
+        "temperature": 1.0,
+        "max_new_tokens": 256,
+    },
+    "Decoding": {"max_new_tokens": None, "block": 32, "steps": None},
+    "Evaluate": {"models": []},
+}
