@@ -18,6 +18,7 @@ import numpy as np
 import pyarrow as pa
 
 from vlmcore.config.data import Data
+from vlmcore.data.box_units import BoxUnits, Evidence, add_evidence, evidence_of, units_shown
 from vlmcore.data.containers import read_records
 from vlmcore.data.examples import COMMON_COLUMNS, Example, Examples
 from vlmcore.data.findings import Findings
@@ -51,6 +52,7 @@ _CHUNK_ROWS, _CHUNK_BYTES = 64, 2**23
 _BATCH_BYTES = 2**24  # a read by position walks the file's batches, so they should be few
 _UNSETTLED = ""  # stands among the watched files
 _MAX_WORKERS = 16
+_ROWS_FOR_BOXES = 5000  # are read for their boxes' units, however low `data.limit` is
 _NOT_OF_READING = {"train", "eval", "eval_share", "weights", "max_length", "max_rejected"}
 _LONG_WORD = re.compile(r"(\S{150})\S{50,}(\S{100})")
 _LONGEST_REASON = 1000
@@ -162,10 +164,18 @@ def prepare(
 ) -> dict[str, Prepared]:
     """Prepare each split of `files`, which `find_files` lists, unless the store has it already."""
     encoder = encoder.reading(data)
-    found = {
-        s: _prepare_split(store, data, own, encoder, on_rows, code or {})
-        for s, own in files.items()
-    }
+
+    def read(data: Data, units: BoxUnits | None = None) -> dict[str, Prepared]:
+        return {
+            s: _prepare_split(store, data, own, encoder, on_rows, code or {}, units)
+            for s, own in files.items()
+        }
+
+    seen = found = read(data)
+    if data.limit and any(own.manifest["boxes"] for own in found.values()):
+        seen = read(data.model_copy(update={"limit": max(data.limit, _ROWS_FOR_BOXES)}))
+    if units := units_shown(own.manifest["boxes"] for own in seen.values()):
+        found = read(data, units)
     return _with_held_out(found, data.eval_share)
 
 
@@ -248,6 +258,7 @@ def _prepare_split(
     encoder: Encoder,
     on_rows: Callable[[int], None],
     code: Mapping[str, str],
+    box_units: BoxUnits | None,
 ) -> Prepared:
     try:
         contents = [[str(file.path), file.name, file.digest(store)] for file in files]
@@ -261,6 +272,7 @@ def _prepare_split(
             "files": contents,
             "sources": [file.source for file in files],
             "encoder": encoder.description,
+            "box_units": box_units and vars(box_units),
             **code,
             **data.model_dump(exclude=_NOT_OF_READING),
         },
@@ -275,7 +287,7 @@ def _prepare_split(
     draft = temporary_beside(entry.folder / "version")
     try:
         draft.mkdir()
-        encode = _ChunkEncoder(_shapes(data, encoder), encoder)
+        encode = _ChunkEncoder(_shapes(data, encoder), encoder, box_units)
         chunks = _chunks(numbered_records(files, data, encoder))
         watched = _write(draft, _encode_all(encode, chunks), encode, on_rows)
         folder = entry.folder / digest(watched)[:20]
@@ -291,6 +303,7 @@ class _Encoded:
     rejected: list[dict[str, Any]]
     watched: dict[str, list[int] | None]
     findings: Findings
+    boxes: Evidence
 
 
 _Chunk = Sequence[tuple[Place, Any]]
@@ -300,6 +313,7 @@ _Chunk = Sequence[tuple[Place, Any]]
 class _ChunkEncoder:
     shapes: Shapes
     encoder: Encoder
+    box_units: BoxUnits | None
 
     @property
     def schema(self) -> pa.Schema:
@@ -307,10 +321,12 @@ class _ChunkEncoder:
 
     def __call__(self, chunk: _Chunk) -> _Encoded:
         kept, rejected, watched, findings = [], [], {}, Findings()
+        boxes: Evidence = {}
         for place, record in chunk:
+            signs: dict[str, str] = {}  # a row that is rejected gives them too
             where = {"file": place.file.name, "row": place.row}
             try:
-                row = self.shapes.parse(record)
+                row = replace(self.shapes.parse(record), box_units=self.box_units, box_signs=signs)
                 kept += [
                     example | where | {"source": place.file.source, "lot": lot_of(row, example)}
                     for example in self.encoder.encode(row, place)
@@ -319,7 +335,9 @@ class _ChunkEncoder:
             except RowError as error:
                 rejected.append(where | {"reason": _reason(error)})
             watched.update(place.watched)
-        return _Encoded(pa.RecordBatch.from_pylist(kept, self.schema), rejected, watched, findings)
+            add_evidence(boxes, evidence_of(signs, place.file.name, place.row))
+        batch = pa.RecordBatch.from_pylist(kept, self.schema)
+        return _Encoded(batch, rejected, watched, findings, boxes)
 
 
 def _reason(error: RowError) -> str:
@@ -404,6 +422,7 @@ def _write(
     totals = Counter(read=0, rows=0, cut=0, tokens=0)
     watched: dict[str, Any] = {}
     findings = Findings()
+    boxes: Evidence = {}
     with (
         pa.ipc.new_file(folder / ROWS, encode.schema) as rows,
         (folder / REJECTED).open("w") as bad,
@@ -419,6 +438,7 @@ def _write(
             bad.writelines(f"{json.dumps(row)}\n" for row in result.rejected)
             watched.update(result.watched)
             findings.add(result.findings.tallies)
+            add_evidence(boxes, result.boxes)
             read = len(result.batch) + len(result.rejected)
             totals.update(read=read, rows=len(result.batch))
             totals.update({name: sum(result.batch[name].to_pylist()) for name in ("cut", "tokens")})
@@ -426,5 +446,5 @@ def _write(
         if waiting:
             rows.write_batch(pa.concat_batches(waiting))
     (folder / WATCHED).write_text(json.dumps(watched))
-    seal(folder, **totals, **findings.tallies)
+    seal(folder, **totals, **findings.tallies, boxes=boxes)
     return watched

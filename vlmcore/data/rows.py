@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from vlmcore.data.box_units import BoxUnits
 from vlmcore.data.fields import Fields
 
 Role = Literal["system", "user", "assistant", "tool"]
@@ -98,6 +99,8 @@ class Row:
     rejected: Turn | None = None  # of a preference pair, whose chosen answer is the last turn
     rejected_key: str = "rejected"
     objects: Objects | None = None
+    box_units: BoxUnits | None = None
+    box_signs: dict[str, str] = field(default_factory=dict)  # of its units, each with its box
     notes: set[str] = field(default_factory=set)  # what the report should say about its reading
 
     @property
