@@ -9,7 +9,7 @@ import pytest
 
 from vlmcore.config.evaluation import Evaluation
 from vlmcore.evaluation.answers import AnswerEvaluator
-from vlmcore.evaluation.rules import RULES
+from vlmcore.evaluation.rules import RULES, metric_for
 
 CASES = list(map(json.loads, Path(__file__).with_name("scoring.jsonl").read_text().splitlines()))
 VEHICLES = "Which?\nA. lorry\nB. tram\nC. ferry\nD. bicycle"
@@ -48,6 +48,7 @@ def test_one_option_is_chosen(metric):
         *("Answer: B\nsince \\boxed{v = 40}", "\\boxed{B. \\text{tram}}", "The answer is $B$."),
         *("[THINK]A?[/THINK]B", "<|begin_of_box|>B<|end_of_box|>", "It is a tram. A is wrong."),
         *("A: no. B: yes. C: no. The answer is **B**.", "I pick B rather than D."),
+        *("I first thought the answer is A, but it is B.", "A. lorry - no\nB. tram - yes"),
         *("A common trap is C. The answer is B.", "B. This answer is based on the rails."),
     ]
     wrong = [
@@ -56,6 +57,7 @@ def test_one_option_is_chosen(metric):
         *("A. lorry\nB. tram\nC. ferry\nD. bicycle", "Answer: B. No, the answer is C.", "不是B"),
         *("B looks tempting, but the answer is D.", "The answer is not A or B.", "B2B", ""),
         *("\\boxed{A} or \\boxed{B}", "It could be B. It might be C.", "<thinking>B"),
+        *("Anything but B.", "None of A, B, C or D.", "Answer: BC", "No es B.", "Bではありません"),
         *("B is a trap. The answer is unclear.", "Option B is incorrect; C is right."),
     ]
     assert not wrongly_scored(metric, "B", right, wrong, VEHICLES)
@@ -124,6 +126,8 @@ def test_one_option_is_chosen(metric):
             "Is this review positive or negative?",
         ),
         ("the Eiffel Tower", ["It is Eiffel  tower."], ["a tower"], ""),
+        ("It is red.", ["red", "The car is red."], ["It is blue."], ""),
+        ("42", ["It is 42, up from 40."], ["less than 42", "I count 42... no, 43."], ""),
         ("t-shirt", ["A T shirt."], ["shirt"], ""),
         ("toxic", ["It is toxic."], ["non-toxic", "not_toxic"], ""),
         ("C++", ["It is written in C++."], ["C"], ""),
@@ -180,6 +184,8 @@ def test_content_is_right_whatever_its_form(reference, right, wrong, question):
         ("boxed", "0.5", ["\\boxed{\\frac12}", "\\boxed{50\\%}"], ["\\boxed{0.51}"]),
         ("numeric", "100", ["The total is about 103 kg.", "1e2"], ["99 or 200", "not 100", "106"]),
         ("contains", "5", ["Five.", "3-5", "- 5", "It is $5.00"], ["5:30", "1.5.2", "-$5", "15"]),
+        ("boxed", "B", ["\\boxed{\\text{(B)}}"], ["\\boxed{(C)}"]),
+        ("contains", "20 °C", ["It is 20°C."], ["It is 120 °C."]),
         ("contains", "서울", ["수도는 서울입니다"], ["부산"]),
         ("contains", "cat", ["这是cat。", "_cat_"], ["cats", "cat_food"]),
         ("yes_no", "False", ["The claim is false.", "0", "No"], ["True.", "I cannot tell."]),
@@ -212,6 +218,27 @@ def test_other_spellings(metric, reference, right, wrong):
 def test_fields_is_f1_over_leaves(answer, expected):
     reference = '{"total": 3.5, "zip": "01", "items": [{"n": "Tea"}]}'
     assert score("fields", reference, answer) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("references", "metric"),
+    [
+        (['{"a": 1}', '```json\n[{"a": 2}]\n```', "[]"], "fields"),
+        (['{"a": 1}', "none"], "correct"),
+        (["red", "12", "New York", "北京", "It is a small red car.", "a b c d e f g"], "correct"),
+        (["First add 4 and 5, which gives 9 in all.\n#### 9"], "correct"),
+        (["<think>Let me look at this for a while.</think>B"], "correct"),
+        (
+            ["Yes, there is a dog on the mat by the door.", "C. It floats on the water there"],
+            "correct",
+        ),
+        (["A man rides a horse along the beach.", "Two dogs."], "rouge_l"),
+        (["一个男人在海边骑着一匹棕色的马。"], "rouge_l"),
+        (["[1, 2, 30, 40]", '[{"bbox_2d": [5, 5, 9, 9], "label": "cat"}]'], "iou"),
+    ],
+)
+def test_the_references_choose_the_metric(references, metric):
+    assert metric_for(references, has_images=True) == metric
 
 
 def test_rouge_l_gives_rouge_scores_figures_in_english_and_reads_other_scripts():

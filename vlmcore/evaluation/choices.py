@@ -6,7 +6,16 @@ from string import ascii_uppercase as LETTERS
 import regex
 
 from vlmcore.evaluation.mentions import Mention, answer_among, occurrences, without_article
-from vlmcore.evaluation.parsing import LETTER, Final, boxes_in, final_part, folded, normal, plain
+from vlmcore.evaluation.parsing import (
+    LETTER,
+    Final,
+    boxes_in,
+    final_part,
+    folded,
+    normal,
+    plain,
+    words_of,
+)
 
 _OPTION = regex.compile(r"(?:^|(?<=[\s,;]))\(?([A-Z])[.):][ \t]*")
 _AFTER_A_LETTER = "is|was|has|does|would|seems|and|or|because|since|as|but|fits|matches"
@@ -27,7 +36,8 @@ _NO = "nope|nah|false|nein|нет|não(?! \\w)|non(?![ -]\\w)"
 _NO += r"|no(?![ -]\w)|no(?= (?:there|it|the|he|she|they|this|that|i|or|and|because|not)\b)"
 _POLAR = regex.compile(
     rf"(?i)\b(?:(?P<yes>{_YES})|{_NO})\b|^\W{{0,4}}"
-    r"(?:不是|不对|没有|否|いいえ|incorrect|(?P<yes>是的?|对|有|はい|correct|sure|indeed))(?!\w)"
+    r"(?:不是|不对|没有|否|いいえ|incorrect|(?P<yes>是的?|对|有|はい|correct|sure|indeed"
+    r"|(?:absolutely|certainly|definitely|of course)(?! \w)))(?!\w)"
 )
 _UNSURE = regex.compile(
     r"(?i)(?:not|n't|unable to|impossible to|hard to|no way to)(?: \w{1,12}){0,2} "
@@ -35,7 +45,6 @@ _UNSURE = regex.compile(
     r"|\b(?:unclear|unsure|uncertain|maybe|perhaps|sorry|no idea)\b"
 )
 _NEGATION = regex.compile(r"(?i)\b(?:no|not|none|never|cannot)\b|n't")
-_WORD = regex.compile(r"\w+")
 _ASKING = frozenset(
     """is are was were do does did can there a an any the this that it in of image picture photo
     you see""".split()  # noqa: SIM905
@@ -105,6 +114,6 @@ def polarity_of(reply: str, question: str = "") -> bool | None:
         return None
     if _NEGATION.search(first):
         return "false" in first.lower()
-    asked = set(_WORD.findall(question.partition("?")[0].lower())) - _ASKING
-    is_repeated = asked <= set(_WORD.findall(first.lower()))
+    asked = set(words_of(question.partition("?")[0])) - _ASKING
+    is_repeated = asked <= set(words_of(first))
     return True if is_repeated and (asked or first.lower().startswith("there ")) else None

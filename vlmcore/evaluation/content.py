@@ -16,10 +16,14 @@ from vlmcore.evaluation.mentions import (
     without_article,
 )
 from vlmcore.evaluation.numerals import Number, is_code, number_in, numbers_in
-from vlmcore.evaluation.parsing import MARKUP, Final, final_part, normal, plain
+from vlmcore.evaluation.parsing import MARKUP, UNSPACED, Final, final_part, normal, plain, words_of
 
 _POLAR = regex.compile(r"(?i)\W{0,4}(?:yes|no|true|false)(?:\W{0,4}$|[,.!]\s)")
 _LETTERS = regex.compile(r"\(?[A-Z]\)?\.?")
+_OPTION = regex.compile(r"\(?[A-Z][.)] ")
+_IT_IS = regex.compile(r"(?i)^(?:it(?: is|'s| was)|(?:this|that|there|they) (?:is|are)) (?=\S)")
+_UNSPACED = regex.compile(f"[{UNSPACED}]")
+_MOST_WORDS = 5
 _PRONOUN = regex.compile(r"(?i)(?<=\b(?:the|this|that|which|no|each|any)(?: \w{1,12})? )one\b")
 _NO_THINGS = regex.compile(r"(?i)(?<=\b(?:is|are|has|have|see|shows) )no(?= \w)")
 _MATH = regex.compile(r"\$\$?([^$]{1,1000})\$|\\[(\[](.{1,1000}?)\\[)\]]", regex.DOTALL)
@@ -53,10 +57,12 @@ def numbers_given(reply: str, question: str) -> frozenset[Number]:
     final = final_part(reply)
     text = _NO_THINGS.sub("zero", plain(final.text))
     found = [Mention(*x) for x in numbers_in(text) if not _PRONOUN.match(text, x[0])]
-    asked, words = {x[2] for x in numbers_in(plain(question))}, set(_words(question))
+    asked, words = {x[2] for x in numbers_in(plain(question))}, set(words_of(question))
 
     def counts_what_is_asked(claim: Claim) -> bool:
-        return any(len(x) > 3 and x in words for x in _words(text[claim.end : claim.end + 30])[:1])
+        return any(
+            len(x) > 3 and x in words for x in words_of(text[claim.end : claim.end + 30])[:1]
+        )
 
     return answer_among(
         Final(text, final.is_stated),
@@ -70,6 +76,21 @@ def numbers_given(reply: str, question: str) -> frozenset[Number]:
     )
 
 
+def short_form(reference: str) -> str:
+    """What an answer must say: "red" for "It is red." and for a working that ends on it."""
+    final = final_part(reference)
+    short = _SENTENCE_END.split(final.text, maxsplit=1)[0] if final.is_stated else final.text
+    return _IT_IS.sub("", short).strip("*` ")
+
+
+def is_short(reference: str) -> bool:
+    """Whether a right answer can be told by what it says, as a caption cannot."""
+    short = short_form(reference)
+    words = sum(0.5 if _UNSPACED.match(word) else 1 for word in words_of(short))
+    is_formula = formulas.is_formula(plain(short))
+    return words <= _MOST_WORDS or is_formula or bool(_POLAR.match(short) or _OPTION.match(short))
+
+
 def _is_right(answer: str, reference: str, question: str) -> bool | None:
     if normal(answer) == normal(reference):
         return True
@@ -78,9 +99,8 @@ def _is_right(answer: str, reference: str, question: str) -> bool | None:
             return fields.match(given, wanted).f1 == 1
         if isinstance(wanted, dict):
             return None
-    options, final = options_in(question), final_part(reference)
-    short = _SENTENCE_END.split(final.text, maxsplit=1)[0] if final.is_stated else final.text
-    short = short.strip("*` ")
+    options = options_in(question)
+    short = short_form(reference)
     if (options or _LETTERS.fullmatch(short)) and (letters := letters_in(reference, options)):
         return chosen == letters if (chosen := letters_in(answer, options)) else None
     if _POLAR.match(short):
@@ -147,7 +167,3 @@ def _gives_text(answer: str, wanted: str, question: str) -> bool:
         and not (_LIST_BEFORE.match(text, claim.start) or _LIST_GOES_ON.match(text, claim.end))
         for claim in affirmed(text, mentions)
     )
-
-
-def _words(text: str) -> list[str]:
-    return regex.findall(r"\w+", text.lower())

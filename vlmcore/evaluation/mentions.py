@@ -23,7 +23,8 @@ _FILLER = (
 )
 _NOT = (
     r"(?:\b(?:not|cannot|never|neither|nor|rather than|instead of|other than|unlike|except|without"
-    r"|rules? out|eliminate|nicht|keine?|pas|não|не|no(?= \w))|n't)"
+    r"|anything but|(?:less|more|fewer|greater) than"
+    r"|thought|rules? out|eliminate|nicht|keine?|pas|não|не|no(?= \w))|n't)"
 )
 
 
@@ -39,13 +40,14 @@ _DENIED = _before(rf"(?:{_NOT}(?:{MARKUP}{{1,3}}(?:{_FILLER})){{0,6}}|\bnon-|不
 _REFUTED = _after(
     rf"{_CLOSE}(?:\([^()]{{1,40}}\) ?)?(?:\?(?=\s+\S)|ではな|ではあり|不对|错误|是错"
     r"|(?:is|are|was|would be|seems|[-:])(?: \w{2,12}ly| also| both| all)? "
-    r"(?:wrong|incorrect|impossible|unlikely|ruled out"
+    r"(?:wrong|incorrect|impossible|unlikely|ruled out|no(?! \w)"
     r"|an?(?: \w{2,12})? (?:distractor|trap|mistake))"
     r"|(?:is|are|was|does|do|can|would)(?: ?not|n?'t) "
     r"(?:the|it|right|correct|true|possible|valid|likely|an option|fit|match|work|be)\b)"
 )
 _CONFIRMED = _after(
-    rf"{_CLOSE}(?:(?:is|seems|must be)(?: the| my)? (?:correct|right|best|answer)|fits|matches)\b"
+    rf"{_CLOSE}(?:(?:is|seems|must be)(?: the| my)? (?:correct|right|best|answer|pick|choice)"
+    r"|fits|matches)\b"
 )
 _HEDGED = _before(rf"\b{_HEDGE}(?: an?| the)?{_OPEN}")
 _ASSERTED = _before(
@@ -161,12 +163,12 @@ def without_article(phrase: str) -> str:
 
 @lru_cache(maxsize=4096)
 def _pattern(phrase: str) -> regex.Pattern[str]:
-    words = regex.split(rf"(?<={LETTER})-(?={LETTER})| ", phrase)
+    words = regex.split(rf"(?<={LETTER})-(?={LETTER})| |(?<=\d)(?={LETTER}|°)", phrase)
     is_open, is_closed = (regex.match(rf"{LETTER}|\d", phrase[at]) for at in (0, -1))
     before = rf"(?<!(?:{LETTER}|\d)_?)" * bool(is_open)
     before += r"(?<!\d[.,/:]|(?<!\w)-)" * phrase[0].isdigit()
     after = (
         rf"(?!_?(?:{LETTER}|\d)|\+\+|#)" * bool(is_closed) + r"(?![.,/:]\d)" * phrase[-1].isdigit()
     )
-    between = r"[\s*-]{1,9}"
+    between = r"(?:[\s*-]{1,9}|(?<=\d)(?!\d))"
     return regex.compile(f"(?fi){before}{between.join(map(regex.escape, words))}{after}")

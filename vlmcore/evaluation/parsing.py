@@ -16,6 +16,7 @@ UNSPACED = (
 LETTER = rf"[^\W\d_{UNSPACED}]"  # one that goes on a word
 MARKUP = r"""[ \t*_`"'$]"""
 
+_WORD = regex.compile(rf"[{UNSPACED}](?<!\W)\p{{M}}*+|[^\W_{UNSPACED}]++")
 _THOUGHT = r"(?:think|thinking|thought|reasoning|seed:think)"
 _OPENS_THOUGHT = regex.compile(rf"(?i)<{_THOUGHT}>|\[think\]|◁think▷|<\|channel\|>analysis")
 _ENDS_THOUGHT = regex.compile(
@@ -27,7 +28,7 @@ _BRACE = regex.compile(r"(\\(?:boxed|fbox) {0,3}\{)|\\.|[{}]")
 _BETWEEN_BOXES = regex.compile(r"[\s$,\\()]{0,9}(?:or|and|,)[\s$\\()]{0,9}")
 _STATEMENT = regex.compile(
     rf"""(?imx)
-    (?: (?<!(?:wrong|incorrect|this|that)\ )
+    (?: (?<!(?:wrong|incorrect|this|that|thought\ the)\ )
         \b(?:answer(?:\ to\ [^.:\n]{{1,30}}?)?|(?:correct|right|best)\ (?:option|choice)
             |respuesta(?:\ correcta)?|resposta|réponse|antwort|risposta|ответ)
         {MARKUP}{{0,4}}(?:(?:is|(?:would|should|must)\ be|es|est|ist|lautet|é|è)\b|(?=[:=]))
@@ -141,6 +142,11 @@ def normal(text: str) -> str:
     """Without case, extra space and a final full stop."""
     text = " ".join(folded(text).casefold().split())
     return text[:-1].strip() if text.endswith((".", "。", "।")) else text
+
+
+def words_of(text: str) -> list[str]:
+    """In lower case. Where a script has no spaces, each character is a word."""
+    return _WORD.findall(text.lower())
 
 
 def box_in(text: str) -> tuple[float, ...] | None:

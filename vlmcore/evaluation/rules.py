@@ -10,18 +10,25 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from statistics import fmean
 
-import regex
 from rapidfuzz.distance import Indel, Levenshtein
 
 from vlmcore.data.values import quoted, to_flag
 from vlmcore.errors import RowError
 from vlmcore.evaluation import formulas
 from vlmcore.evaluation.choices import letters_in, options_in, polarity_of
-from vlmcore.evaluation.content import correct, numbers_given
+from vlmcore.evaluation.content import correct, is_short, numbers_given
 from vlmcore.evaluation.fields import Match, json_in, match, whole_json
 from vlmcore.evaluation.mentions import occurrences
 from vlmcore.evaluation.numerals import number_in
-from vlmcore.evaluation.parsing import UNSPACED, box_in, boxed_in, final_part, normal, plain
+from vlmcore.evaluation.parsing import (
+    box_in,
+    boxed_in,
+    final_part,
+    normal,
+    plain,
+    reply_in,
+    words_of,
+)
 
 VERSION = 2
 """In the key of whatever a rule rewarded. Raise it when any answer would get another score."""
@@ -30,12 +37,12 @@ Rule = Callable[[str, Sequence[str], str], float | None]
 """Takes the answer, the references and the question."""
 
 _TOLERANCE = Fraction(1, 20)
+_MOSTLY = 0.75
 _EXACT = Fraction(1, 10**5)  # how near a decimal must be to a fraction
 _NUMBER_WORDS = {"none": "0"} | {
     word: str(number)
     for number, word in enumerate("zero one two three four five six seven eight nine ten".split())  # noqa: SIM905
 }
-_TOKEN = regex.compile(rf"[{UNSPACED}](?<!\W)\p{{M}}*+|[^\W_{UNSPACED}]++")
 
 
 def exact(answer: str, references: Sequence[str], _question: str) -> float:
@@ -128,11 +135,11 @@ def fields(answer: str, references: Sequence[str], _question: str) -> float | No
 
 
 def rouge_l(answer: str, references: Sequence[str], _question: str) -> float:
-    """The F-measure of Lin (2004). Where a script has no spaces, each character is a word.
+    """The F-measure of Lin (2004).
 
     `Indel`'s similarity is 2 LCS / (m + n), for which rouge-score takes seconds on a long answer.
     """
-    given, *wanted = (_TOKEN.findall(text.lower()) for text in (answer, *references))
+    given, *wanted = map(words_of, (answer, *references))
     return max(Indel.normalized_similarity(given, own) for own in wanted) if given else 0.0
 
 
@@ -157,6 +164,19 @@ RULES: dict[str, Rule] = {
         *(iou, rouge_l, chrf, cer, has_boxed),
     )
 }
+
+
+def metric_for(references: Sequence[str], has_images: bool) -> str:
+    """The metric that suits a set's references, one for each row."""
+    replies = [reply_in(text) or text for text in references]
+    documents = list(map(whole_json, replies))
+    if has_images and all(map(_is_one_box, replies)):
+        return "iou"
+    if all(isinstance(own, dict | list) for own in documents):
+        return "fields"
+    pairs = zip(replies, documents, strict=True)
+    short = fmean(own is not None or is_short(reply) for reply, own in pairs)
+    return "correct" if short >= _MOSTLY else "rouge_l"
 
 
 def best_match(answer: str, references: Sequence[str]) -> Match:
@@ -193,7 +213,7 @@ def _is_close(given: float | None, wanted: float | None) -> bool:
 
 def _is_equal(given: str, wanted: str) -> bool:
     """As text, as numbers or as formulas."""
-    texts = [plain(text).strip("$") for text in (given, wanted)]
+    texts = [re.sub(r"^\((\w)\)$", r"\1", plain(text).strip("$")) for text in (given, wanted)]
     if normal(texts[0]) == normal(texts[1]):
         return True
     one, other = map(number_in, texts)
@@ -209,6 +229,11 @@ def _as_in_vqa(text: str) -> str:
     text = re.sub(r"(?<=\d),(?=\d)|\.(?!\d)|(?<=n)'(?=t\b)|'(?=(ve|re|d|ll)\b)", "", text.lower())
     words = re.sub(r"[;/\[\]\"{}()=+\\_\-><@`,?!]", " ", text).split()
     return " ".join(_NUMBER_WORDS.get(w, w) for w in words if w not in ("a", "an", "the"))
+
+
+def _is_one_box(reference: str) -> bool:
+    box, numbers = box_in(reference), re.findall(r"(?<![\w.])\d[\d.]*", reference)
+    return bool(box and len(numbers) == 4 and box[0] < box[2] and box[1] < box[3])
 
 
 def _overlap(one: Sequence[float], other: Sequence[float]) -> float:
