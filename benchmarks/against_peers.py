@@ -66,7 +66,8 @@ def trl_memory(folder: Path) -> dict[str, Any]:
 
 
 def trl_dpo(folder: Path, together: bool = False) -> dict[str, Any]:
-    return _compare(folder, Case("dpo", 24, 1, {"chosen": 150, "rejected": 150}), together)
+    case = Case("dpo", 24, 1, {"chosen": 150, "rejected": 150}, section={"loss": "sigmoid"})
+    return _compare(folder, case, together)
 
 
 def trl_distill(folder: Path, together: bool = False) -> dict[str, Any]:

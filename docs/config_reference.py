@@ -26,6 +26,7 @@ folder:
 vlmflow plan run.yaml train.learning_rate=2e-5 train.lora.r=8 'data.train=[train.csv, more.jsonl]'
 ```
 
+A value is read by its setting's type, so a text such as `007` or `[Role] be brief` stays as typed.
 `train.lora=null` removes a section. An unknown key is an error that suggests the nearest one.
 A key that only some recipes have, or whose default differs between them, names the recipes.
 Each of `monet.stage1` to `monet.stage3` also takes every key of `train`, for that stage alone.

@@ -93,7 +93,7 @@ def generate(
     system: str | None = None,
     temperature: float = 0,
     seed: int | None = None,
-    max_new_tokens: int = 64,
+    max_new_tokens: int | None = None,
     store: str | Path | None = None,
 ) -> dict[str, Any]:
     """Try a model on one prompt. `images` are paths or PIL images. The answer is under `text`."""

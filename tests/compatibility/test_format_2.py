@@ -34,7 +34,8 @@ def test_the_same_configs_compute_nothing(stored):
     own = {"recipe": "predict", "model": {"path": "stored@v1"}, "store": settings["store"]}
     own |= {"data": {"eval": settings["data"]["eval"]}, "predict": {"max_new_tokens": 3}}
     assert carry_out(own, f"predict.out={stored}/again.jsonl").computed == {"predict": 0}
-    assert (stored / "again.jsonl").read_bytes() == (stored / "predicted.jsonl").read_bytes()
+    unmarked = (stored / "again.jsonl").read_bytes().replace(b', "prediction_cut": true', b"")
+    assert unmarked == (stored / "predicted.jsonl").read_bytes()
 
 
 def test_its_checkpoint_resumes_with_its_best_step(stored):

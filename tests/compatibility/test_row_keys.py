@@ -63,6 +63,7 @@ def hashes(recipe, folder, model):
         "store": {"path": str(folder / "store")},
         recipe: {"objects": str(folder / "objects.json")} if recipe == "chair_dpo" else {},
     }
+    settings["data"]["boxes"] = "as_written"  # one small box does not show its units
     examples = prepared(settings).prepared["train"].examples
     return " ".join(digest([row["key"], row["identity"]])[:8] for row in examples)
 

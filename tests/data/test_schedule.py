@@ -20,7 +20,12 @@ def test_the_order_is_pinned_and_differs_by_seed_and_epoch():
 
 @pytest.mark.parametrize(
     ("settings", "steps"),
-    [({"epochs": 1}, 3), ({"epochs": 1.5}, 5), ({"max_steps": 7}, 7), ({"epochs": 2, "max_steps": 7}, 6)],
+    [
+        ({"epochs": 1}, 3),
+        ({"epochs": 1.5}, 5),
+        ({"max_steps": 7}, 7),
+        ({"epochs": 2, "max_steps": 7}, 6),
+    ],
 )
 def test_step_count(settings, steps):
     assert Schedule(Train(global_batch=4, **settings), 10, 0).steps == steps

@@ -13,23 +13,26 @@ CPU = torch.device("cpu")
 ANSWER = st.tuples(st.floats(-30, 30), st.sampled_from([0.0, 0.1, 0.101, 0.5, 1.0]))
 
 
-def plain_loss(answers, beta, tau):
+def plain_loss(answers, beta, tau, penalty):
     best = min(range(len(answers)), key=lambda index: answers[index][1])
     rest = [answer for index, answer in enumerate(answers) if index != best]
     weights = [math.exp(tau * (answers[best][1] - score)) for _, score in rest]
     rejected = sum(w * d for w, (d, _) in zip(weights, rest, strict=True)) / sum(weights)
-    return math.log1p(math.exp(-beta * (answers[best][0] - rejected)))
+    chosen = answers[best][0]
+    return math.log1p(math.exp(-beta * (chosen - rejected - penalty * max(0, -chosen))))
 
 
 @given(
     st.lists(st.lists(ANSWER, min_size=2, max_size=5), min_size=1, max_size=4),
     st.sampled_from([0, 10, 300]),
+    st.sampled_from([0, 5]),
 )
-def test_rows_with_any_number_of_answers_follow_the_formula(rows, tau):
+def test_rows_with_any_number_of_answers_follow_the_formula(rows, tau, penalty):
     padded = [row + [(0.0, math.inf)] * (5 - len(row)) for row in rows]
     d, score = torch.tensor(padded, dtype=torch.float64).unbind(2)
-    terms = dpo_terms(d, score, 0.2, tau)
-    assert terms["dpo_loss"].tolist() == pytest.approx([plain_loss(r, 0.2, tau) for r in rows])
+    terms = dpo_terms(d, score, 0.2, tau, penalty)
+    expected = [plain_loss(row, 0.2, tau, penalty) for row in rows]
+    assert terms["dpo_loss"].tolist() == pytest.approx(expected)
     means = [sum(abs(d) for d, _ in row) / len(row) for row in rows]
     assert terms["margin_abs"].tolist() == pytest.approx(means)
 

@@ -1,5 +1,5 @@
-"""The losses of DPO (arXiv 2305.18290) and IPO (2310.12036), for one chosen answer among
-several (2508.20181)."""
+"""The losses of DPO (arXiv 2305.18290), DPO-Positive (2402.13228) and IPO (2310.12036), for one
+chosen answer among several (2508.20181)."""
 
 import torch
 from torch import Tensor
@@ -17,16 +17,19 @@ def preference_weights(score: Tensor, tau: float) -> tuple[Tensor, Tensor]:
     return chosen, logits.softmax(1)
 
 
-def dpo_terms(d: Tensor, score: Tensor, beta: float, tau: float) -> dict[str, Tensor]:
+def dpo_terms(
+    d: Tensor, score: Tensor, beta: float, tau: float, penalty: float = 0.0
+) -> dict[str, Tensor]:
     """Each row's loss, and what is reported about it. All are [rows].
 
     d [rows, answers] is the policy's log-probability minus the reference's, and 0 for no answer.
-    dpo_loss = -log sigmoid(beta * (d_chosen - sum(gamma * d_rejected))).
+    dpo_loss = -log sigmoid(beta * (d_chosen - sum(gamma * d_rejected) - penalty * fall)),
+    where fall = max(0, -d_chosen) is how much less likely the chosen answer has become.
     """
     chosen, rejected = ((beta * d * weights).sum(1) for weights in preference_weights(score, tau))
     margin = chosen - rejected
     return {
-        "dpo_loss": -torch.nn.functional.logsigmoid(margin),
+        "dpo_loss": -torch.nn.functional.logsigmoid(margin - penalty * (-chosen).relu()),
         "reward_chosen": chosen,
         "reward_rejected": rejected,
         "reward_margin": margin,

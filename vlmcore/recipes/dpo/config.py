@@ -12,6 +12,7 @@ from vlmcore.config.vision import VisionConfig
 
 MAX_ANSWERS = 64
 REWARD = "dpo.reward"
+DPOP_PENALTY = 5.0
 
 
 class DpoTrain(Train):
@@ -22,8 +23,8 @@ class DpoTrain(Train):
 class Dpo(Section):
     beta: Keyed[PositiveFloat] = 0.1
     """Scales the margin. A larger one keeps the model nearer to where it started."""
-    loss: Keyed[Literal["sigmoid", "ipo"]] = "sigmoid"
-    """`ipo` draws the margin, taken for each token, towards `1 / (2 beta)`."""
+    loss: Keyed[Literal["dpop", "sigmoid", "ipo"]] = "dpop"
+    """`sigmoid` is plain DPO, and `dpop` adds a penalty if the chosen answer gets less likely."""
     sft_weight: Keyed[NonNegativeFloat] = 0.0
     """The weight of the chosen answer's mean cross-entropy."""
     reward: Indirect[MetricName | None] = None

@@ -31,6 +31,7 @@ class Loss:
     beta: float
     tau: float = 0.0  # weighs several rejected answers
     is_ipo: bool = False
+    penalty: float = 0.0  # on a fall of the chosen answer's log-probability
     xe_weight: float = 0.0
     xe_of_target: bool = False  # else of the first answer, which is the chosen one
 
@@ -40,7 +41,7 @@ class Loss:
             x.to(policy.device, non_blocking=True) for x in vars(labels).values()
         )
         d = policy[:, 1:] - reference
-        terms = dpo_terms(d, score, self.beta, self.tau)
+        terms = dpo_terms(d, score, self.beta, self.tau, self.penalty)
         if self.is_ipo:
             terms["dpo_loss"] = ipo_loss(d / tokens[:, 1:].clamp(min=1), score, self.beta, self.tau)
         if not self.xe_weight:

@@ -18,7 +18,7 @@ from vlmcore.evaluation.judging import Judging
 from vlmcore.models.text_processing import TextProcessing
 from vlmcore.precompute.computation import Computation
 from vlmcore.recipes.dpo import preferences
-from vlmcore.recipes.dpo.config import REWARD, DpoConfig
+from vlmcore.recipes.dpo.config import DPOP_PENALTY, REWARD, DpoConfig
 from vlmcore.recipes.dpo.encoder import DpoEncoder
 from vlmcore.recipes.dpo.evaluation import AnswersEvaluator, PairEvaluator
 from vlmcore.recipes.dpo.objective import DpoObjective, Loss
@@ -167,7 +167,8 @@ class DpoRecipe(PreferenceRecipe[DpoConfig, TextProcessing]):
 
     def objective(self, reference: Table) -> DpoObjective:
         method = self.config.dpo
-        loss = Loss(method.beta, is_ipo=method.loss == "ipo", xe_weight=method.sft_weight)
+        is_ipo, penalty = method.loss == "ipo", DPOP_PENALTY * (method.loss == "dpop")
+        loss = Loss(method.beta, is_ipo=is_ipo, penalty=penalty, xe_weight=method.sft_weight)
         return DpoObjective(loss, keyed(method, "dpo."), self.packing, reference)
 
     def evaluation(self, train: Train) -> Evaluate:

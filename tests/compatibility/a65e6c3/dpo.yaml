@@ -1,0 +1,5 @@
+recipe: dpo
+model: {path: model, dtype: float32}
+data: {train: train.jsonl, eval: eval.jsonl}
+train: {lora: {r: 2}}
+store: {path: store}
