@@ -49,7 +49,7 @@ def tasks(folder: Path) -> dict[str, Any]:
             assert serve.stdout and serve.stdout.readline(), "serve did not start"
             with Stopwatch() as run:
                 report = command(folder, "run", config, "--until", "bref")
-            page = _page_seconds(report["prefect_url"])
+            page = _page_seconds(report["prefect_url"], folder / "home/sign-in.txt")
         finally:
             serve.terminate()
     assert len(step_named(report, "bref")["tasks"]) == TASKS
@@ -63,14 +63,19 @@ def _computing_seconds(report: dict[str, Any]) -> float:
     return sum(map(float, re.findall(r"computed \d+ rows in ([\d.]+) s", text)))
 
 
-def _page_seconds(address: str) -> dict[str, float]:
+def _page_seconds(address: str, links: Path) -> dict[str, float]:
     """Until its log shows, and until its list of tasks does."""
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page, started = browser.new_page(), time.perf_counter()
+        page = browser.new_page()
         page.set_default_timeout(_PAGE_MILLISECONDS)
+        page.route("**/v2/**", lambda route: route.fulfill(body=""))  # or the UI would be cached
+        page.goto(links.read_text().split()[0], wait_until="commit")
+        page.wait_for_url("**/v2/**")
+        page.unroute("**/v2/**")
+        started = time.perf_counter()
         page.goto(address)
         page.get_by_role("link", name="/artifacts/artifact/").wait_for()
         log = time.perf_counter() - started

@@ -1,4 +1,4 @@
-"""Where `vlmflow serve` listens, and whether it may."""
+"""Where `vlmflow serve` listens."""
 
 import os
 import socket
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ipaddress import ip_address
 
 from vlmcore.errors import InputError
-from vlmflow.tasks.services.addresses import PASSWORD_VARIABLE
+from vlmflow.tasks.services.access import listen_on
 
 
 @dataclass(frozen=True)
@@ -14,24 +14,18 @@ class Listen:
     host: str
     prefect_port: int
     mlflow_port: int
-    is_open: bool
 
     @property
     def is_loopback(self) -> bool:
         return ip_address(self._address).is_loopback
 
     def check(self) -> None:
-        if not (self.is_loopback or self.is_open or os.environ.get(PASSWORD_VARIABLE)):
-            raise InputError(
-                f"whoever reaches {self.host} could run any command as you. Set a password in "
-                f"{PASSWORD_VARIABLE}, or add --open if the network is yours alone."
-            )
         if self.prefect_port == self.mlflow_port:
             raise InputError("--port and --mlflow-port must differ")
 
-    def require_free(self, port: int, flag: str) -> None:
+    def listener(self, port: int, flag: str) -> socket.socket:
         try:
-            socket.create_server((self._address, port)).close()
+            return listen_on(self._address, port)
         except OSError as error:
             cause = os.strerror(error.errno or 0)
             raise InputError(f"{self.host}:{port}: {cause}. Choose another with {flag}.") from None

@@ -5,6 +5,7 @@ write came in between. Its Python client sends the request again, but its UI doe
 """
 
 import asyncio
+import socket
 import sys
 from collections import deque
 
@@ -13,6 +14,7 @@ from prefect.server.api.server import create_app
 from prefect.settings import get_current_settings
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from vlmflow.deployments.password import guard_prefect
 from vlmflow.tasks.services.deadline import Deadline
 
 _PATIENCE_SECONDS = 30  # half of what Prefect's client waits for an answer
@@ -64,17 +66,16 @@ def _is_busy(error: Exception) -> bool:
     return getattr(cause, "sqlite_errorname", "").startswith("SQLITE_BUSY")
 
 
-def _serve(host: str, port: int) -> None:
+def _serve(descriptor: int) -> None:
     app, settings = create_app(final=True), get_current_settings().server
     app.api_app.add_middleware(retry_when_busy)  # type: ignore[attr-defined]
-    uvicorn.run(
-        app,
-        host=host,
-        port=port,
+    config = uvicorn.Config(
+        guard_prefect(app),
         timeout_keep_alive=settings.api.keepalive_timeout,
         log_level=settings.logging_level.lower(),
     )
+    uvicorn.Server(config).run([socket.socket(fileno=descriptor)])
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1], int(sys.argv[2]))
+    _serve(int(sys.argv[1]))

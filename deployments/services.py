@@ -2,12 +2,15 @@
 
 import logging
 import os
+import secrets
+import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -17,8 +20,9 @@ from vlmflow.deployments.definitions import POOL
 from vlmflow.deployments.listen import Listen
 from vlmflow.tasks.compute.processes import Child
 from vlmflow.tasks.runs.notes import abandoned_notes
-from vlmflow.tasks.services import addresses
-from vlmflow.tasks.services.addresses import PASSWORD_VARIABLE, USER, Served
+from vlmflow.tasks.services import access, addresses
+from vlmflow.tasks.services.access import PASSWORD_VARIABLE, USER
+from vlmflow.tasks.services.addresses import SIGN_IN, TOKEN_VARIABLE, Served
 from vlmflow.tasks.services.deadline import Deadline
 from vlmflow.tasks.services.mlflow_database import follow_moved_home
 from vlmflow.tasks.services.prefect_server import starting_lease, use_server, wait_until_up
@@ -31,31 +35,42 @@ log = logging.getLogger(__name__)
 
 
 class Services:
-    """A server that the environment names already is used, and not started."""
+    """A server that the environment names already is used, and not started.
 
-    def __init__(self, listen: Listen) -> None:
-        self._listen, self._held = listen, ExitStack()
+    This process keeps the servers' sockets, so that nothing takes a port while one starts again.
+    """
+
+    def __init__(self, listen: Listen, is_open: bool) -> None:
+        self._listen, self._is_open, self._held = listen, is_open, ExitStack()
+        self._password, self._token = "", secrets.token_hex(24)
+        self._prefect_sockets: list[int] = []  # which its clients keep too, to outlast a kill
         self._starts: dict[str, Callable[[], Child]] = {}
         self._children: dict[str, Child] = {}
         self._has_prefect = not os.environ.get("PREFECT_API_URL")
         self._has_mlflow = not addresses.tracking_uri().startswith(("http://", "https://"))
 
     def start_servers(self) -> None:
+        if self._has_prefect or self._has_mlflow:
+            access.make_home_private()
+            if not self._is_open or os.environ.get(PASSWORD_VARIABLE):
+                self._password = access.password()
         listen, lease = self._listen, self._held.enter_context(addresses.serving_lease())
         if not lease.try_acquire():
             raise InputError(
                 f"`vlmflow serve` is running already, at {Served.read().prefect_ui}. "
                 "`vlmflow deploy CONFIG` adds a config to it."
             )
-        served = Served(has_password=bool(os.environ.get(PASSWORD_VARIABLE)))
+        served = Served()
         served.write()  # no run may look for this server until it answers
         if self._has_prefect:
-            listen.require_free(listen.prefect_port, "--port")
+            prefect = self._held.enter_context(listen.listener(listen.prefect_port, "--port"))
+            self._prefect_sockets.append(prefect.fileno())
+            served.prefect_password = self._password
             served.prefect_api = f"{listen.own_url(listen.prefect_port)}/api"
             served.prefect_ui = f"{listen.public_url(listen.prefect_port)}/v2"
             use_server(served)
         if self._has_mlflow:
-            listen.require_free(listen.mlflow_port, "--mlflow-port")
+            mlflow = self._held.enter_context(listen.listener(listen.mlflow_port, "--mlflow-port"))
             served.mlflow_ui = listen.public_url(listen.mlflow_port)
         with starting_lease().acquire(), addresses.mlflow_starting_lease().acquire():
             checks = []
@@ -63,13 +78,24 @@ class Services:
                 checks.append((self._start_prefect(), f"{served.prefect_api}/health"))
             if self._has_mlflow:
                 checks.append(
-                    (self._start_mlflow(), f"{listen.own_url(listen.mlflow_port)}/health")
+                    (self._start_mlflow(mlflow), f"{listen.own_url(listen.mlflow_port)}/health")
                 )
             for server, health_url in checks:
                 wait_until_up(server, health_url)
             if addresses.tracking_uri() == addresses.embedded_tracking_uri():
                 follow_moved_home()
         served.write()
+
+    def write_sign_in_links(self) -> Path | None:
+        """In a private file, since the output of `serve` may go to a log that others can read."""
+        if not self._password:
+            return None
+        listen, path = self._listen, home() / "sign-in.txt"
+        ports = [listen.prefect_port] * self._has_prefect + [listen.mlflow_port] * self._has_mlflow
+        links = (f"{listen.public_url(port)}{SIGN_IN}#{self._token}\n" for port in ports)
+        access.write_private(path, "".join(links))
+        self._held.callback(path.unlink, missing_ok=True)
+        return path
 
     def start_worker(self) -> None:
         # The pool's command is `python`, so that it also suits a worker on another machine.
@@ -79,6 +105,7 @@ class Services:
             "worker",
             ["prefect", "worker", "start", "--pool", POOL, "--limit", _RUNS_AT_ONCE, *checked],
             {"PATH": path, "PREFECT_WORKER_QUERY_SECONDS": "3"} | _SHOW_WARNINGS,
+            pass_fds=self._prefect_sockets,
         )
 
     def supervise(self) -> None:
@@ -92,7 +119,10 @@ class Services:
             reconciler = self._children.get("reconcile")
             if (not reconciler or reconciler.process.poll() is not None) and any(abandoned_notes()):
                 self._children["reconcile"] = Child(
-                    "vlmflow.tasks.runs.reconcile", [], _log_of("reconcile")
+                    "vlmflow.tasks.runs.reconcile",
+                    [],
+                    _log_of("reconcile"),
+                    pass_fds=self._prefect_sockets,
                 )
 
     def __enter__(self) -> "Services":
@@ -107,36 +137,46 @@ class Services:
 
     def _start_prefect(self) -> Child:
         listen = self._listen
-        environment = _SHOW_WARNINGS | {
-            "PREFECT_SERVER_UI_API_URL": "/api",  # so that it works through an SSH tunnel too
-            "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home() / "prefect-ui"),
-            # By default any web page that the user visits could call the API.
-            "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": listen.public_url(listen.prefect_port),
-            "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "15",
-        }
-        if password := os.environ.get(PASSWORD_VARIABLE):
-            environment["PREFECT_SERVER_API_AUTH_STRING"] = f"{USER}:{password}"
-        command = ["vlmflow.deployments.prefect_app", listen.host, listen.prefect_port]
-        return self._keep_running("prefect", command, environment)
+        environment = (
+            _SHOW_WARNINGS
+            | self._secrets()
+            | {
+                "PREFECT_SERVER_UI_API_URL": "/api",  # so that it works through an SSH tunnel too
+                "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home() / "prefect-ui"),
+                # By default any web page that the user visits could call the API.
+                "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": listen.public_url(listen.prefect_port),
+                "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "15",
+            }
+        )
+        if self._password:
+            environment["PREFECT_SERVER_API_AUTH_STRING"] = f"{USER}:{self._password}"
+        command = ["vlmflow.deployments.prefect_app", *self._prefect_sockets]
+        return self._keep_running("prefect", command, environment, pass_fds=self._prefect_sockets)
 
-    def _start_mlflow(self) -> Child:
+    def _start_mlflow(self, listener: socket.socket) -> Child:
         listen = self._listen
         command = [
             *("mlflow", "server", "--host", listen.host, "--port", listen.mlflow_port),
+            *("--uvicorn-opts", "--fd 0"),  # MLflow hands uvicorn no other descriptor
             *("--app-name", "vlmflow", "--workers", 1, "--no-serve-artifacts"),
             *("--default-artifact-root", addresses.embedded_artifacts_uri()),
         ]
-        environment = {
+        environment = self._secrets() | {
             "MLFLOW_BACKEND_STORE_URI": addresses.tracking_uri(),  # no password in a command line
             "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # 14 processes and 2 GB
         }
         if not listen.is_loopback:
             environment["MLFLOW_SERVER_ALLOWED_HOSTS"] = "*"
-        return self._keep_running("mlflow", command, environment)
+        return self._keep_running("mlflow", command, environment, stdin=listener)
 
-    def _keep_running(self, name: str, command: list[object], environment: dict[str, str]) -> Child:
+    def _secrets(self) -> dict[str, str]:
+        return {PASSWORD_VARIABLE: self._password, TOKEN_VARIABLE: self._token}
+
+    def _keep_running(
+        self, name: str, command: Sequence[object], environment: dict[str, str], **options: Any
+    ) -> Child:
         self._starts[name] = partial(
-            Child, "vlmflow.deployments.owned", command, _log_of(name), environment
+            Child, "vlmflow.deployments.owned", command, _log_of(name), environment, **options
         )
         self._children[name] = self._starts[name]()
         return self._children[name]

@@ -1,5 +1,6 @@
 """The commands for schedules and experiments: `serve`, `deploy`, `sweep` and `compare`."""
 
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -18,6 +19,7 @@ from vlmflow import _display as display
 from vlmflow._options import ConfigFile, StoreFolder, open_store
 from vlmflow._output import Json, Output
 from vlmflow._reports import Report
+from vlmflow._terminal import show_line
 from vlmflow.deployments.definitions import Deployment, deployments
 from vlmflow.deployments.listen import Listen
 from vlmflow.deployments.services import Services
@@ -41,9 +43,7 @@ def serve(
     mlflow_port: Annotated[
         int, typer.Option(min=1, max=65535, help="MLflow's port.")
     ] = addresses.MLFLOW_PORT,
-    host: Annotated[
-        str, typer.Option(help="The address to listen on. Any but loopback needs VLMFLOW_PASSWORD.")
-    ] = "127.0.0.1",
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     is_open: Annotated[
         bool, typer.Option("--open", help="Let anyone who reaches --host in, with no password.")
     ] = False,
@@ -58,15 +58,16 @@ def serve(
     as_json: Json = False,
 ) -> None:
     """Start the Prefect UI, a worker and the MLflow UI, until interrupted."""
-    listen = Listen(host, port, mlflow_port, is_open)
-    with Services(listen) as services:
-        with Output(as_json, display.show_served) as output:
+    listen = Listen(host, port, mlflow_port)
+    with Services(listen, is_open) as services:
+        with Output(as_json, _show_served) as output:
             listen.check()
             require_existing(allowed or ())
             wanted = deployments(configs or ())
             services.start_servers()
             allow(allowed or (), {f"{x.flow}/{x.name}": x.allows for x in wanted})
-            output.report = _register(wanted)
+            links = services.write_sign_in_links()
+            output.report = _register(wanted) | {"sign_in": links and str(links)}
             services.start_worker()
         with suppress(KeyboardInterrupt):
             services.supervise()
@@ -78,8 +79,8 @@ def deploy(configs: Configs = None, as_json: Json = False) -> None:
         wanted = deployments(configs or ())
         if not find_server():
             raise InputError(
-                "there is no Prefect server to deploy to. Start `vlmflow serve` (if it has a "
-                f"password, set {addresses.PASSWORD_VARIABLE} here too), or set PREFECT_API_URL."
+                "there is no Prefect server to deploy to. Start `vlmflow serve`, or set "
+                "PREFECT_API_URL."
             )
         allow(None, {f"{x.flow}/{x.name}": x.allows for x in wanted})
         output.report = _register(wanted)
@@ -140,6 +141,14 @@ def compare(
         opened = open_store(store)
         records = comparison.find_runs(opened, runs)
         output.report = _compare(opened, records, plot, by=by, reverse=reverse, best=best)
+
+
+def _show_served(report: Report) -> None:
+    display.show_served(report)
+    if report["sign_in"] and sys.stdout.isatty():
+        show_line(f"\nSign in with these links:\n{Path(report['sign_in']).read_text()}")
+    elif report["sign_in"]:
+        show_line(f"\nSign in with the links in {report['sign_in']}")
 
 
 def _register(wanted: list[Deployment]) -> Report:

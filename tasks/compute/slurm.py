@@ -14,11 +14,14 @@ from typing import Any
 from vlmcore.config.compute import Compute
 from vlmcore.config.placement import slurm_job
 from vlmcore.errors import InputError, RunError, redact
+from vlmflow.tasks.services.access import PASSWORD_VARIABLE
 
 _ANSWER_SECONDS = 120
 _TAIL_LINES, _TAIL_BYTES = 10, 4000
 # The others describe the tasks of the job that this process is in, and would pass for options.
 _JOB_VARIABLES = ("SLURM_JOB_", "SLURM_CONF", "SLURM_CLUSTER_NAME", "SLURM_RESTART_COUNT")
+# A job calls no server, and Slurm may keep its environment in its accounting database.
+_SECRETS = (PASSWORD_VARIABLE, "PREFECT_API_AUTH_STRING")
 ENDED = (
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY"),
     *("PREEMPTED", "TIMEOUT", "UNKNOWN"),
@@ -126,7 +129,7 @@ def cancel(job: str) -> None:
 
 
 def _environment(kept: tuple[str, ...]) -> dict[str, str]:
-    own = os.environ.items()
+    own = [(name, x) for name, x in os.environ.items() if name not in _SECRETS]
     return {name: x for name, x in own if not name.startswith("SLURM_") or name.startswith(kept)}
 
 

@@ -7,16 +7,16 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlencode
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from vlmcore.config.store import home
 from vlmcore.errors import redact
-from vlmcore.store.files import staged
 from vlmcore.store.leases import Lease
 from vlmcore.store.runs import RunRecord
+from vlmflow.tasks.services.access import write_private
 
-PASSWORD_VARIABLE = "VLMFLOW_PASSWORD"
-USER = "vlmflow"
+SIGN_IN = "/sign-in"
+TOKEN_VARIABLE = "VLMFLOW_SIGN_IN_TOKEN"
 PREFECT_PORT, MLFLOW_PORT = 4200, 5000
 _FOR_TRAINING = "workflowType=machine_learning"  # or MLflow shows its menus for traces
 
@@ -27,7 +27,7 @@ class Served(BaseModel):
     prefect_api: str | None = None
     prefect_ui: str = f"http://127.0.0.1:{PREFECT_PORT}/v2"
     mlflow_ui: str = f"http://127.0.0.1:{MLFLOW_PORT}"
-    has_password: bool = False
+    prefect_password: str = Field("", repr=False)
 
     @classmethod
     def read(cls) -> "Served":
@@ -36,8 +36,7 @@ class Served(BaseModel):
         return cls()
 
     def write(self) -> None:
-        with staged(_served_file()) as draft:
-            draft.write_text(self.model_dump_json(indent=1))
+        write_private(_served_file(), self.model_dump_json(indent=1))
 
 
 def serving_lease() -> Lease:

@@ -18,7 +18,8 @@ from vlmcore.config.store import home
 from vlmcore.errors import RunError, describe, redact
 from vlmcore.store.leases import Lease
 from vlmflow.tasks.compute.processes import Child, begin_child
-from vlmflow.tasks.services.addresses import PASSWORD_VARIABLE, USER, Served, serving_lease
+from vlmflow.tasks.services.access import USER, hold, listen_on, make_home_private, password
+from vlmflow.tasks.services.addresses import Served, serving_lease
 from vlmflow.tasks.services.deadline import Deadline
 from vlmflow.tasks.services.environment import bypass_proxy
 
@@ -37,14 +38,16 @@ def prefect_server() -> Iterator[Callable[[], None]]:
         yield require_server
         return
     os.environ["PREFECT_UI_URL"] = Served.read().prefect_ui  # where this run will show later
-    with socket.create_server(("127.0.0.1", 0)) as listener, closing(_Embedded(listener)) as server:
+    login = f"{USER}:{password()}"
+    with listen_on("127.0.0.1", 0) as listener, closing(_Embedded(listener, login)) as server:
+        hold(*listener.getsockname())
         os.register_at_fork(after_in_child=listener.close)
-        os.environ["PREFECT_API_URL"] = server.api
+        os.environ.update(PREFECT_API_URL=server.api, PREFECT_API_AUTH_STRING=login)
         try:
             yield server.wait
         finally:
             _flush_clients()
-            del os.environ["PREFECT_API_URL"]
+            del os.environ["PREFECT_API_URL"], os.environ["PREFECT_API_AUTH_STRING"]
 
 
 class _Embedded:
@@ -53,8 +56,9 @@ class _Embedded:
     It has no thread until it is waited for, so that this process can fork before that.
     """
 
-    def __init__(self, listener: socket.socket) -> None:
+    def __init__(self, listener: socket.socket, login: str) -> None:
         self._listener = listener
+        self._environment = _UNSEEN | {"PREFECT_SERVER_API_AUTH_STRING": login}
         self.api = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
         self._over, self._keeper = Event(), Thread(target=self._keep_up, name="Prefect's server")
         self._server = self._start()
@@ -73,7 +77,7 @@ class _Embedded:
 
     def _start(self) -> Child:
         descriptor, log = self._listener.fileno(), home() / "prefect-server.log"
-        return Child(__name__, [descriptor], log, _UNSEEN, pass_fds=[descriptor])
+        return Child(__name__, [descriptor], log, self._environment, pass_fds=[descriptor])
 
     def _wait_until_up(self) -> None:
         wait_until_up(self._server, f"{self.api}/health", give_up=self._over.is_set)
@@ -90,10 +94,14 @@ class _Embedded:
 
 def find_server() -> bool:
     """Whether a server is running that this process now points at."""
-    if not os.environ.get("PREFECT_API_URL"):
-        served = Served.read()
-        may_enter = not served.has_password or os.environ.get(PASSWORD_VARIABLE)
-        if served.prefect_api and may_enter and serving_lease().is_taken():
+    if not (named := os.environ.get("PREFECT_API_URL")):
+        make_home_private()
+    served = Served.read()
+    if served.prefect_api and serving_lease().is_taken():
+        own = urlsplit(served.prefect_api)
+        spellings = (served.prefect_api, f"http://localhost:{own.port}/api")
+        is_wanted = not named or named.rstrip("/") in spellings
+        if is_wanted and hold(own.hostname or "", own.port or 0):
             use_server(served)
     return bool(os.environ.get("PREFECT_API_URL"))
 
@@ -108,8 +116,7 @@ def use_server(served: Served) -> None:
     assert served.prefect_api
     os.environ.update(PREFECT_API_URL=served.prefect_api, PREFECT_UI_URL=served.prefect_ui)
     bypass_proxy(urlsplit(served.prefect_api).hostname or "")
-    if served.has_password:
-        os.environ["PREFECT_API_AUTH_STRING"] = f"{USER}:{os.environ[PASSWORD_VARIABLE]}"
+    os.environ["PREFECT_API_AUTH_STRING"] = f"{USER}:{served.prefect_password}"
 
 
 def require_server() -> None:

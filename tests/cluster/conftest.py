@@ -8,12 +8,14 @@ from tests.support.cli import COMMAND
 from tests.support.runs import carry_out, kto_rows, kto_settings
 from tests.support.s3 import running_s3
 from tests.support.servers import free_ports, kill_tree
+from tests.support.serving import Prefect
 from tests.support.slurm import running_slurm
 from tests.support.watching import watch_for
 
 _OUTER = (
     *("SLURM", "SBATCH_", "PET_", "MASTER_", "RANK", "NODE_", "NNODES", "NUM_NODES"),
     *("WORLD_SIZE", "LOCAL_RANK", "AWS_", "FSSPEC_", "PREFECT_", "MLFLOW_TRACKING"),
+    "VLMFLOW_PASSWORD",
 )
 
 
@@ -49,14 +51,15 @@ def served(tmp_path_factory, empty_databases):
     try:
         watch_for(lambda: (folder / "out").read_text() or process.poll() is not None)
         assert process.poll() is None, (folder / "err").read_text()
-        yield f"http://127.0.0.1:{ports[0]}/api"
+        yield Prefect(f"http://127.0.0.1:{ports[0]}/api", (folder / "password").read_text().strip())
     finally:
         kill_tree(process)
 
 
 @pytest.fixture
 def prefect_api(served, used_home, no_launcher, monkeypatch):
-    monkeypatch.setenv("PREFECT_API_URL", served)
+    monkeypatch.setenv("PREFECT_API_URL", served.api)
+    monkeypatch.setenv("PREFECT_API_AUTH_STRING", f"vlmflow:{served.password}")
     return served
 
 

@@ -146,7 +146,9 @@ def test_a_workers_run_waits_in_the_queue_and_is_cancelled_with_its_job(
     config, store = on_nodes(
         tmp_path, settings, nodes=2, slurm=options, stall_minutes=stall_seconds / 60
     )
-    with httpx.Client(base_url=served, trust_env=False, timeout=60) as prefect:
+    with httpx.Client(
+        base_url=served.api, auth=served.http.auth, trust_env=False, timeout=60
+    ) as prefect:
 
         def post(path, **body):
             return prefect.post(path, json=body).raise_for_status().json()

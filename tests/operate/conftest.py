@@ -35,8 +35,9 @@ def chromium():
 
 
 @pytest.fixture
-def page(chromium, tmp_path):
+def page(chromium, served, tmp_path):
     with chromium.new_context(viewport={"width": 1280, "height": 860}) as context:
         context.set_default_timeout(browser.MILLISECONDS)
-        yield (page := context.new_page())
+        browser.sign_in(page := context.new_page(), served.report["sign_in"])
+        yield page
         page.screenshot(path=tmp_path / "last.png")  # for whoever debugs a failure

@@ -14,7 +14,6 @@ from vlmcore.config.registry import RECIPES
 from vlmcore.errors import InputError
 from vlmflow.deployments import forms
 from vlmflow.deployments.definitions import deployments
-from vlmflow.deployments.listen import Listen
 
 KTO = {"recipe": "elbo_kto", "name": "kto", "model": {"path": "a/b"}, "data": {"train": "a.jsonl"}}
 
@@ -62,16 +61,6 @@ def test_two_configs_cannot_share_a_deployment(tmp_path):
 def test_a_bad_schedule_is_refused(schedule, message):
     with pytest.raises(InputError, match=message):
         build_config(KTO | {"schedule": schedule})
-
-
-def test_any_address_but_loopback_needs_a_password_or_the_flag(monkeypatch):
-    monkeypatch.delenv("VLMFLOW_PASSWORD", raising=False)
-    with pytest.raises(InputError, match="Set a password"):
-        Listen("0.0.0.0", 1, 2, is_open=False).check()
-    Listen("0.0.0.0", 1, 2, is_open=True).check()
-    Listen("localhost", 1, 2, is_open=False).check()
-    monkeypatch.setenv("VLMFLOW_PASSWORD", "secret")
-    Listen("0.0.0.0", 1, 2, is_open=False).check()
 
 
 def test_deploy_needs_a_server():

@@ -25,6 +25,13 @@ def chromium():
         yield playwright.chromium.launch(executable_path=program, args=arguments)
 
 
+def sign_in(page, links_file):
+    for link in Path(links_file).read_text().split():
+        page.goto(link, wait_until="commit")
+        page.wait_for_url(lambda url: "sign-in" not in url, wait_until="commit")
+    look_away(page)
+
+
 def screenshot(page, name):
     if folder := os.environ.get("SCREENSHOTS"):
         page.wait_for_timeout(4000)  # for animations

@@ -26,8 +26,8 @@ def stop(process):
 
 
 class Prefect:
-    def __init__(self, api, password=None):
-        auth = password and ("vlmflow", password)
+    def __init__(self, api, password):
+        self.api, self.password, auth = api, password, ("vlmflow", password)
         # Both ends drop an idle connection after 5 seconds, so reusing one would be a race.
         once = httpx.Limits(max_keepalive_connections=0)
         self.http = httpx.Client(base_url=api, auth=auth, timeout=60, limits=once, trust_env=False)
@@ -93,8 +93,8 @@ class Serving:
             text=True,
         )
         self.report = json.loads("".join(iter(self._line, "}\n")) + "}")
-        api = f"http://127.0.0.1:{port}/api"
-        self.prefect = Prefect(api, environment.get("VLMFLOW_PASSWORD"))
+        password = environment.get("VLMFLOW_PASSWORD") or (self.home / "password").read_text()
+        self.prefect = Prefect(f"http://127.0.0.1:{port}/api", password.strip())
 
     @property
     def mlflow(self):
