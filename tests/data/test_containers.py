@@ -220,6 +220,40 @@ def test_a_folder_of_splits_gives_each_its_own(tmp_path):
     assert [file.path.stem for file in files["eval"]] == ["test-00000"]
 
 
+@pytest.mark.parametrize(
+    ("taken", "left"),
+    [
+        ("dev-ops-questions.jsonl train.jsonl unit_test_help.jsonl", "val.jsonl test_set.csv"),
+        ("how_to_test.csv squad_train.jsonl", "squad_dev.jsonl.gz"),
+        ("dev-ops/a.csv train/test_cases.csv", "test/a.csv test/train_times.csv"),
+        (
+            "train-00000-of-00001-0a1b2c3d4e5f6a7b.parquet",
+            "test-00000-of-00001-7b0a1b2c3d4e5f6a.csv",
+        ),
+        ("train-00000-of-00001.parquet", "validation_matched-00000-of-00001.parquet"),
+        ("a.csv b.xlsx", "a.xlsx c.txt d.xls e.jsonl.zst images.tar more/f.csv"),
+    ],
+)
+def test_each_file_of_a_folder_is_read_or_named(tmp_path, taken, left):
+    for name in f"{taken} {left} images/a.png .ipynb_checkpoints/a.csv".split():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    files = find_files(Data(train=[str(tmp_path)]))["train"]
+    assert [file.path for file in files] == [tmp_path / name for name in taken.split()]
+    named = [name for file in files for name in file.left_out]
+    assert sorted(named) == sorted(str(tmp_path / name) for name in left.split())
+
+
+def test_a_folders_train_file_is_not_held_out(tmp_path):
+    for name in ("train.jsonl", "test_by_hand.jsonl"):
+        (tmp_path / name).touch()
+    files = find_files(Data(train=[str(tmp_path)], eval=[str(tmp_path)]))
+    assert [[file.name for file in own] for own in files.values()] == [
+        ["train.jsonl"],
+        ["test_by_hand.jsonl"],
+    ]
+
+
 def test_a_broken_line_costs_that_row_alone(tmp_path):
     deep = '{"a":' + "[" * 100_000
     (tmp_path / "rows.jsonl").write_text(f'{{"prompt": "cut\n{deep}\n{LINES}')
@@ -246,7 +280,9 @@ def test_bad_cells_reject_their_row(tmp_path):
         ("a.csv", b"prompt,completion,Prompt\n", "two columns are named 'prompt'"),
         ("a.parquet", b"not parquet", "Parquet"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "ended before"),
-        ("a.xlsx", b"PK", "not a kind of file"),
+        ("a.xls", b"PK", "not a kind of file"),
+        ("a.xlsx", b"PK", "damaged, has a password, or is no workbook"),
+        ("a.csv", b'prompt,completion,"notes\nx,y,z\n', "line 1 has a stray or unclosed quote"),
         ("a.csv", b"PK\3\4", "a workbook or an archive"),
         ("a.csv", "Frage,Lösung\n".encode("cp1252"), "not UTF-8 after 'Frage,L'"),
         ("a.arrow", b"not arrow", "not an Arrow file"),

@@ -16,6 +16,7 @@ from tests.data.test_containers import records
 from vlmcore.config.data import Data
 from vlmcore.data.shapes import Shapes
 from vlmcore.data.values import JSON, parse_label
+from vlmcore.data.writing import WRITERS, write_records
 from vlmcore.errors import RowError
 from vlmflow._rows_in_memory import as_files
 
@@ -177,6 +178,29 @@ def test_a_class_label_is_its_name(tmp_path):
     assert answers(rows, answer="It is {label}.") == ["It is positive.", "It is negative."]
     several = labelled(["joy", "fear"], [[0, 1], [1]])
     assert answers(several, columns={"answer": "label"}) == ['["joy", "fear"]', '["fear"]']
+
+
+@pytest.mark.parametrize("suffix", list(WRITERS))
+def test_rows_that_are_written_again_keep_their_answers(tmp_path, suffix):
+    rows = labelled(["negative", "positive"], [1, 0], on=date(2024, 1, 5), answer=["a", "b", "b"])
+    rows.add_column("sum", np.array([0.1, 2], "float32")).to_parquet(tmp_path / "a.parquet")
+    write_records(again := tmp_path / f"b{suffix}", records(tmp_path / "a.parquet"))
+    expected = {"label": ["positive", "negative"], "sum": ["0.1", "2.0"], "answer": ["b", "b"]}
+    for name, texts in (expected | {"on": ["2024-01-05"] * 2}).items():
+        assert answers(again, columns={"answer": name}) == texts
+
+
+def test_a_hub_data_set_names_its_classes_in_its_card(tmp_path, monkeypatch):
+    (folder := tmp_path / "owner/rows").mkdir(parents=True)
+    (folder / "train.jsonl").write_text('{"label": 1}')
+    label = {"name": "label", "dtype": {"class_label": {"names": {"0": "bad", "1": "good"}}}}
+    (folder / "README.md").write_text(
+        f"---\ndataset_info: {json.dumps({'features': [label]})}\n---\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    assert answers("owner/rows:train", columns={"answer": "label"}) == ["good"]
 
 
 def test_an_unlabelled_row_has_no_answer(tmp_path):

@@ -1,83 +1,77 @@
 """The records of CSV and TSV, as spreadsheets save them and people type them."""
 
 import csv
-from collections import Counter
-from collections.abc import Iterator
-from itertools import chain, islice, repeat
+import io
+from collections import deque
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import chain, islice
 from typing import IO, Any
 
-from vlmcore.data import limits
-from vlmcore.data.fields import normal
-from vlmcore.data.layouts.header import PAIRS
+from vlmcore.data import escaping, limits
+from vlmcore.data.headers import (
+    HEADER_WITHIN_LINES,
+    Skipped,
+    column_names,
+    pass_over_titles,
+    under_header,
+)
 from vlmcore.data.rows import IsHeader
 from vlmcore.data.tab_quoting import is_quoted
-from vlmcore.data.text import FENCE, Lines, require_utf_8
-from vlmcore.errors import RowError
+from vlmcore.data.text import Lines, require_utf_8
 
 _SEPARATORS = ",\t;|"
-_HEADER_WITHIN_LINES = 30
-_LONGEST_HEADER, _LONGEST_NAME = 2**20, 200
-_USUAL_NAMES = frozenset(name for pair in PAIRS for name in pair)
+_LONGEST_HEADER, _BLOCK = 2**20, 2**16
 
 
 def read_table(
-    text: IO[str], is_header: IsHeader, columns: str, quoted: bool | None = None
+    text: IO[str],
+    is_header: IsHeader,
+    columns: str,
+    quoted: bool | None = None,
+    skipped: Skipped = lambda _: None,
 ) -> Iterator[Any]:
     """`quoted` says whether a tab-separated file quotes its cells. By default its content tells."""
     csv.field_size_limit(limits.MAX_ROW_CHARACTERS)
-    lines = _lines(text)
-    if (separator := _find_header(lines, is_header, columns)) is None:
+    lines = Lines(text, _count_values)
+    if (separator := _find_header(lines, is_header, columns, skipped)) is None:
         return
     # "a, b" is typed by hand. Where the header has no such spaces, a cell's own are kept.
     spaced = f"{separator} " in lines.last
     if separator != "\t" or (quoted is None and lines.last.startswith('"')):
         quoted = True
-    names = _read_header(lines, separator)
+    names, header_ends = _read_header(lines, separator), lines.number
+    if is_own := escaping.COLUMN in names:
+        is_header, quoted = lambda _: False, True
     if quoted is None:
-        header_ends = lines.number
         quoted = is_quoted(lines, len(names))
-        text.seek(0)
-        lines = _lines(text)
-        for _ in islice(lines, header_ends):
-            lines.end_row()
-    for cells in _rows(lines, separator, spaced, quoted):
-        if (whole := "".join(cells)).strip() in ("", FENCE):
-            continue
-        if len(whole) <= _LONGEST_NAME * len(cells) and _is_new_header(cells, names, is_header):
-            names = _checked_names(cells)  # files that were joined each have their own
-        elif "".join(cells[len(names) :]).strip():
-            advice = f"Put quotes around text that holds {separator!r}, and name every column."
-            yield RowError(f"it has {len(cells)} cells and the header {len(names)}. {advice}")
-        else:
-            yield dict(zip(names, chain(cells, repeat("")), strict=False))
+    dialect = {"delimiter": separator, "skipinitialspace": spaced}
+    rows = partial(_rows, text, header_ends, quotechar='"' if quoted else None, **dialect)
+    if quoted:  # a stray quote is found at once, and not after the rows above it are tokenised
+        deque(rows(), maxlen=0)
+    advice = f"Put quotes around text that holds {separator!r}, and name every column."
+    records = under_header(rows(), names, is_header, skipped, advice=advice)
+    yield from map(escaping.restored, records) if is_own else records
 
 
-def _lines(text: IO[str]) -> Lines:
-    return Lines(text, lambda line: sum(map(line.count, _SEPARATORS)))
+def _count_values(text: str) -> int:
+    """Lines count too, which ends the row of an unclosed quote soon."""
+    return sum(map(text.count, f"{_SEPARATORS}\n"))
 
 
-def _is_new_header(cells: list[str], names: list[str], is_header: IsHeader) -> bool:
-    """The header again in any order, or another. One cell that says `question` makes none."""
-    found, known = ({cell.strip().lower() for cell in row} - {""} for row in (cells, names))
-    if found == known:
-        return True
-    if found.isdisjoint(known) and found.isdisjoint(_USUAL_NAMES):
-        return False
-    return len(found & (known | _USUAL_NAMES)) > 1 and is_header(cells)
-
-
-def _find_header(lines: Lines, is_header: IsHeader, columns: str) -> str | None:
+def _find_header(lines: Lines, is_header: IsHeader, columns: str, skipped: Skipped) -> str | None:
     """Reads up to the header's first line, and returns its separator. An empty file has none."""
-    first = ""
-    for line in islice(_filled(lines), _HEADER_WITHIN_LINES):
-        first = first or line.strip()[:200]
+    above: list[str] = []
+    for line in islice(_filled(lines), HEADER_WITHIN_LINES):
         for separator in _SEPARATORS:
-            cells = csv.reader([line[:_LONGEST_HEADER]], delimiter=separator, skipinitialspace=True)
-            if is_header(next(cells, [])):
+            if is_header(cells := _cells(line, separator)):
+                titles = [_cells(title, separator) for title in above]
+                pass_over_titles(titles, cells, f"line {lines.number}", skipped)
                 return separator
-    if not first:
+        above.append(line)
+    if not above:
         return None
-    require_utf_8(first, "its first line")
+    first = require_utf_8(above[0].strip()[:200], "its first line")
     raise ValueError(f"found no header. The first line is {first!r}. {columns}")
 
 
@@ -85,37 +79,57 @@ def _filled(lines: Lines) -> Iterator[str]:
     for line in lines:
         lines.end_row()
         if line.strip():
-            yield line
+            yield line[:_LONGEST_HEADER]
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
 
 
 def _read_header(lines: Lines, separator: str) -> list[str]:
     """A name may hold a line break, so the header may go on past its first line."""
-    reader = csv.reader(chain([lines.last], lines), delimiter=separator, skipinitialspace=True)
-    return _checked_names(next(reader))
+    own, start = chain([lines.last], islice(lines, HEADER_WITHIN_LINES)), lines.number
+    reader = csv.reader(own, delimiter=separator, skipinitialspace=True, strict=True)
+    try:
+        return column_names(next(reader))
+    except csv.Error as error:
+        raise _stray_quote(start, error) from None
 
 
-def _checked_names(cells: list[str]) -> list[str]:
-    while not cells[-1].strip():
-        cells.pop()
-    [(name, count)] = Counter(filter(None, map(normal, cells))).most_common(1)
-    if count > 1:
-        raise ValueError(f"two columns are named {name!r}")
-    return cells
+def _rows(text: IO[str], after: int, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
+    """Each row below line `after`, with the line that it starts in."""
+    text.seek(0)
+    for _ in range(after):
+        text.readline()
+    start = after + 1
+
+    def blocks() -> Iterator[Iterable[str]]:
+        """Whole lines, many at a time, with the limits checked on the row that is still open."""
+        row = characters = values = 0
+        while block := text.read(_BLOCK):
+            head, end, last = block.rpartition("\n")
+            for piece in (head + end, last + text.readline(limits.MAX_ROW_CHARACTERS + 1)):
+                if row != start:
+                    row, characters, values = start, 0, 0
+                characters, values = characters + len(piece), values + _count_values(piece)
+                is_open = after + reader.line_num >= start
+                where = f"line {start}" + " opens a quote, and its row" * is_open
+                limits.require_small(where, characters=characters, values=values)
+                # Files that were joined keep their byte-order marks.
+                piece = piece.removeprefix("\ufeff").replace("\n\ufeff", "\n")
+                yield io.StringIO(piece) if len(piece) <= _BLOCK else [piece]
+
+    reader = csv.reader(chain.from_iterable(blocks()), strict=True, **dialect)
+    try:
+        for cells in reader:
+            yield start, cells
+            start = after + reader.line_num + 1
+    except csv.Error as error:
+        raise _stray_quote(start, error) from None
 
 
-def _rows(lines: Lines, separator: str, spaced: bool, quoted: bool) -> Iterator[list[str]]:
-    mark = '"' if quoted else None
-    reader = csv.reader(
-        lines, delimiter=separator, skipinitialspace=spaced, strict=True, quotechar=mark
+def _stray_quote(line: int, error: csv.Error) -> ValueError:
+    return ValueError(
+        f"line {line} has a stray or unclosed quote ({error}). Put quotes around the whole cell, "
+        'and write each quote inside it as "".'
     )
-    while True:
-        lines.end_row()
-        try:
-            yield next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            raise ValueError(
-                f"line {lines.row_start} has a stray or unclosed quote ({error}). Put quotes "
-                'around the whole cell, and write each quote inside it as "".'
-            ) from None

@@ -15,6 +15,7 @@ MAX_IMAGES = 256
 MAX_VIDEOS = 16
 MAX_LISTED_FRAMES = 2_048
 MAX_ROW_FILES = 1_000  # in a tar file
+MAX_SHEET_CELLS = 10_000_000  # from A1 to the last row and column that hold something
 
 TOO_DEEP = f"it is nested too deeply, past the limit of {MAX_DEPTH} levels"
 

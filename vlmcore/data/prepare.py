@@ -9,7 +9,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol, Self
@@ -22,6 +22,7 @@ from vlmcore.data.box_units import BoxUnits, Evidence, add_evidence, evidence_of
 from vlmcore.data.containers import read_records
 from vlmcore.data.examples import COMMON_COLUMNS, Example, Examples
 from vlmcore.data.findings import Findings
+from vlmcore.data.headers import Skipped
 from vlmcore.data.limits import measure
 from vlmcore.data.rows import Row
 from vlmcore.data.shapes import Shapes
@@ -56,6 +57,7 @@ _ROWS_FOR_BOXES = 5000  # are read for their boxes' units, however low `data.lim
 _NOT_OF_READING = {"train", "eval", "eval_share", "weights", "max_length", "max_rejected"}
 _LONG_WORD = re.compile(r"(\S{150})\S{50,}(\S{100})")
 _LONGEST_REASON = 1000
+_MOST_NAMED = 100
 
 
 @dataclass
@@ -109,6 +111,7 @@ class Prepared:
     reused: bool = True
     side: tuple[str, float] | None = None  # under `data.eval_share`: the split, and that share
     longest: int | None = None  # keeps only so many rows
+    left_out: tuple[str, ...] = ()  # files of its folders, which may come and go while it stands
 
     @cached_property
     def manifest(self) -> dict[str, Any]:
@@ -176,6 +179,8 @@ def prepare(
         seen = read(data.model_copy(update={"limit": max(data.limit, _ROWS_FOR_BOXES)}))
     if units := units_shown(own.manifest["boxes"] for own in seen.values()):
         found = read(data, units)
+    for split, own in files.items():
+        found[split] = replace(found[split], left_out=tuple(n for f in own for n in f.left_out))
     return _with_held_out(found, data.eval_share)
 
 
@@ -239,7 +244,12 @@ def report(prepared: dict[str, Prepared]) -> dict[str, Any]:
     findings = Findings()
     for manifest in manifests.values():
         findings.add(manifest)
+    left_out = [
+        *(part for manifest in manifests.values() for part in manifest.get("left_out", ())),
+        *(name for found in prepared.values() for name in found.left_out),
+    ]
     return findings.report() | {
+        "not_read": _first_few(list(dict.fromkeys(left_out))),
         "rows": {"read": read, "kept": kept, "rejected": read - kept, "cut": cut}
         | {split: len(rows) for split, rows in splits.items()},
         "overlap": overlap(splits["train"], splits["eval"]) if len(splits) > 1 else None,
@@ -249,6 +259,13 @@ def report(prepared: dict[str, Prepared]) -> dict[str, Any]:
             str(found.folder / REJECTED) for found in prepared.values() if any(found.rejected())
         ],
     }
+
+
+def _first_few(names: list[str]) -> list[str]:
+    more = len(names) - _MOST_NAMED
+    return [name.encode(errors="replace").decode() for name in names[:_MOST_NAMED]] + [
+        f"{more:,} more"
+    ] * (more > 0)
 
 
 def _prepare_split(
@@ -288,8 +305,9 @@ def _prepare_split(
     try:
         draft.mkdir()
         encode = _ChunkEncoder(_shapes(data, encoder), encoder, box_units)
-        chunks = _chunks(numbered_records(files, data, encoder))
-        watched = _write(draft, _encode_all(encode, chunks), encode, on_rows)
+        left_out: list[str] = []
+        chunks = _chunks(numbered_records(files, data, encoder, left_out.append))
+        watched = _write(draft, _encode_all(encode, chunks), encode, on_rows, left_out)
         folder = entry.folder / digest(watched)[:20]
         publish(draft, folder)
     finally:
@@ -349,10 +367,19 @@ def _reason(error: RowError) -> str:
 
 
 def numbered_records(
-    files: list[DataFile], data: Data, encoder: Encoder
+    files: list[DataFile], data: Data, encoder: Encoder, skipped: Skipped = lambda _: None
 ) -> Iterator[tuple[Place, Any]]:
     """Each record within `data.limit`, as its file has it."""
-    read = partial(read_records, is_header=_shapes(data, encoder).is_header, quoted=data.quoted)
+    is_header = _shapes(data, encoder).is_header
+
+    def read(file: DataFile) -> Iterator[Any]:
+        return read_records(
+            file,
+            is_header,
+            quoted=data.quoted,
+            skipped=lambda part: skipped(f"{file.name}: {part}"),
+        )
+
     records = (
         (Place(file, number), record)
         for file in files
@@ -417,8 +444,13 @@ def _encode_in_worker(chunk: _Chunk) -> _Encoded:
 
 
 def _write(
-    folder: Path, results: Iterator[_Encoded], encode: _ChunkEncoder, on_rows: Callable[[int], None]
+    folder: Path,
+    results: Iterator[_Encoded],
+    encode: _ChunkEncoder,
+    on_rows: Callable[[int], None],
+    left_out: list[str],
 ) -> dict[str, Any]:
+    """`left_out` fills as the rows are read."""
     totals = Counter(read=0, rows=0, cut=0, tokens=0)
     watched: dict[str, Any] = {}
     findings = Findings()
@@ -446,5 +478,5 @@ def _write(
         if waiting:
             rows.write_batch(pa.concat_batches(waiting))
     (folder / WATCHED).write_text(json.dumps(watched))
-    seal(folder, **totals, **findings.tallies, boxes=boxes)
+    seal(folder, **totals, **findings.tallies, boxes=boxes, left_out=left_out)
     return watched

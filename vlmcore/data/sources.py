@@ -4,10 +4,10 @@ import glob
 import json
 import os
 import re
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from vlmcore.config.data import Data
 from vlmcore.config.fields import DATA_SUFFIXES, TAR_SUFFIXES, in_bucket
@@ -21,7 +21,14 @@ from vlmcore.store.downloads import copy_of, fetch_file, original_of
 from vlmcore.store.root import Store
 
 _SPLIT_NAMES = {"train": ["train"], "eval": ["test", "validation", "valid", "val", "eval", "dev"]}
-_SPLIT_IN_NAME = re.compile(rf"(?<![a-z])(train|{'|'.join(_SPLIT_NAMES['eval'])})(?![a-z])")
+_SPLITS = [*_SPLIT_NAMES["train"], *_SPLIT_NAMES["eval"]]
+_WORD = re.compile(r"[0-9a-f]{16,}|([^\W\d_]+)")  # a shard's name may have a hash
+_HUB_SHARD = re.compile(r"([a-z]+)[\w.]*-\d+-of-\d+")  # the split is all before the numbers
+_FILLERS = {"of", "part", "shard", "split", "set", "data", "dataset"}
+_SAVED_FACTS = ("dataset_dict.json", "dataset_info.json", "state.json")
+_MEDIA = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,9 @@ class DataFile:
     path: Path
     name: str  # as short as it can be and still tell the run's files apart
     source: int = 0  # which of its split's sources named it
+    left_out: tuple[str, ...] = field(
+        default=(), compare=False
+    )  # by that source, on its first file
 
     @property
     def suffix(self) -> str:
@@ -51,8 +61,7 @@ class DataFile:
         if not self.is_folder:
             return store.file_digest(self.path)
         names = [name for names in pairs_in(self.path).values() for name in names]
-        media = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)
-        texts = [self.path / name for name in names if not name.lower().endswith(media)]
+        texts = [self.path / name for name in names if not name.lower().endswith(_MEDIA)]
         return digest([names, [store.file_digest(text) for text in texts if text.is_file()]])
 
 
@@ -67,14 +76,78 @@ def find_files(data: Data) -> Files:
     everything = {path for found in paths.values() for path, _ in found}
     names_differ = len({path.name for path in everything}) == len(everything)
     root = os.path.commonpath([path.parent for path in everything])
-    return {
-        split: [
-            DataFile(path, path.name if names_differ else str(path.relative_to(root)), source)
-            for path, source in found
-        ]
-        for split, found in paths.items()
-        if found
-    }
+    files: Files = {}
+    for split, found in paths.items():
+        unlisted = dict(enumerate(getattr(data, split)))
+        for path, source in found:
+            name = path.name if names_differ else str(path.relative_to(root))
+            left_out = _left_out(unlisted.pop(source), everything) if source in unlisted else ()
+            files.setdefault(split, []).append(DataFile(path, name, source, left_out))
+    return files
+
+
+def by_split(names: Mapping[T, Sequence[str]]) -> dict[str, list[T]]:
+    """The files or sheets that are named for a split. `names` has each one's folders and stem.
+
+    `test-00001` is, and so is `squad_test` beside `squad_train`, but not `unit_test_help`.
+    """
+    words = {item: [_words(name) for name in own] for item, own in names.items()}
+    beside_train = [_without("train", w) for own in words.values() for w in own if "train" in w]
+    found: dict[str, list[T]] = {}
+    for item, own in words.items():
+        splits = (
+            split
+            for name in own
+            for split in _SPLITS
+            if split in name and _without(split, name) in ([], *beside_train)
+        )
+        if split := next(splits, None):
+            found.setdefault(split, []).append(item)
+    return found if "train" in found else {}
+
+
+def _words(name: str) -> list[str]:
+    if (shard := _HUB_SHARD.match(name.lower())) and shard[1] in _SPLITS:
+        return [shard[1]]
+    return [word for word in _WORD.findall(name.lower()) if word and word not in _FILLERS]
+
+
+def _without(split: str, words: list[str]) -> list[str]:
+    return [word for word in words if word != split]
+
+
+def _left_out(source: str, read: Collection[Path]) -> tuple[str, ...]:
+    """The files of a folder or glob that no split reads, but for images and videos."""
+    path = copy_of(source) if in_bucket(source) else Path(source)
+    if not path.is_absolute() or path.is_file():
+        return ()
+    return tuple(
+        str(file)
+        for file in sorted(_within(path) if path.is_dir() else _matches(path))
+        if file not in read
+        and file.name not in _SAVED_FACTS
+        and not (file.parent in read and file.suffix.lower() in (".txt", ".json"))
+        and not file.name.startswith("~$")
+    )
+
+
+def _within(folder: Path) -> Iterator[Path]:
+    """Its files at any depth, but for hidden ones, images and videos."""
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        shown = (name for name in names if not name.startswith("."))
+        yield from (Path(parent, name) for name in shown if not name.lower().endswith(_MEDIA))
+
+
+def _matches(pattern: Path) -> list[Path]:
+    # The folders that exist are no pattern, though their names may hold brackets.
+    root = next(parent for parent in pattern.parents if parent.is_dir())
+    names = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
+    return [
+        root / name
+        for name in names
+        if not name.lower().endswith(_MEDIA) and (root / name).is_file()
+    ]
 
 
 def _expand_all(
@@ -100,10 +173,7 @@ def _expand(source: str, split: str, held_out: Collection[Path]) -> list[Path]:
     if path.is_dir():
         found = _own_split(_in_folder(path), path, split)
     elif glob.has_magic(source):
-        # The folders that exist are no pattern, though their names may hold brackets.
-        root = next(parent for parent in path.parents if parent.is_dir())
-        matches = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
-        found = _data_files([root / match for match in matches])
+        found = _data_files(_matches(path))
     else:
         raise InputError(f"data.{split}: {path} does not exist")
     # A folder often holds the held-out file too, which must not be trained on.
@@ -117,7 +187,7 @@ def _expand(source: str, split: str, held_out: Collection[Path]) -> list[Path]:
 
 def _in_folder(folder: Path) -> list[Path]:
     """Its own data files or else its subfolders'. Failing both, the folders that hold pairs."""
-    files = _data_files(list(folder.iterdir())) or _data_files(list(folder.rglob("*")))
+    files = _data_files(list(folder.iterdir())) or _data_files(list(_within(folder)))
     if any(file.suffix.lower() != ".json" or not _is_beside_text(file) for file in files):
         return files
     inner = (path for path in folder.rglob("*/") if not _is_hidden(path.relative_to(folder)))
@@ -151,12 +221,11 @@ def _require_data_file(source: str, split: str) -> None:
 
 def _own_split(files: list[Path], folder: Path, split: str) -> list[Path]:
     """A downloaded data set keeps all its splits in one folder, and names the files for them."""
-    named: dict[str, list[Path]] = {}
-    for file in files:
-        if found := _SPLIT_IN_NAME.search(str(file.relative_to(folder)).lower()):
-            named.setdefault(found[1], []).append(file)
-    if "train" not in named or len(named) == 1:
-        return files
+    stems = {file: file.with_name(_stem(file)) if file.is_file() else file for file in files}
+    named = by_split({file: stem.relative_to(folder).parts for file, stem in stems.items()})
+    if len(named) < 2:
+        others = [file for file in files if file not in named.get("train", ())]
+        return others if others and split == "eval" else files
     if split == "eval":
         return named[_pick_split(str(folder), split, named)]
     held_out = {file for name, found in named.items() if name != "train" for file in found}
@@ -164,7 +233,16 @@ def _own_split(files: list[Path], folder: Path, split: str) -> list[Path]:
 
 
 def _data_files(paths: list[Path]) -> list[Path]:
-    return _rows_or_shards(sorted(path for path in paths if _is_data(path) and path.is_file()))
+    files = sorted(path for path in paths if _is_data(path) and path.is_file())
+    # A workbook beside a file of its name is what that one was saved from.
+    saved = {(file.parent, _stem(file)) for file in files if _suffix(file) != ".xlsx"}
+    return _rows_or_shards(
+        [
+            file
+            for file in files
+            if _suffix(file) != ".xlsx" or (file.parent, _stem(file)) not in saved
+        ]
+    )
 
 
 def _rows_or_shards(paths: list[Path]) -> list[Path]:
@@ -187,6 +265,10 @@ def _is_data(path: Path) -> bool:
 
 def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _stem(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).stem
 
 
 def _pick_split(source: str, split: str, available: Collection[str]) -> str:

@@ -5,12 +5,16 @@ import json
 from base64 import b64encode
 from collections.abc import Callable, Iterable
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from vlmcore.data.escaping import COLUMN, escaped
+from vlmcore.data.fields import normal
+from vlmcore.data.headers import holds_names
 from vlmcore.data.values import Struct, TypedNumber, spelled, to_text
 from vlmcore.errors import InputError
 from vlmcore.store.files import staged
@@ -75,24 +79,45 @@ def _columns(records: Records) -> dict[str, list[Any]]:
     return {name: [row.get(name) for row in rows] for name in names}
 
 
-def _table(separator: str) -> Callable[[Path, Records], None]:
-    def cell(value: Any) -> str | None:
-        is_structured = isinstance(value, dict | list | float | bool)
-        return None if value is None else as_json(value) if is_structured else _as_text(value)
+def _table(separator: str, path: Path, records: Records) -> None:
+    columns = _columns(records)
+    names, rows = list(map(str, columns)), list(zip(*columns.values(), strict=True))
+    known, table = list(map(normal, names)), [names, *(list(map(_cell, row)) for row in rows)]
+    is_plain = separator not in "".join(names) and all(map(_is_plain, names))
+    is_plain = is_plain and all(all(map(_is_plain, r)) and not holds_names(r, known) for r in rows)
+    if not is_plain:
+        in_json = ([n for n, v in zip(names, row, strict=True) if _is_json(v)] for row in rows)
+        last = [COLUMN, *(as_json(found) if found else "" for found in in_json)]
+        table = [[*map(escaped, row), cell] for row, cell in zip(table, last, strict=True)]
+    with _open(path) as file:
+        # In quotes, a cell stays whole in a spreadsheet that splits at other separators too.
+        quoting = csv.QUOTE_MINIMAL if is_plain else csv.QUOTE_ALL
+        csv.writer(file, delimiter=separator, quoting=quoting).writerows(table)
 
-    def write(path: Path, records: Records) -> None:
-        columns = _columns(records)
-        with _open(path) as file:
-            rows = (map(cell, row) for row in zip(*columns.values(), strict=True))
-            csv.writer(file, delimiter=separator).writerows([columns, *rows])
 
-    return write
+def _cell(value: Any) -> str:
+    if value is None or value != value:
+        return ""
+    return as_json(value) if _is_json(value) else _as_text(value)
+
+
+def _is_json(value: Any) -> bool:
+    if isinstance(value, str):  # a reader would take these for a line's end and a file's start
+        return "\r" in value or "\ufeff" in value
+    return isinstance(value, dict | list | tuple | int | float) and value == value
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether it is safe as it is, and any reader gives it back."""
+    if isinstance(value, dict | list | tuple) or (isinstance(value, str) and _is_json(value)):
+        return False
+    return escaped(text := _cell(value)) == text and "\t" not in text
 
 
 WRITERS: dict[str, Callable[[Path, Records], None]] = {
     ".jsonl": _lines,
     ".json": _array,
-    ".csv": _table(","),
-    ".tsv": _table("\t"),
+    ".csv": partial(_table, ","),
+    ".tsv": partial(_table, "\t"),
     ".parquet": lambda path, records: pq.write_table(pa.table(_columns(records)), path),
 }
