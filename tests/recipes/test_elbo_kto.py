@@ -15,7 +15,7 @@ from tests.support.runs import (
     write_rows,
 )
 from tests.support.shared import shared
-from vlmcore.errors import DamagedError, InputError
+from vlmcore.errors import DamagedError, InputError, RunError
 from vlmcore.kernels.kto import kto_loss
 from vlmcore.kernels.masks import mask_positions, published_base
 from vlmcore.models.families import family_of
@@ -216,6 +216,9 @@ def test_rows_with_b_ref_need_no_precompute(tmp_path, llada, prng):
     assert outcome.computed["bref"] == 0 and outcome.curve("margin_abs")[0] < 1e-3
     with pytest.raises(InputError, match=r"row 1: elbo_kto.draws is 3.* for 1, 2 draws"):
         prepared(kto_settings(tmp_path, llada, rows), "elbo_kto.draws=3")
+    others = [row | {"B_ref": {"2": row["B_ref"]["2"] - 5}} for row in rows]
+    with pytest.raises(RunError, match=r"row \d: the rows' B_ref is not this model's.* 5.00"):
+        carry_out(kto_settings(tmp_path, llada, others), pad)
     rows[0]["prompt"] += " more"
     with pytest.raises(InputError, match="row 1: its masks cannot be rebuilt"):
         prepared(kto_settings(tmp_path, llada, rows))

@@ -85,6 +85,22 @@ def test_a_new_version_of_it_reuses_nothing(site, settings, monkeypatch, edited)
     assert second.record.prepared != first.record.prepared
 
 
+def test_its_data_files_and_the_libraries_that_it_requires_are_in_its_keys(site, monkeypatch):
+    def code():
+        register(monkeypatch)
+        return registry.RECIPES["hard_rows"].code["recipe.code"]
+
+    first = code()
+    (site / "hard_rows/.recipe.py.swp").write_text("an editor's")
+    assert code() == first
+    (site / "hard_rows/rubric.txt").write_text("Be brief.")
+    assert code() != first
+    [listed] = site.glob("*.dist-info/METADATA")
+    required = "Requires-Dist: pytest>=1\nRequires-Dist: absent; extra == 'x'\nRequires-Dist"
+    listed.write_text(listed.read_text().replace("Requires-Dist", required))
+    assert code().endswith(f" pytest=={pytest.__version__}")
+
+
 def test_it_has_a_form_and_a_flow(site):
     [deployment] = [found for found in deployments([]) if found.flow == "hard_rows"]
     share = deployment.form["properties"]["hard_rows"]["properties"]["share"]

@@ -1,9 +1,12 @@
 """The recipes by name: vlmflow's own, and those of the entry-point group `vlmflow.recipes`."""
 
 import logging
+import re
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import EntryPoint, PackageNotFoundError, entry_points, version
 from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
@@ -64,15 +67,23 @@ class Installed:
 
     @cached_property
     def code(self) -> dict[str, str]:
-        """Its source too, since an editable install changes under one version number."""
+        """Its files too, since an editable install changes under one version number."""
         files = []
         for module in sorted({self.entry.module, self.config_class.recipe_class}):
             spec = find_spec(module.replace(":", ".").partition(".")[0])
             assert spec
-            folders = map(Path, spec.submodule_search_locations or ())
-            files += [x for own in folders for x in own.rglob("*.py")] or [Path(spec.origin or "")]
-        version = self.entry.dist.version if self.entry.dist else ""
-        return {"recipe.code": f"{version} {digest(sorted(set(map(digest_file, files))))[:16]}"}
+            found = (x for own in spec.submodule_search_locations or () for x in _files(Path(own)))
+            files += [*found] or [Path(spec.origin or "")]
+        own = self.entry.dist.version if self.entry.dist else ""
+        contents = digest(sorted(set(map(digest_file, files))))[:16]
+        return {"recipe.code": " ".join([own, contents, *self._libraries()])}
+
+    def _libraries(self) -> Iterator[str]:
+        """The installed versions of what it requires. vlmflow's steps have their own."""
+        required = (self.entry.dist and self.entry.dist.requires) or ()
+        for name in sorted({re.split(r"[^\w.-]", line)[0] for line in required} - {"vlmflow"}):
+            with suppress(PackageNotFoundError):  # of an extra, or of another platform
+                yield f"{name}=={version(name)}"
 
     def __str__(self) -> str:
         return f"the recipe {self.entry.name} of {self.entry.dist and self.entry.dist.name}"
@@ -82,6 +93,13 @@ class Installed:
             return resolve_name(name)
         except Exception as error:
             raise InputError(f"{self} cannot be imported: {describe(error)}") from error
+
+
+def _files(package: Path) -> Iterator[Path]:
+    for path in package.rglob("*"):
+        is_litter = any(x.startswith((".", "__pycache__")) for x in path.relative_to(package).parts)
+        if path.is_file() and not is_litter:
+            yield path
 
 
 def _installed() -> dict[str, Installed]:

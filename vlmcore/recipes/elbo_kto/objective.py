@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vlmcore.config.keys import keyed
 from vlmcore.data.examples import Example, Examples, origin
-from vlmcore.errors import DamagedError
+from vlmcore.errors import DamagedError, InputError
 from vlmcore.evaluation.evaluator import Evaluator
 from vlmcore.evaluation.intervals import Auc
 from vlmcore.evaluation.scores import Marks
@@ -28,16 +28,6 @@ _LOSS_SETTINGS = {"beta", "lambda_desirable", "lambda_undesirable", "baseline"}
 class KtoPack:
     draws: Draws
     places: Tensor  # [draws], each one's index in the step's [rows * K]. Empty for a filler.
-
-
-def margin_warning(first_step: dict[str, float]) -> str | None:
-    # bfloat16 rounds each token's log-probability by about a hundredth.
-    if first_step.get("margin_abs", 0) > 0.05 * first_step["completion_length"]:
-        return (
-            f"margin_abs is {first_step['margin_abs']:.2f} at step 1, where the policy should "
-            "equal the reference. Was the rows' B_ref computed with this model?"
-        )
-    return None
 
 
 class KtoObjective(Objective, Evaluator):
@@ -74,6 +64,8 @@ class KtoObjective(Objective, Evaluator):
         scores.insert(0, engine.run(estimate, first.draws))
         b = self._gather(engine, step, scores).requires_grad_()
         loss, metrics = self._loss(b.mean(1), step.examples)
+        if step.number == 1:
+            _require_own_reference(metrics, step.examples)
         slope = torch.autograd.grad(loss, b)[0].flatten().float()
         for pack, score in zip(step.packs, scores, strict=True):
             if not score.requires_grad:
@@ -135,3 +127,15 @@ class KtoObjective(Objective, Evaluator):
             return example["given_b_ref"], example["given_sums"]
         value = self.reference[example["key"]]
         return fmean(value["b"][: self.pieces]), value["sums"]
+
+
+def _require_own_reference(first_step: dict[str, float], examples: Sequence[Example]) -> None:
+    """A published file does not name its model, but before any update its margins must be 0."""
+    given = [example for example in examples if example["given_b_ref"] is not None]
+    # bfloat16 rounds each token's log-probability by about a hundredth.
+    if given and first_step["margin_abs"] > 0.05 * first_step["completion_length"]:
+        raise InputError(
+            f"{origin(given[0])}: the rows' B_ref is not this model's, from which it differs by "
+            f"{first_step['margin_abs']:.2f} on average. Name the model that it was computed with, "
+            "or take B_ref out of the rows, and the run computes it."
+        )

@@ -13,7 +13,7 @@ from vlmcore.recipes.elbo_kto.config import ElboKtoConfig
 from vlmcore.recipes.elbo_kto.encoder import KtoEncoder
 from vlmcore.recipes.elbo_kto.estimates import Estimates
 from vlmcore.recipes.elbo_kto.generation import MaskedAnswerer
-from vlmcore.recipes.elbo_kto.objective import KtoObjective, margin_warning
+from vlmcore.recipes.elbo_kto.objective import KtoObjective
 from vlmcore.recipes.steps import Evaluate, Precompute, Prepare, Splits, Step, Train
 
 
@@ -39,7 +39,6 @@ class ElboKtoRecipe(Recipe[ElboKtoConfig]):
             objective=objective,
             rows=self._kept,
             settings=self.config.train,
-            warn=margin_warning,
         )
         # The margins are over the starting model, so it needs no table of its own here.
         evaluate = Evaluate(
