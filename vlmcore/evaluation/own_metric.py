@@ -12,6 +12,7 @@ import subprocess
 import sys
 import weakref
 from base64 import b64encode
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,7 @@ from typing import Any
 from vlmcore.data.values import quoted
 from vlmcore.errors import InputError, RowError
 from vlmcore.evaluation import own_process
+from vlmcore.evaluation.own_reads import Reads
 
 _LOADING_SECONDS = 600  # it may import or download a model
 
@@ -31,20 +33,37 @@ class OwnMetric:
     code: bytes  # the file as it was when the run began
     seconds: float  # for one call
     is_share: bool = True  # else any finite number will do
+    reads: Reads | None = None  # without it, nothing that it gives may be stored
+    first_row: Callable[[], dict[str, Any] | None] = dict  # None until the rows are prepared
     _child: subprocess.Popen[bytes] | None = None
+    _was_called: bool = False
+
+    @property
+    def key(self) -> str:
+        """Of its code and what it reads. A new version is tried first, to see what a call reads."""
+        assert self.reads
+        if key := self.reads.key:
+            return key
+        if (row := self.first_row()) is None:
+            return "to come"
+        if not self._was_called:
+            with suppress(RowError):
+                self("This is an answer.", row)
+        return self.reads.fix_key()
 
     def load(self) -> None:
         if self._child:
             return
         self._child = subprocess.Popen(
-            [sys.executable, "-P", own_process.__file__],
+            [sys.executable, "-P", own_process.__file__, self.path],
+            cwd=self.reads.cwd if self.reads else None,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
             start_new_session=True,
         )
         self._stop = weakref.finalize(self, _kill, self._child, os.getpid())
-        request = {"path": self.path, "name": self.name, "code": b64encode(self.code).decode()}
+        request = {"name": self.name, "code": b64encode(self.code).decode()}
         try:
             if not self._ask(request, _LOADING_SECONDS):
                 raise InputError(f"{self.setting}: {self.path} has no function {self.name}")
@@ -53,6 +72,7 @@ class OwnMetric:
 
     def __call__(self, answer: str, row: dict[str, Any]) -> float:
         self.load()
+        self._was_called = True
         score = self._ask({"answer": answer, "row": row}, self.seconds)
         is_number = isinstance(score, int | float) and math.isfinite(score)
         if not is_number or (self.is_share and not 0 <= score <= 1):
@@ -74,7 +94,15 @@ class OwnMetric:
             if has_spoken:
                 raise RowError(f"its process ended, with status {child.returncode}")
             raise RowError(f"it did not return in {seconds:g} s (compute.function_seconds)")
-        if "error" in (reply := json.loads(line)):
+        reply = json.loads(line)
+        if self.reads and (reply["reads"] or reply["written"] or not self.reads.version):
+            try:
+                self.reads.note(map(tuple, reply["reads"]), reply["written"])
+            except BaseException:
+                self._child = None  # it may keep what it has read, and not say so again
+                self._stop()
+                raise
+        if "error" in reply:
             raise RowError(reply["error"])
         return reply["value"]
 

@@ -1,5 +1,6 @@
 """What a recipe declares. Flows, workers, ranks and `plan` all build their jobs from it."""
 
+import json
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -20,6 +21,7 @@ from vlmcore.data.rows import Image, Part, Row, Turn, Video
 from vlmcore.data.sources import DataFile, Files
 from vlmcore.errors import InputError
 from vlmcore.evaluation.own_metric import OwnMetric
+from vlmcore.evaluation.own_reads import Reads
 from vlmcore.hardware import local_devices, local_hardware, resolve_dtype
 from vlmcore.models.features import Features
 from vlmcore.models.generation import GREEDY, Sampling
@@ -171,11 +173,29 @@ class Recipe(ABC, Generic[ConfigT]):
     @cached_property
     def functions(self) -> dict[str, OwnMetric]:
         """The user's own, by setting. A metric gives a share, and a reward any number."""
-        files, seconds = self.pins.files, self.config.compute.function_seconds
-        return {
-            setting: OwnMetric(setting, *named, files[setting], seconds, setting == OWN_METRIC)
-            for setting, named in self.config.own_functions.items()
-        }
+        found, pins, seconds = {}, self.pins, self.config.compute.function_seconds
+        cwd = pins.cwd if pins.cwd and Path(pins.cwd).is_dir() else str(Path.cwd())
+        for setting, named in self.config.own_functions.items():
+            own = *named, pins.files[setting]
+            reads = Reads(self.store, *own, cwd, pins.versions.get(setting))
+            is_share = setting == OWN_METRIC
+            found[setting] = OwnMetric(setting, *own, seconds, is_share, reads, self._first_record)
+        return found
+
+    def pin_functions(self) -> None:
+        """Load each function that has no version yet, and check that of any other."""
+        for setting, function in self.functions.items():
+            reads = function.reads
+            assert reads
+            reads.require_unchanged()
+            if not reads.version:
+                function.load()
+            assert reads.version
+            self.pins.versions[setting], self.pins.cwd = reads.version, reads.cwd
+
+    def _first_record(self) -> dict[str, Any] | None:
+        records = (rows[0].get("record") for rows in self.rows().values() if rows)
+        return json.loads(next(filter(None, records), "{}")) if self.prepared else None
 
     @property
     def own_metric(self) -> OwnMetric | None:

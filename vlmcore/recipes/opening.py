@@ -64,7 +64,8 @@ def pin_for_retry(record: RunRecord, store: Store) -> None:
     since = f"{record.run} began"
     if (source := Source(**record.source)).weights:  # `evaluate` may have no model
         record.source = source.located(store, since).model_dump(mode="json")
-    pins = recipe_of(record, store).pins
+    (recipe := recipe_of(record, store)).pin_functions()
+    pins = recipe.pins
     pins.models = {setting: model.located(store, since) for setting, model in pins.models.items()}
     record.pins = pins.model_dump(mode="json")
 
@@ -83,8 +84,7 @@ def open_recipe(config: Config, store: Store) -> Recipe[Any]:
     for folder in (recipe.source.folder, *recipe.source.overlays):
         if store.root.is_relative_to(folder):
             raise InputError(f"the store, {store.root}, may not lie inside the model's folder")
-    for function in recipe.functions.values():
-        function.load()
+    recipe.pin_functions()
     return recipe
 
 

@@ -22,11 +22,14 @@ class Pins(BaseModel):
     files: dict[str, bytes] = {}
     code: dict[str, str] = {}  # the version of an installed recipe
     answers_grow: bool = False  # if not, a `max_new_tokens` that was left out stood for 128
+    versions: dict[str, str] = {}  # of what each of the user's functions reads
+    cwd: str | None = None  # in which those functions run
 
     @property
     def fingerprints(self) -> dict[str, object]:
         models = {setting: source.fingerprints for setting, source in self.models.items()}
         files = {setting: digest_bytes(content) for setting, content in self.files.items()}
+        files |= {f"{setting} version": version for setting, version in self.versions.items()}
         return models | files | ({"answers_grow": True} if self.answers_grow else {})
 
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 from vlmcore.data.examples import Example, Examples
 from vlmcore.errors import RowError
 from vlmcore.evaluation.answers import AnswerEvaluator
-from vlmcore.hashing import digest, digest_bytes
+from vlmcore.hashing import digest
 from vlmcore.precompute.computation import RowByRow
 from vlmcore.recipes.dpo.preferences import NUMBERS
 from vlmcore.store.tables import Table, Value
@@ -28,7 +28,7 @@ class Rewards(RowByRow):
     @property
     def settings(self) -> dict[str, Any]:
         own = self.reward.own
-        return {"dpo.reward": f"{digest_bytes(own.code)}:{own.name}" if own else self.reward.name}
+        return {"dpo.reward": f"{own.key}:{own.name}" if own else self.reward.name}
 
     def keyed(self, rows: Examples) -> Examples:
         names = ("record",) if self.reward.own else ("question", "answer", "references")

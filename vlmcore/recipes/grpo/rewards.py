@@ -12,7 +12,7 @@ from vlmcore.errors import RowError, RunError
 from vlmcore.evaluation.answers import AnswerEvaluator
 from vlmcore.evaluation.own_metric import OwnMetric
 from vlmcore.evaluation.scores import Marks
-from vlmcore.hashing import digest, digest_bytes
+from vlmcore.hashing import digest
 from vlmcore.recipes.grpo.config import Grpo
 from vlmcore.store.tables import Value
 
@@ -36,7 +36,7 @@ class Rewards:
 
     @property
     def settings(self) -> dict[str, Any]:
-        code = {name: x.own and digest_bytes(x.own.code) for name, x in self.parts.items()}
+        code = {name: x.own and x.own.key for name, x in self.parts.items()}
         own = {"reward": [*map(list, code.items())], "reward_weights": list(self.weights)}
         return {f"{self.section}.{name}": value for name, value in own.items()}
 
