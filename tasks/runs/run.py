@@ -73,6 +73,9 @@ class Run:
             and (lease := runs.lease(earlier.run)).acquire_unless_kept()
         ):
             record.continue_from(earlier)
+            # The mirror may have brought that run only now.
+            recipe.pins.session = (earlier.pins or {}).get("session") or recipe.pins.session
+            record.pins = recipe.pins.model_dump(mode="json")
         else:
             lease = runs.lease(record.run).acquire()
         run = cls(recipe, record, lease)

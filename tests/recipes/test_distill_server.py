@@ -7,9 +7,14 @@ import pytest
 from tests.recipes.test_distill import distill_settings
 from tests.support.any_model import stock_answer, text_rows
 from tests.support.chat_server import moody_server, transformers_serve
-from tests.support.runs import carry_out, write_rows
+from tests.support.runs import carry_out, retry, write_rows
 from tests.support.servers import free_ports
+from vlmcore.config.loading import build_config
 from vlmcore.errors import RunError
+from vlmcore.store.root import Store
+from vlmcore.store.runs import Runs
+from vlmflow.tasks.runs.opened import Opened
+from vlmflow.tasks.runs.repeats import unchanged_since
 
 KEY = "sk-very-secret"
 QUESTIONS = [row["question"] for row in text_rows()]
@@ -32,6 +37,7 @@ def settings(tmp_path, tiny, server):
 
 def test_answers_are_asked_for_a_few_at_once_tried_again_and_stored(settings, server, tiny):
     server.faults = {QUESTIONS[1]: iter([429]), QUESTIONS[2]: iter([503, 500])}
+    settings["distill"]["server"]["revision"] = "v1"
     outcome = carry_out(settings, "model.system_prompt=Be brief.")
     assert len(server.asked) == 7 + 3 and server.busiest == 3
     first, second = (at for at, _, x in server.asked if x["messages"][1]["content"] == QUESTIONS[1])
@@ -48,9 +54,48 @@ def test_answers_are_asked_for_a_few_at_once_tried_again_and_stored(settings, se
     other = (
         "model.system_prompt=Be brief.",
         f"model.path={tiny('gpt2')}",
-        "distill.server.url=http://127.0.0.1:9",
+        f"distill.server.url={server.url.replace('v1', 'other/v1')}",
     )
     assert carry_out(settings, *other, until="answers").computed == {"answers": 0}
+    other = *other, "distill.server.revision=v2"
+    assert carry_out(settings, *other, until="answers").computed == {"answers": 7}
+
+
+def learned(outcome):
+    """Each question's answer, and whether it has an end token."""
+    processing = outcome.recipe.processing
+    answers = {
+        row["question"]: row["input_ids"][row["prompt_length"] :]
+        for row in outcome.recipe.step("train").job().examples
+    }
+    return {x: (processing.decode(y), processing.format.end_id in y) for x, y in answers.items()}
+
+
+def test_without_a_revision_only_the_run_itself_reuses_its_answers(settings, server, tmp_path):
+    first = carry_out(settings)
+    assert retry(tmp_path / "store", first.record.run).computed["answers"] == 0
+    assert unchanged_since(Opened.of(build_config(settings))) is None
+    server.says = str.lower
+    second = carry_out(settings, until="answers")
+    assert learned(second) == {x: (x.lower(), True) for x in QUESTIONS}
+
+    del first.record.pins["session"]  # as an earlier release wrote it
+    Runs(Store(tmp_path / "store")).save(first.record)
+    asked = [retry(tmp_path / "store", first.record.run).computed["answers"] for _ in range(2)]
+    assert asked == [7, 0]
+
+
+def test_only_an_answer_that_stopped_is_learned_with_an_end(settings, server):
+    endings = ["abort"], [None, "error"], ["length"], repeat("abort"), ["tool_calls"]
+    server.endings = dict(zip(QUESTIONS, map(iter, [*endings, ["content_filter"]]), strict=False))
+    changes = "precompute.max_failed_rows=3", "distill.server.revision=v1"
+    outcome = carry_out(settings, *changes, until="answers")
+    whole = {x: (x.upper(), True) for x in (*QUESTIONS[:2], QUESTIONS[6])}
+    assert learned(outcome) == whole | {QUESTIONS[2]: ("SAY", False)}
+    assert len(server.asked) == 7 + 1 + 2 + 2
+    assert "never finished" in str(outcome.record.step("answers").failed_rows)
+    server.endings = {}
+    assert carry_out(settings, *changes, until="answers").computed == {"answers": 3}
 
 
 @pytest.mark.parametrize(

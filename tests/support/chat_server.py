@@ -48,10 +48,12 @@ class _Handler(BaseHTTPRequestHandler):
             server.busy += 1
             server.busiest = max(server.busiest, server.busy)
             status = next(server.faults.get(text, iter(())), 200)
+            ending = next(server.endings.get(text, iter(())), "stop")
         time.sleep(0.05)
+        said = server.says(text)
         choice = {
-            "message": {"role": "assistant", "content": text.upper()},
-            "finish_reason": "stop",
+            "message": {"role": "assistant", "content": said if ending == "stop" else said[:3]},
+            "finish_reason": ending,
         }
         content = (
             {"choices": [choice]} if status == 200 else {"error": self.headers["Authorization"]}
@@ -70,9 +72,10 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def moody_server():
-    """It shouts each question back, after the statuses that `faults` has for it."""
+    """It shouts each question back, after the statuses in `faults` and the `endings` for it."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.asked, server.faults, server.busy, server.busiest = [], {}, 0, 0
+        server.endings, server.says = {}, str.upper
         server.lock, server.url = Lock(), f"http://127.0.0.1:{server.server_port}/v1"
         Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server

@@ -193,6 +193,9 @@ class Recipe(ABC, Generic[ConfigT]):
             assert reads.version
             self.pins.versions[setting], self.pins.cwd = reads.version, reads.cwd
 
+    def pin_session(self) -> None:  # noqa: B027
+        """Set `pins.session`, if it has none and asks a server whose weights it cannot know."""
+
     def _first_record(self) -> dict[str, Any] | None:
         records = (rows[0].get("record") for rows in self.rows().values() if rows)
         return json.loads(next(filter(None, records), "{}")) if self.prepared else None

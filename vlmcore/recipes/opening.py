@@ -65,6 +65,7 @@ def pin_for_retry(record: RunRecord, store: Store) -> None:
     if (source := Source(**record.source)).weights:  # `evaluate` may have no model
         record.source = source.located(store, since).model_dump(mode="json")
     (recipe := recipe_of(record, store)).pin_functions()
+    recipe.pin_session()
     pins = recipe.pins
     pins.models = {setting: model.located(store, since) for setting, model in pins.models.items()}
     record.pins = pins.model_dump(mode="json")

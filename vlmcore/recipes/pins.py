@@ -24,6 +24,7 @@ class Pins(BaseModel):
     answers_grow: bool = False  # if not, a `max_new_tokens` that was left out stood for 128
     versions: dict[str, str] = {}  # of what each of the user's functions reads
     cwd: str | None = None  # in which those functions run
+    session: str | None = None  # keys a server's answers, where nothing says what its weights are
 
     @property
     def fingerprints(self) -> dict[str, object]:

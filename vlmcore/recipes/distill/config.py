@@ -38,11 +38,13 @@ class Server(Section):
     url: Inert[str]
     """An OpenAI-compatible API, such as `http://gpu-1:8000/v1`. Its key is `OPENAI_API_KEY`."""
     model: Indirect[str] = Field(min_length=1)
-    """As the server names it. Stored answers go by this name, so other weights need another."""
+    """As the server names it."""
+    revision: Indirect[str | None] = Field(None, min_length=1)
+    """Your name for the weights behind `model`. With it, other runs reuse the answers."""
     concurrency: Inert[int] = Field(16, ge=1, le=1024)
     """Requests under way at once."""
     retries: Inert[int] = Field(6, ge=0, le=100)
-    """Further tries of a request that was limited, failed on the server or got no answer."""
+    """Further tries of a request that was limited, failed, was aborted or got no answer."""
     seconds: Inert[PositiveFloat] = 600
     """How long to wait for one answer."""
 

@@ -2,13 +2,16 @@
 the evaluation of both models."""
 
 import logging
+import secrets
 from functools import cached_property, partial
 from importlib.util import find_spec
+from typing import Any
 
 from vlmcore.data.examples import Examples, origin
 from vlmcore.errors import InputError
 from vlmcore.evaluation.evaluator import Evaluation
 from vlmcore.evaluation.judging import Judging
+from vlmcore.hashing import digest
 from vlmcore.models.causal import CausalModel
 from vlmcore.models.families import family_of
 from vlmcore.models.source import Source, resolve_model
@@ -35,11 +38,16 @@ from vlmcore.recipes.sft.objective import SftObjective
 from vlmcore.recipes.steps import Candidate, Precompute, Prepare, Splits, Step, Train
 from vlmcore.recipes.vision import CausalRecipe
 from vlmcore.store.root import Store
+from vlmcore.store.runs import Runs
 from vlmcore.store.tables import Table
 from vlmcore.train.objective import Objective
 
 _TEACHER = "distill.teacher"
 _SHOWN = 10
+_MAY_CHANGE_TO_RESUME: dict[str, Any] = {
+    **dict.fromkeys(("compute", "precompute", "schedule", "notify", "store"), True),
+    "distill": {"server": {"concurrency", "retries", "seconds"}},
+}
 
 log = logging.getLogger(__name__)
 
@@ -122,6 +130,7 @@ class DistillRecipe(CausalRecipe[DistillConfig, TextProcessing]):
         """The teacher is looked up first, since each row is encoded for it too."""
         recipe = cls(config, store, resolve_model(config.model, store))
         recipe.pins = recipe.resolve_names()
+        recipe.pin_session()
         recipe.check_model()
         return recipe
 
@@ -135,6 +144,19 @@ class DistillRecipe(CausalRecipe[DistillConfig, TextProcessing]):
             teacher = resolve_model(own, self.store)
             teacher.require_readable()
         return Pins(models={_TEACHER: teacher})
+
+    def pin_session(self) -> None:
+        """A new one, unless the last run of these settings is still to be finished."""
+        if self.pins.session or not (server := self.method.server) or server.revision:
+            return
+        settings = self.config.model_dump(mode="json", exclude=_MAY_CHANGE_TO_RESUME)
+        name = digest(settings)[:12]
+        self.pins.session = f"{name}-{secrets.token_hex(8)}"
+        for record in reversed(Runs(self.store).all()):
+            if (session := (record.pins or {}).get("session") or "").startswith(name):
+                if record.state == "failed" and not record.made:
+                    self.pins.session = session
+                return
 
     def check_model(self) -> None:
         super().check_model()
@@ -195,7 +217,7 @@ class DistillRecipe(CausalRecipe[DistillConfig, TextProcessing]):
     def _writer(self, temperature: float | None = None) -> TeacherAnswers | ServerAnswers:
         method, seed = self.method, self.config.seed
         if method.server:
-            return ServerAnswers(method, seed)
+            return ServerAnswers(method, seed, self.pins.session)
         temperature = method.answer_temperature if temperature is None else temperature
         own = self._teacher_processing, temperature, method.max_new_tokens
         return TeacherAnswers(Sampler(*own, seed, "distill"))

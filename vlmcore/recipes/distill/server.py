@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import time
 from base64 import b64encode
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -29,6 +30,7 @@ _REMEDIES = {
     429: "Lower distill.server.concurrency, or raise its retries.",
 }
 _LONGEST_CAUSE = 300
+_NO_TEXT = ("content_filter", "tool_calls", "function_call")  # and so it would be the next time
 
 
 def as_messages(turns: Sequence[Turn], system_prompt: str | None) -> str:
@@ -47,21 +49,26 @@ def as_messages(turns: Sequence[Turn], system_prompt: str | None) -> str:
 
 class ServerAnswers(RowByRow):
     """OpenAI's own client tries again after 408, 409, 429, 5xx and a lost connection. It waits
-    as `Retry-After` says, or else twice as long each time."""
+    as `Retry-After` says, or else twice as long each time.
+
+    Only an answer that ends on `stop` is whole, and one that ends on `length` is cut. Any other
+    ending, such as `abort` or none, leaves a fragment, which is never stored.
+    """
 
     name = "server_answers"
-    version = 1
+    version = 2
     schema = ANSWER_SCHEMA
 
-    def __init__(self, method: Distill, seed: int) -> None:
+    def __init__(self, method: Distill, seed: int, session: str | None) -> None:
         assert method.server
         self.server, self.method, self.seed = method.server, method, seed
-        self._is_down = False
+        self._session, self._is_down = session, False
 
     @property
     def settings(self) -> dict[str, Any]:
         own = {"server.model": self.server.model, "max_new_tokens": self.method.max_new_tokens}
         own["temperature"] = self.method.answer_temperature
+        own |= {"server.revision": self.server.revision, "server.session": self._session}
         seed = {"seed": self.seed} if self.method.answer_temperature else {}
         return seed | {f"distill.{name}": value for name, value in own.items()}
 
@@ -91,6 +98,22 @@ class ServerAnswers(RowByRow):
             client.close()
 
     def _ask(self, client: Any, row: Example, key: str) -> Value | RowError:
+        for tries in range(1 + self.server.retries):
+            time.sleep(tries and min(2**tries / 4, 8))
+            if isinstance(reply := self._request(client, row, key), RowError):
+                return reply
+            text, ending = reply
+            if ending in ("stop", "length") and isinstance(text, str) and text.strip():
+                answer = text.strip().encode(errors="replace").decode()
+                return {"answer": answer, "cut": ending == "length"}
+            if ending in ("stop", "length", *_NO_TEXT):
+                return RowError(
+                    f"the server's answer is empty or withheld (it ended on {ending!r})"
+                )
+        return RowError(f"the server never finished its answer (it ended on {ending!r:.40})")
+
+    def _request(self, client: Any, row: Example, key: str) -> tuple[object, object] | RowError:
+        """The answer's text, and why it ended."""
         import openai
 
         try:
@@ -111,11 +134,7 @@ class ServerAnswers(RowByRow):
             remedy = _REMEDIES.get(status or 0, "Check that it is up, and serves OpenAI's API.")
             raise RunError(f"{self.server.url} gave no answer ({cause}). {remedy}") from None
         self._is_down = False
-        if ending == "content_filter" or not isinstance(text, str) or not text.strip():
-            return RowError(
-                f"the server's answer is empty or withheld (it ended on {ending!r:.40})"
-            )
-        return {"answer": text.strip().encode(errors="replace").decode(), "cut": ending == "length"}
+        return text, ending
 
 
 def _with_images(messages: str, images: list[StoredImage]) -> list[dict[str, Any]]:
