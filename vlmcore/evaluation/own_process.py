@@ -4,7 +4,8 @@ It imports nothing of vlmflow, so it starts at once, and it ends when its input 
 also says what the function has read and written since the last.
 """
 
-# ruff: noqa: PTH  (the hook runs at every `stat`, and takes paths as they were given)
+# The hook runs at every `stat`, and takes paths as they were given.
+# ruff: noqa: PTH100, PTH109, PTH112, PTH113, PTH118, PTH120
 
 import json
 import os
@@ -19,6 +20,7 @@ from base64 import b64decode
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.machinery import SourceFileLoader
+from math import inf
 from numbers import Real
 from stat import S_ISREG
 from types import CodeType, ModuleType
@@ -254,7 +256,9 @@ def main() -> None:
             reply = {"error": cause + (f", at line {own[-1]}" if own else "")}
         signal.alarm(0)
         watcher.is_on = False
-        reply |= watcher.report("error" in reply)
+        value = reply.get("value")
+        has_failed = isinstance(value, str | None) or value in (inf, -inf) or value != value
+        reply |= watcher.report(has_failed)
         replies.write(json.dumps(reply, default=repr) + "\n")
 
 

@@ -193,7 +193,7 @@ class Recipe(ABC, Generic[ConfigT]):
             assert reads.version
             self.pins.versions[setting], self.pins.cwd = reads.version, reads.cwd
 
-    def pin_session(self) -> None:  # noqa: B027
+    def pin_session(self) -> None:
         """Set `pins.session`, if it has none and asks a server whose weights it cannot know."""
 
     def _first_record(self) -> dict[str, Any] | None:
