@@ -4,6 +4,7 @@ import pytest
 
 from tests.data.test_layouts import assistant, chat, user
 from tests.support.reading import read_rows
+from tests.support.runs import prepared, write_rows
 from tests.support.vision import picture
 from vlmcore.data.images import load
 from vlmcore.errors import InputError
@@ -19,6 +20,10 @@ def located(answer, question="<image>Locate the disc", **more):
 
 def answers(found):
     return [row.partition("⟦")[2].removesuffix("⟧") for row in found.shown]
+
+
+def keys(found):
+    return [example["key"] for example in found.examples]
 
 
 def test_tags_are_filled_between_qwens_tokens_or_as_json(read):
@@ -58,19 +63,172 @@ def test_qwen_2_5_gets_the_pixels_that_its_processor_makes(tmp_path, vlm):
     assert answers(found) == ["[0, 0, 588, 336]", "[0, 0, 112, 56]"]
 
 
-def test_written_boxes_bring_a_warning_and_a_setting_rescales_them(tmp_path, vlm):
+def test_written_boxes_are_converted_from_the_units_that_are_shown_or_set(tmp_path, vlm):
     rows = [located(f'{{"bbox_2d": {BOX}}}'), located('{"point_2d": [960, 540]} of 2, 3')]
 
     def read(**data):
         return read_rows(tmp_path, vlm("own:qwen2_5_vl"), rows, more=SMALL, **data)
 
-    assert "Set data.boxes: pixels" in read().notes and not read(boxes="as_written").notes
-    assert answers(read())[0] == '{"bbox_2d": [384, 216, 1536, 864]}'
-    assert answers(read(boxes="pixels")) == [
+    found, told = read(), read(boxes="pixels")
+    assert answers(found) == [
         '{"bbox_2d": [118, 67, 470, 269]}',
         '{"point_2d": [294, 168]} of 2, 3',
     ]
+    assert keys(found) == keys(told) and not told.notes
+    assert f"from pixels, since '{BOX}' in rows.jsonl row 1 passes 1,000" in found.notes
+    assert all(own.reused for own in read().recipe.prepared.values())
+    assert answers(read(boxes="as_written"))[0] == '{"bbox_2d": [384, 216, 1536, 864]}'
     assert answers(read(boxes="thousandths")) == ['{"point_2d": [564, 181]} of 2, 3']
+
+
+def test_each_spelling_of_a_box_is_converted(read):
+    spellings = [
+        "[{}, {}, {}, {}]",
+        "It is at ({}, {}, {}, {}).",
+        "({},{}),({},{})",
+        "[[{}, {}], [{}, {}]]",
+        "[{} {} {} {}]",
+        "From ({}, {}) to ({}, {})",
+        "Top left: ({}, {}), bottom-right corner: ({}, {})",
+        "<box>{} {} {} {}</box>",
+        "{}, {}, {}, {}",
+        '{{"box": {{"x1": {}, "y1": {}, "x2": {}, "y2": {}}}, "rgba": [9, 9, 9, 255]}}',
+        '{{"xmin": {}, "ymin": {}, "xmax": {}, "ymax": {}}}',
+        '{{"disc": [[{0}, {1}, {2}, {3}], [{0}, {1}, {2}, {3}]]}}',
+    ]
+    rows = [located(spelling.format(*BOX)) for spelling in spellings]
+    rows += [located(str(BOX), ask) for ask in ("Where is it?", "Find the disc", "Its bbox?")]
+    rows += [{"question": "Locate the disc", "answer": BOX, **PHOTO}]
+    wanted = [spelling.format(200, 200, 800, 800) for spelling in spellings]
+    assert answers(read(rows, more=SMALL)) == [*wanted, *["[200, 200, 800, 800]"] * 4]
+
+
+def test_thousandths_and_fractions_are_told_by_the_file(tmp_path, vlm, read):
+    rows = [located(box, images=["b.png"]) for box in ("[0, 0, 125, 100]", "[500, 0, 750, 500]")]
+    found = read_rows(tmp_path, vlm("own:qwen2_5_vl"), rows)
+    assert answers(found) == ["[0, 0, 28, 11]", "[112, 0, 168, 56]"]
+    rows.append(located("[0, 0, 500, 500]", images=["a.png", "b.png"]))
+    assert keys(read(rows)) == keys(read(rows, boxes="as_written"))
+    rows = [located(box, images=["b.png"]) for box in ("[0.1, 0.25, .5, 1.0]", "[0, 0, 1, 1]")]
+    assert answers(read(rows)) == ["[100, 250, 500, 1000]", "[0, 0, 1000, 1000]"]
+
+
+def test_many_boxes_that_stop_at_a_limit_show_it(read):
+    def rows(image, right, bottom, count=16):
+        return [located(str([n, 0, right, bottom]), images=[image]) for n in range(count)]
+
+    assert answers(read(rows("b.png", 224, 112)))[0] == "[0, 0, 1000, 1000]"
+    assert "from thousandths" in read(rows("1920x1080.png", 950, 990), more=SMALL).notes
+    for unclear in (rows("b.png", 224, 112, count=3), rows("b.png", 224, 50)):
+        with pytest.raises(InputError, match="does not show what they count in"):
+            read(unclear)
+
+
+@pytest.mark.parametrize(
+    ("boxes", "words"),
+    [
+        ({"1920x1080.png": [[100, 100, 400, 400]]}, r"400\]' in rows.jsonl row 1, and does not"),
+        (
+            {"1920x1080.png": [BOX], "a.png": [[0, 0, 900, 900]]},
+            "pixels.*row 1.*thousandths.*row 2",
+        ),
+        ({"1920x1080.png": [BOX, [0.1, 0.1, 0.5, 0.5]]}, "do not all count in the same units"),
+        ({"a.png": [[0, 0, 90, 90]] * 9 + [[0, 0, 130, 90]]}, r"130, 90\]' in rows.jsonl row 10"),
+        ({"a.png": [[0, 0, 900, 900], [0, 0, 1500, 900]]}, "does not show"),
+    ],
+    ids=["no sign", "both", "fractions too", "one careless box", "of a larger image"],
+)
+def test_boxes_that_leave_their_units_open_stop_the_run(read, boxes, words):
+    rows = [located(str(box), images=[name]) for name, own in boxes.items() for box in own]
+    with pytest.raises(InputError, match=rf"{words}.*data\.boxes to pixels"):
+        read(rows, more=SMALL)
+    assert len(read(rows, more=SMALL, boxes="as_written").examples) == len(rows)
+
+
+def test_boxes_that_may_be_in_the_resized_image_already_stop_the_run(tmp_path, vlm):
+    more = {"model": {"max_pixels": 1_000_000}}  # 1316 x 728
+    with pytest.raises(InputError, match="does not show"):
+        read_rows(tmp_path, vlm("own:qwen2_5_vl"), [located("[0, 0, 1300, 700]")], more=more)
+
+
+def test_held_out_rows_and_a_limit_share_the_decision(tmp_path, read):
+    unclear, clear = located("[192, 108, 960, 540]"), located(str(BOX))
+    held_out = str(write_rows(tmp_path / "held.jsonl", [unclear]))
+    found = read([unclear, clear], more=SMALL, eval=held_out, limit=1)
+    splits = [list(own.examples.column("answer")) for own in found.recipe.prepared.values()]
+    assert splits == [["[100, 100, 500, 500]"]] * 2
+    write_rows(tmp_path / "held.jsonl", [located("[0, 0, 900, 900]", images=["a.png"])])
+    picture(112, 112).save(tmp_path / "a.png")
+    with pytest.raises(InputError, match=r"rows\.jsonl row 2.*held\.jsonl row 1"):
+        read([unclear, clear], more=SMALL, eval=held_out)
+
+
+def test_numbers_that_are_no_boxes_stay_as_they_are(read):
+    lists = {
+        "List the values of the box plot": "[120, 80, 1500, 950]",
+        "Find the sales in each quarter": "[10, 20, 30, 40]",
+        "Find the coordinates of A and B": "(1, 2), (3, 4)",
+        "Which years are shown?": "\\boxed{[2019, 2020, 2021, 2022]}",
+    }
+    rows = [located(answer, question) for question, answer in lists.items()]
+    rows.append(chat(user("Give a bounding box"), assistant(str(BOX))))
+    wanted = [*lists.values(), str(BOX)]
+    assert answers(read(rows, more=SMALL)) == wanted
+    assert answers(read([*rows, located(str(BOX))], more=SMALL)) == [
+        *wanted,
+        "[200, 200, 800, 800]",
+    ]
+    assert answers(read(rows[-1:], boxes="pixels")) == [str(BOX)]
+
+
+def test_a_file_of_lists_that_only_look_like_boxes_stops_the_run(read):
+    rows = [located(str([40, n, 90, 60]), "the disc", images=["a.png"]) for n in range(8)]
+    with pytest.raises(InputError, match=r"8 rows .* look like a box.*rows\.jsonl row 1"):
+        read(rows)
+    assert answers(read(rows, boxes="pixels"))[0] == "[357, 0, 804, 536]"
+
+
+def test_nothing_is_asked_where_the_units_do_not_matter(tmp_path, vlm, read):
+    picture(8, 8).resize((1000, 1000)).save(tmp_path / "square.png")
+    box = "[10, 10, 50, 50]"
+    assert answers(read([located(box, images=["square.png"])], more=SMALL)) == [box]
+    found = read_rows(tmp_path, vlm("llava"), [located(box, images=["a.png"])])
+    assert [example["answer"] for example in found.examples] == [box]
+
+
+def test_both_answers_of_a_pair_are_converted(read):
+    pair = {"prompt": "Locate it", "chosen": "[0, 0, 960, 540]", "rejected": str(BOX), **PHOTO}
+    [example] = read([pair], "dpo", more=SMALL).examples
+    assert example["answers"] == ["[0, 0, 500, 500]", "[200, 200, 800, 800]"]
+
+
+def test_a_reward_that_reads_the_files_boxes_stops_the_run(tmp_path, read):
+    (tmp_path / "own.py").write_text("def score(answer, row):\n    return 1.0\n")
+    rows, own = [located(str(BOX))], {"grpo": {"reward": f"{tmp_path}/own.py:score"}}
+    with pytest.raises(InputError, match=r"count in pixels.*your own reward"):
+        read(rows, "grpo", more=SMALL | own)
+    [example] = read(rows, "grpo", more=SMALL | {"grpo": {"reward": "iou"}}).examples
+    assert example["answer"] == "[200, 200, 800, 800]"
+
+
+def test_several_right_boxes_reject_their_row(read):
+    row = {"question": "Locate it", "answers": [str(BOX), "[0, 0, 960, 540]"], **PHOTO}
+    assert "several right answers with boxes" in read([row], more=SMALL).reasons[0]
+
+
+def test_evaluate_converts_its_reference(tmp_path, vlm):
+    picture(224, 112).save(tmp_path / "b.png")
+
+    def reference(box, recipe, **own):
+        rows = write_rows(tmp_path / "rows.jsonl", [located(box, images=["b.png"])])
+        settings = {"recipe": recipe, recipe: own, "data": {"eval": str(rows)}}
+        settings |= {"model": {"path": str(vlm("own:qwen3_vl"))}}
+        found = prepared(settings | {"store": {"path": str(tmp_path / "store")}})
+        return found.prepared["eval"].examples[0]["answer"]
+
+    assert reference("[0, 0, 0.5, 0.25]", "evaluate", metric="iou") == "[0, 0, 500, 250]"
+    with pytest.raises(InputError, match="does not show"):
+        reference("[0, 0, 9, 9]", "evaluate", metric="iou")
 
 
 def test_a_box_in_a_tool_call_is_rescaled_too(read):

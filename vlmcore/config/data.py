@@ -63,8 +63,8 @@ class Data(Section):
     """Keys to go without, such as `context`, or `messages.reasoning_content` in a turn."""
     keep_tokens: Names = Field(default_factory=list)
     """Special tokens that stay tokens where a row has them. All others are spelled out as text."""
-    boxes: Literal["pixels", "thousandths", "as_written"] | None = None
-    """What boxes in a row's text count in, so that they are converted to the model's convention."""
+    boxes: Literal["pixels", "thousandths", "fractions", "as_written"] | None = None
+    """What boxes in a row's text count in. By default the files must show it, or the run stops."""
     quoted: bool | None = None
     """Whether a tab-separated file puts quotes around cells. By default, its content tells."""
     image_path: Pattern | None = None

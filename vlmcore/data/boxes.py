@@ -4,23 +4,26 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
+from vlmcore.data.box_units import ROOMY, Sign
 from vlmcore.data.images import StoredImage
 from vlmcore.data.layouts.grounding import BOX_TAG, NAME_TAG
-from vlmcore.data.rows import Box, Markup, Objects, Part, Row, ToolCall, Turn
+from vlmcore.data.rows import Box, Markup, Objects, Part, Row, Turn
+from vlmcore.data.values import quoted
+from vlmcore.data.written_boxes import (
+    Coordinates,
+    coordinates_of,
+    meaning_of,
+    rewritten,
+    written_in,
+)
 from vlmcore.errors import RowError
 
 BOX_TOKENS = ("<|object_ref_start|>", "<|object_ref_end|>", "<|box_start|>", "<|box_end|>")
-_SCALES = {"pixels": None, "thousandths": 1000.0}
+_SCALES = {"pixels": None, "thousandths": 1000.0, "fractions": 1.0}
 _OVERHANG = 0.02  # of a side: annotations often pass the edge by a pixel or two
-
-_NUMBER = r"-?\d{1,9}(?:\.\d{1,20})?"
-_TWO = rf"\s{{0,20}}{_NUMBER}\s{{0,20}},\s{{0,20}}{_NUMBER}\s{{0,20}}"
-_FOUR = rf"\[{_TWO},{_TWO}\]|\({_TWO}\)\s?,\s?\({_TWO}\)"
-_POINT = rf"(?<=<\|box_start\|>)\({_TWO}\)|point(?:_2d)?[\"']\s?:\s?\[{_TWO}\]"
-_WRITTEN = re.compile(f"{_FOUR}|{_POINT}")
-_SAYS_BOX = re.compile(r"box|point_2d|coordinate|locate", re.IGNORECASE)
-_COORDINATE = re.compile(rf"(?<!_){_NUMBER}")
+_NEAR = 0.9  # of a side
 _TAGS = re.compile(f"({NAME_TAG}|{BOX_TAG})")
 _TAG_IN_JSON = re.compile(rf"[\"']\s*:\s*\[?\s*{BOX_TAG}")
 
@@ -38,22 +41,20 @@ def with_boxes(
 ) -> tuple[Turn, ...]:
     """The row's turns, with its boxes converted. `units` is `data.boxes`."""
     turns = row.turns
-    if units in _SCALES and _writes_boxes(turns):
-        scale = _SCALES[str(units)]
-        turns = _rewritten(turns, _Converter.of(images, convention), scale)
-    elif units is None and convention and images and _would_change(turns, images, convention):
-        row.notes.add(
-            "boxes are trained on as written, and this model does not count in the pixels of the "
-            "image's file. Set data.boxes: pixels to convert them, or as_written if they are "
-            "already as the model writes them"
-        )
+    if units is None and convention and images:
+        units = _units_found(row, _Converter(images, convention))
+    if units in _SCALES and images and written_in(turns):
+        convert = partial(_Converter.of(images, convention).unplaced, _SCALES[str(units)])
+        turns, others = rewritten(turns, convert), (Turn("assistant", row.references),)
+        if rewritten(others, convert) != others:
+            raise RowError("it has several right answers with boxes to convert. Keep one of them.")
     if row.objects:
         turns = _filled(turns, row.objects, _Converter.of(images, convention))
     return turns
 
 
 def needs_converting(row: Row, units: str | None) -> bool:
-    return bool(row.objects) or (units in _SCALES and _writes_boxes(row.turns))
+    return bool(row.objects or (units in _SCALES and row.media and written_in(row.turns)))
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class _Converter:
             raise RowError(f"a box is in image {box.image}, from 0, and it has {len(self.images)}")
         image, values = self.images[box.image], box.coordinates
         shown = f"its box [{', '.join(f'{value:g}' for value in values)}]"
-        if len(values) == 4 and (values[2] < values[0] or values[3] < values[1]):
+        if not _is_in_order(values):
             raise RowError(f"{shown} ends before it starts. Give [x1, y1, x2, y2], not a width.")
         own, padded = image["frame"]
         extent, found = self.convention.extent(image["width"], image["height"]), []
@@ -91,58 +92,86 @@ class _Converter:
             found.append(round(pixel * extent[axis] / padded[axis]))
         return found
 
-
-def _texts(turns: Sequence[Turn]) -> list[str]:
-    texts = [text for turn in turns for text in (turn.text, turn.reasoning)]
-    return texts + [_arguments(call) for turn in turns for call in turn.calls]
-
-
-def _arguments(call: ToolCall) -> str:
-    return call.arguments if isinstance(call.arguments, str) else json.dumps(call.arguments)
-
-
-def _writes_boxes(turns: Sequence[Turn]) -> bool:
-    return any(map(_WRITTEN.search, _texts(turns)))
+    def unplaced(self, scale: float | None, values: Coordinates) -> list[int]:
+        """A box in a row's text does not say which image it is in."""
+        first, *others = (self(Box(values, image, scale)) for image in range(len(self.images)))
+        if any(other != first for other in others):
+            raise RowError(
+                "it has boxes in its text and images of several sizes. Say whose each box is, with "
+                f"{BOX_TAG} tags and objects.image_id."
+            )
+        return first
 
 
-def _would_change(
-    turns: Sequence[Turn], images: Sequence[StoredImage], convention: BoxConvention
-) -> bool:
-    """Four numbers alone may be any list, so the row must also speak of boxes."""
-    texts = [text for text in _texts(turns) if "," in text]
-    if not any(map(_WRITTEN.search, texts)) or not any(map(_SAYS_BOX.search, _texts(turns))):
-        return False
-    return any(convention.extent(i["width"], i["height"]) != i["frame"][0] for i in images)
+def _units_found(row: Row, convert: _Converter) -> str | None:
+    """Those that the files show, if this row has boxes. It leaves its own signs of them."""
+    if not (written := written_in(row.turns)):
+        return None
+    meaning = meaning_of(row.turns, written)
+    for text in written if meaning != "data" else ():
+        values = coordinates_of(text)
+        for sign in (_signs if meaning else _signs_of_unnamed)(values, convert):
+            row.box_signs.setdefault(sign, quoted(" ".join(text.split()), 80))
+    if Sign.UNNAMED_BOX in row.box_signs:
+        row.notes.add("four numbers that the row does not call a box are left as they are")
+    if meaning != "boxes" or not (units := row.box_units):
+        return None
+    row.notes.add(f"boxes are converted to the model's units from {units.name}, since {units.why}")
+    return units.name
 
 
-def _rewritten(turns: Sequence[Turn], convert: _Converter, scale: float | None) -> tuple[Turn, ...]:
-    if len({image["frame"] for image in convert.images}) > 1:
-        raise RowError(
-            "it has boxes in its text and images of several sizes. Say whose each box is, with "
-            f"{BOX_TAG} tags and objects.image_id."
-        )
+def _signs(values: Coordinates, convert: _Converter) -> list[Sign]:
+    if not _is_in_order(values) or set(values) <= {0, 1}:  # the same in any units, or in none
+        return []
+    if _is_within(values, (1, 1)):
+        return [Sign.BOX, Sign.FRACTION]
+    sizes = {image["frame"][0] for image in convert.images}
+    frames = [
+        (x["frame"][0], convert.convention.extent(x["width"], x["height"])) for x in convert.images
+    ]
+    in_1000, in_image = _is_within(values, (1000, 1000)), any(_is_within(values, x) for x in sizes)
+    width, height = max(sizes)
+    both = min(width, 1000), min(height, 1000)  # where pixels and thousandths can both lie
+    small, large = (both[0] * both[1] <= ROOMY * area for area in (1000**2, width * height))
+    small, large = (x and in_1000 and in_image and len(sizes) == 1 for x in (small, large))
+    right, bottom = (max(values[axis::2]) >= _NEAR * both[axis] for axis in (0, 1))
+    signs = {
+        Sign.PAST_1000: not in_1000,
+        Sign.PAST_1000_IN_IMAGE: in_image and not in_1000,
+        Sign.PAST_IMAGE: in_1000 and not in_image,
+        Sign.PAST_MODEL: not any(_is_within(values, extent) for _, extent in frames),
+        Sign.SHORT_SIDE: min(both) < 1000,
+        Sign.SMALL: small,
+        Sign.SMALL_RIGHT: small and right,
+        Sign.SMALL_BOTTOM: small and bottom,
+        Sign.LARGE: large,
+        Sign.LARGE_RIGHT: large and right,
+        Sign.LARGE_BOTTOM: large and bottom,
+        Sign.RESIZED: any(_differ(*pair, by=0.01) for pair in frames),
+        Sign.MUCH_RESIZED: any(_differ(*pair, by=0.1) for pair in frames),
+        Sign.NOT_IN_1000: any(_differ((1000, 1000), extent, by=0.01) for _, extent in frames),
+    }
+    return [Sign.BOX, Sign.WHOLE, *(sign for sign, holds in signs.items() if holds)]
 
-    def one(match: re.Match[str]) -> str:
-        values = iter(convert(Box(tuple(map(float, _COORDINATE.findall(match[0]))), 0, scale)))
-        return _COORDINATE.sub(lambda _: str(next(values)), match[0])
 
-    def in_part(part: Part) -> Part:
-        return type(part)(_WRITTEN.sub(one, part)) if isinstance(part, str) else part
+def _signs_of_unnamed(values: Coordinates, convert: _Converter) -> list[Sign]:
+    limits = [(1000, 1000), *(image["frame"][0] for image in convert.images)]
+    if not (_is_in_order(values) and any(_is_within(values, limit) for limit in limits)):
+        return [Sign.UNNAMED]
+    is_rising = list(values) == sorted(values)
+    return [Sign.UNNAMED, Sign.UNNAMED_BOX, *[Sign.UNNAMED_UNSORTED] * (not is_rising)]
 
-    def in_call(call: ToolCall) -> ToolCall:
-        text = _WRITTEN.sub(one, _arguments(call))
-        is_text = isinstance(call.arguments, str)
-        return replace(call, arguments=text if is_text else json.loads(text))
 
-    return tuple(
-        replace(
-            turn,
-            parts=tuple(map(in_part, turn.parts)),
-            reasoning=_WRITTEN.sub(one, turn.reasoning),
-            calls=tuple(map(in_call, turn.calls)),
-        )
-        for turn in turns
-    )
+def _is_in_order(values: Coordinates) -> bool:
+    return len(values) != 4 or (values[0] <= values[2] and values[1] <= values[3])
+
+
+def _is_within(values: Coordinates, corner: tuple[int, int]) -> bool:
+    return all(max(values[axis::2]) <= corner[axis] * (1 + _OVERHANG) for axis in (0, 1))
+
+
+def _differ(size: tuple[int, int], other: tuple[int, int], by: float) -> bool:
+    return any(abs(b / a - 1) > by for a, b in zip(size, other, strict=True))
 
 
 def _filled(turns: Sequence[Turn], objects: Objects, convert: _Converter) -> tuple[Turn, ...]:

@@ -18,8 +18,9 @@ _CORNERS = rf"[\"']?,?{_GAP}[\"']?".join(
     for names in ("[01]|min", "[12]|max")
     for axis in "xy"
 )
-_FOUR = rf"\[{_TWO},{_TWO}\]|\({_TWO},{_TWO}\)|\A{_TWO},{_TWO}\Z|(?<=box>){_LOOSE}(?=<)|{_CORNERS}"
-_PAIRS = rf"\({_TWO}\)(?:\s?,\s?\({_TWO}\))+|\[{_GAP}\[{_TWO}\],{_GAP}\[{_TWO}\]{_GAP}\]"
+_FOUR = rf"[(\[]{_LOOSE}[)\]]|\A{_TWO},{_TWO}\Z|(?<=box>){_LOOSE}(?=<)|{_CORNERS}"
+_UP_TO = r"\s?,\s?| to |[^\d()]{0,12}(?:bottom|lower)[ -]right[^\d()]{0,16}"
+_PAIRS = rf"\({_TWO}\)(?:(?:{_UP_TO})\({_TWO}\))+|\[{_GAP}\[{_TWO}\],{_GAP}\[{_TWO}\]{_GAP}\]"
 _POINT = rf"(?<=<\|box_start\|>)\({_TWO}\)|point(?:_2d)?[\"']\s?:\s?\[{_TWO}\]"
 _WRITTEN = re.compile(f"{_FOUR}|{_PAIRS}|{_POINT}")
 _ONLY_PAIRS = re.compile(_PAIRS)

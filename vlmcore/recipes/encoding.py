@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 from vlmcore.config.data import Data
+from vlmcore.data.box_units import Sign
 from vlmcore.data.boxes import with_boxes
 from vlmcore.data.images import ImageReader, StoredImage
 from vlmcore.data.layouts.unread import refuse_undesirable
@@ -48,7 +49,15 @@ class VisionEncoder:
     def turns_to_encode(self, row: Row, images: list[StoredImage]) -> tuple[Turn, ...]:
         """The row's turns, with its boxes as the model writes them."""
         row.notes.update(self.processing.format.chat.remarks(row.turns))
-        return with_boxes(row, images, self.processing.box_convention, self.boxes)
+        turns = with_boxes(row, images, self.processing.box_convention, self.boxes)
+        note_own_function(row, self.judging)
+        return turns
+
+
+def note_own_function(row: Row, judging: Judging) -> None:
+    """It would set an answer in the model's units against boxes in the file's."""
+    if judging.keeps_record and row.box_signs:
+        row.box_signs[Sign.SEEN_AS_WRITTEN] = "a box"
 
 
 def require_something_to_imitate(row: Row, may_have_blanks: bool = False) -> None:

@@ -125,6 +125,8 @@ class MonetRecipe(VisionRecipe[MonetConfig]):
         return self.processing.preview(layout.ids.tolist(), [r in targets for r in layout.roles])
 
     def answerer(self, data: Data, decoding: Decoding) -> MonetAnswerer:
+        # Each stage sizes an image differently, so training left the boxes as written.
+        data = data.model_copy(update={"boxes": data.boxes or "as_written"})
         plain = super().answerer(data, decoding)
         return MonetAnswerer(decoding, plain.encoder, self.views["stage3"])
 
