@@ -97,7 +97,9 @@ def test_each_spelling_of_a_box_is_converted(read):
         '{{"disc": [[{0}, {1}, {2}, {3}], [{0}, {1}, {2}, {3}]]}}',
     ]
     rows = [located(spelling.format(*BOX)) for spelling in spellings]
-    rows += [located(str(BOX), ask) for ask in ("Where is it?", "Find the disc", "Its bbox?")]
+    rows += [
+        located(str(BOX), ask) for ask in ("Where is the chart?", "Find the table", "Its bbox?")
+    ]
     rows += [{"question": "Locate the disc", "answer": BOX, **PHOTO}]
     wanted = [spelling.format(200, 200, 800, 800) for spelling in spellings]
     assert answers(read(rows, more=SMALL)) == [*wanted, *["[200, 200, 800, 800]"] * 4]

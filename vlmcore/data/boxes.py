@@ -112,7 +112,7 @@ def _units_found(row: Row, convert: _Converter) -> str | None:
         values = coordinates_of(text)
         for sign in (_signs if meaning else _signs_of_unnamed)(values, convert):
             row.box_signs.setdefault(sign, quoted(" ".join(text.split()), 80))
-    if Sign.UNNAMED_BOX in row.box_signs:
+    if meaning != "boxes" and (row.box_units or Sign.UNNAMED_BOX in row.box_signs):
         row.notes.add("four numbers that the row does not call a box are left as they are")
     if meaning != "boxes" or not (units := row.box_units):
         return None

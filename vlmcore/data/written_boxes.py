@@ -35,13 +35,13 @@ def _words(pattern: str) -> re.Pattern[str]:
 
 
 _NAMES_BOXES = _words(
-    r"bbox(es)?|bounding|box_(2d|start)|point_2d|box(es)?(?=[\"']\s?:|>)|x_?(1|min)\W.{0,20}y_?(1|min)"
+    r"bbox(es)?|bounding|box_(2d|start)|point_2d|box(es)?(?=[\"']\s?:|>)"
+    r"|x_?(1|min)\W.{0,20}y_?(1|min)|locate|locali[sz]e|detect|where(?= is| are|'s)"
 )
 _NAMES_DATA = _words(
-    r"values?|numbers|data|series|totals?|counts|scores|percentages|quartiles|matrix|vector|rgba"
+    r"values|numbers|data|series|totals|counts|scores|percentages|quartiles|matrix|vector|rgba"
+    r"|charts?|graphs?|plots?|bars|quarters?|quarterly"
 )
-_ASKS_WHERE = _words(r"locate|locali[sz]e|detect|where(?= is| are|'s)")
-_NAMES_CHART = _words(r"charts?|graphs?|plots?|tables?|bars|four|each")
 _HINTS = _words(r"find|region|coordinates?|box(es)?|position|location")
 
 
@@ -53,14 +53,10 @@ def written_in(turns: Sequence[Turn]) -> list[str]:
 def meaning_of(turns: Sequence[Turn], written: Sequence[str]) -> Literal["boxes", "data"] | None:
     """What the row's words say that those numbers are, the plainest words first."""
     text = "\n".join(_texts(turns))
-    for words, are_boxes in (
-        (_NAMES_BOXES, True),
-        (_NAMES_DATA, False),
-        (_ASKS_WHERE, True),
-        (_NAMES_CHART, False),
-    ):
-        if words.search(text):
-            return "boxes" if are_boxes else "data"
+    if _NAMES_BOXES.search(text):
+        return "boxes"
+    if _NAMES_DATA.search(text):
+        return "data"
     is_geometry = all(map(_ONLY_PAIRS.fullmatch, written))  # "Find the slope of (1, 2), (3, 4)"
     return "boxes" if _HINTS.search(text) and not is_geometry else None
 
