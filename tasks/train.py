@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from vlmcore.errors import RunError
+from vlmcore.models.export import answer_limit, write_generation_config
 from vlmcore.recipes.steps import Train
 from vlmcore.store.files import refresh_listing
 from vlmcore.store.journal import Entry
@@ -44,6 +45,8 @@ def _train(run: Run, step: StepRecord) -> None:
         else:
             with holding_devices(run, step), launched(run, step, model=job.entry.folder) as launch:
                 _Following(launch, stage, job).until_trained()
+        if not job.given:
+            write_generation_config(job.source, job.model_folder, answer_limit(run.record.config))
     entries = job.curves.read()
     if points := [entry["train"] for entry in entries if "train" in entry]:
         step.first, step.last = points[0], points[-1]

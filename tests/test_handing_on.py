@@ -3,16 +3,18 @@
 import re
 import textwrap
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
 from huggingface_hub import ModelCard
 from peft import AutoPeftModel
 
-from tests.support.any_model import settings_for
+from tests.support.any_model import settings_for, stock_answer
 from tests.support.cli import invoke, vlmflow
 from tests.support.hub import TOKEN, hub
 from tests.support.runs import carry_out, kto_settings
+from tests.support.vision import picture
 from vlmcore.config.run import ModelSettings
 from vlmcore.models.families import family_of
 from vlmcore.models.generation import Sampling
@@ -52,6 +54,26 @@ def test_the_card_tells_all_without_a_path_and_its_code_runs(tmp_path, outcome, 
     source = outcome.recipe.step("train").model()
     expected = family_of(source).read_with_overlays(source, "float32")(IDS).logits
     torch.testing.assert_close(loaded["model"](IDS).logits, expected, atol=1e-4, rtol=0)
+    own = invoke("generate", "mine@latest", "Say the.", "--max-new-tokens=6")["text"]
+    assert stock_answer(tmp_path / "out", "Say the.", model=loaded["model"]) == own
+
+
+def test_a_four_bit_adapters_card_loads_it_on_the_same_four_bits(tmp_path, vlm, monkeypatch):
+    settings = in_default_store(settings_for(tmp_path, vlm("own:qwen3_vl")))
+    outcome = carry_out(settings, "train.lora.r=2", "model.quantize=nf4", "data.eval=[]")
+    invoke("export", "mine@latest", tmp_path / "out", "--adapter")
+    monkeypatch.chdir(tmp_path)
+    code = re.search(r"## Load it\n\n(.*?)##", Path("out/README.md").read_text(), re.DOTALL)[1]
+    exec(textwrap.dedent(code), loaded := {})
+    source = outcome.recipe.step("train").model()
+    own = family_of(source).read_with_overlays(source, "float32", quantised=True)
+    inputs = loaded["processor"](
+        picture(64, 64), outcome.recipe.processing.image_markup, return_tensors="pt"
+    )
+    # Out of training, bitsandbytes computes in bfloat16 on some CPUs.
+    torch.testing.assert_close(
+        loaded["model"].train()(**inputs).logits, own(**inputs).logits, atol=1e-4, rtol=0
+    )
 
 
 def test_a_full_fine_tunes_card_names_its_base_and_no_place_of_images(tmp_path, tiny):

@@ -65,7 +65,6 @@ def test_an_export_in_several_files_loads_as_it_came(tmp_path, tiny, monkeypatch
     torch.testing.assert_close(written, load_file(folder / "model.safetensors"), atol=0, rtol=0)
     found, stock = map(AutoModelForCausalLM.from_pretrained, (tmp_path / "out", folder))
     torch.testing.assert_close(found.state_dict(), stock.state_dict(), atol=0, rtol=0)
-    assert found.generation_config.eos_token_id == stock.generation_config.eos_token_id
 
 
 @pytest.mark.parametrize("kind", ["own:qwen3_vl", "lfm2"])

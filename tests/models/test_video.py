@@ -82,11 +82,32 @@ def test_an_export_samples_and_answers_as_the_run_did(tmp_path, model):
     outcome = carry_out(
         settings, *SAMPLING, f"data.eval={settings['data']['train']}", "train.lora.r=2"
     )
-    asked = "--video", videos[1], "--max-new-tokens", 8, "--store", tmp_path / "store"
+    asked = "--video", videos[1], "--max-new-tokens", 6, "--store", tmp_path / "store"
     own = invoke("generate", outcome.record.run, "Which way?", *asked)["text"]
-    assert own == stock_answer(
-        exported(outcome, tmp_path / "export"), "Which way?", 8, video=videos[1]
-    )
+    export = exported(outcome, tmp_path / "export")
+    assert own == stock_answer(export, "Which way?", video=videos[1])
+
+
+@pytest.mark.parametrize("setting", ["system_prompt", "chat_template"])
+def test_smolvlm_keeps_a_system_prompt_or_a_template_beside_a_video(tmp_path, tiny, setting):
+    model, value = tiny("smolvlm"), "Be brief."
+    if setting == "chat_template":
+        own = "Be brief." + (model / "chat_template.jinja").read_text()
+        (value := tmp_path / "own.jinja").write_text(own.replace("else '' if", "else '<video>' if"))
+    settings = sft_settings(tmp_path, model, [row := asking(clips(tmp_path)[0])])
+    outcome = carry_out(settings, *SAMPLING, f"model.{setting}={value}")
+    export = exported(outcome, tmp_path / "export")
+
+    def read_by_vlmflow(recipe):
+        return recipe.rows()["train"][0]["input_ids"]
+
+    expected = read_by_vlmflow(outcome.recipe)
+    assert outcome.recipe.processing.decode(expected).count("Be brief.") == 1
+    for folder in (outcome.record.model, export):
+        stock = decoding_with_av(AutoProcessor.from_pretrained(folder))
+        [ids] = stock.apply_chat_template(row["messages"], tokenize=True)
+        assert ids[: len(expected)] == expected
+        assert read_by_vlmflow(prepared(settings, f"model.path={folder}")) == expected
 
 
 def test_a_model_or_recipe_without_video_says_so(tmp_path, vlm, tiny):

@@ -44,12 +44,12 @@ def predicted(folder, model, row):
     ],
 )
 def test_it_trains_predicts_and_exports_what_transformers_answers(tmp_path, tiny, kind, tuning):
-    outcome = carry_out(settings_for(tmp_path, tiny(kind)), *tuning)
+    outcome = carry_out(settings_for(tmp_path, tiny(kind)), *tuning, "sft.max_new_tokens=8")
     metrics = outcome.record.steps[-1].metrics
     assert metrics["loss"] < metrics["loss_before"]
     media = {"image": str(tmp_path / "1.png")} if outcome.recipe.encoder.takes_images else {}
     own = predicted(tmp_path, outcome.record.model, {"question": "What is it?", **media})
-    assert own == stock_answer(exported(outcome, tmp_path / "export"), "What is it?", 8, **media)
+    assert own == stock_answer(exported(outcome, tmp_path / "export"), "What is it?", **media)
 
 
 def test_a_model_without_a_template_gets_the_plain_one(tmp_path, tiny):

@@ -38,7 +38,7 @@ def stock_entropy(recipe, network):
 
 
 @torch.no_grad()
-def test_it_is_transformers_own_qlora_and_exports_onto_the_whole_weights(tmp_path, tiny):
+def test_it_is_transformers_own_qlora_and_so_is_its_export(tmp_path, tiny):
     with torch.enable_grad():
         outcome = carry_out(settings_for(tmp_path, tiny("llama")), *QLORA)
     recipe, trained = outcome.recipe, outcome.recipe.step("train").model()
@@ -52,9 +52,9 @@ def test_it_is_transformers_own_qlora_and_exports_onto_the_whole_weights(tmp_pat
     whole = PeftModel.from_pretrained(
         AutoModelForCausalLM.from_pretrained(tiny("llama")), outcome.record.model
     )
+    assert (stock_entropy(recipe, whole) - expected).abs().max() > 0.05
     export = AutoModelForCausalLM.from_pretrained(exported(outcome, tmp_path / "export"))
-    torch.testing.assert_close(stock_entropy(recipe, export), stock_entropy(recipe, whole))
-    assert (stock_entropy(recipe, export) - expected).abs().max() > 0.05
+    torch.testing.assert_close(stock_entropy(recipe, export), expected, atol=1e-3, rtol=1e-4)
 
 
 def test_a_reference_is_quantised_as_its_policy_is_and_has_its_own_table(tmp_path, llada):

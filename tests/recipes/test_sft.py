@@ -6,7 +6,7 @@ import datasets
 import pytest
 import torch
 from peft import PeftModel
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoModelForImageTextToText, AutoProcessor, GenerationConfig
 
 from tests.support import ranks
 from tests.support.runs import (
@@ -232,7 +232,7 @@ def test_an_export_answers_alike_in_stock_transformers(tmp_path, vlm, family, ch
     ).recipe
     job, request = recipe.step("train").job(), Request("What is it?", [tmp_path / "1.png"], 6)
     source = resolve_model(ModelSettings(path=job.checkpoints.at(1).folder), recipe.store)
-    export(source, tmp_path / "out")
+    export(source, tmp_path / "out", max_new_tokens=6)
 
     processor = AutoProcessor.from_pretrained(tmp_path / "out")
     content = [
@@ -251,7 +251,7 @@ def test_an_export_answers_alike_in_stock_transformers(tmp_path, vlm, family, ch
     assert torch.equal(inputs["input_ids"][0], request_pack(recipe, request).input_ids)
 
     def answer(stock):
-        output = stock.generate(**inputs, max_new_tokens=6, do_sample=False)
+        output = stock.generate(**inputs)
         return recipe.processing.decode(output[0, inputs["input_ids"].shape[1] :].tolist())
 
     def own_answer(source):
@@ -260,6 +260,7 @@ def test_an_export_answers_alike_in_stock_transformers(tmp_path, vlm, family, ch
     exported = AutoModelForImageTextToText.from_pretrained(tmp_path / "out")
     assert answer(exported) == own_answer(source) != recipe.generate(request)
     base = AutoModelForImageTextToText.from_pretrained(vlm(family))
+    base.generation_config = GenerationConfig.from_pretrained(job.model_folder)
     assert answer(PeftModel.from_pretrained(base, job.model_folder)) == own_answer(job.trained())
 
 

@@ -69,7 +69,7 @@ def test_an_export_carries_the_system_prompt_and_the_template(tmp_path, tiny, se
     stock = AutoTokenizer.from_pretrained(export)
     assert stock.apply_chat_template(asked, add_generation_prompt=True, tokenize=False) == expected
     own = invoke("generate", outcome.record.run, "Say the.", "--max-new-tokens=6", *store)["text"]
-    assert own == stock_answer(export, "Say the.", 6)
+    assert own == stock_answer(export, "Say the.")
     for prompt, count in (("Other.", 1), ("", 0)):
         again = shown(prepared(settings, f"model.path={export}", f"model.system_prompt='{prompt}'"))
         assert again.count("[system]") == again.count("Other.") == count and "brief" not in again
@@ -154,7 +154,7 @@ def test_new_tokens_train_under_lora_and_load_in_peft(tmp_path, tiny, kind):
     start = starting_weights(outcome.recipe)
     moved = [x != start[name] for name, x in outcome.weights().items() if "token_rows" in name]
     assert moved and all(rows.any(1).all() for rows in moved)
-    assert stock_answer(exported(outcome, tmp_path / "export"), "<ask>1", 4) == "<yes>"
+    assert stock_answer(exported(outcome, tmp_path / "export"), "<ask>1") == "<yes>"
     ids = torch.tensor([row["input_ids"]])
     expected = outcome.recipe.family.auto_class.from_pretrained(tmp_path / "export")(ids).logits
     found = AutoPeftModel.from_pretrained(outcome.record.model)(ids).logits

@@ -1,6 +1,5 @@
 """Rows and checks for models of any type, which the survey's builder makes."""
 
-import torch
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
@@ -53,10 +52,11 @@ def exported(outcome, folder):
     return folder
 
 
-def stock_answer(folder, question, length, **media):
-    """By transformers alone. `media` is an `image` or a `video`."""
+def stock_answer(folder, question, length=None, model=None, **media):
+    """By transformers alone, as a user would ask. `media` is an `image` or a `video`."""
     sees = any(folder.glob("*processor_config.json"))
-    model = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(folder)
+    auto = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+    model = model or auto.from_pretrained(folder)
     processor = (AutoProcessor if sees else AutoTokenizer).from_pretrained(folder)
     if "video" in media:
         decoding_with_av(processor)
@@ -67,7 +67,5 @@ def stock_answer(folder, question, length, **media):
         **{"add_generation_prompt": True, "tokenize": True, "return_dict": True},
         return_tensors="pt",
     )
-    end = getattr(processor, "tokenizer", processor).eos_token_id
-    with torch.no_grad():
-        [ids] = model.generate(**inputs, max_new_tokens=length, do_sample=False, eos_token_id=end)
+    [ids] = model.generate(**inputs, **{"max_new_tokens": length} if length else {})
     return processor.decode(ids[inputs["input_ids"].shape[1] :], skip_special_tokens=True).strip()

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from vlmcore.models.layout import write_configs, write_weights
+from vlmcore.models.layout import write_config, write_weights
 
 _WORDS = ("red", "green", "blue", "small", "tall", "stone", "bird")
 
@@ -41,7 +41,7 @@ def write_patient(folder: Path, ranks: int) -> None:
         torch.default_generator.manual_seed(0)
         network = LlamaForCausalLM(config)
     tokenizer.save_pretrained(folder / "model")
-    write_configs(network, folder / "model")
+    write_config(network, folder / "model")
     write_weights(dict(network.named_parameters()), folder / "model")
     rows = (
         {"question": f"What is {n}?", "answer": " ".join(_WORDS[: 1 + n % len(_WORDS)])}

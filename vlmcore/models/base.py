@@ -18,7 +18,7 @@ from vlmcore.config.train import Part
 from vlmcore.errors import InputError, describe
 from vlmcore.models.features import FeatureWriter
 from vlmcore.models.layers import blocks_by_stack, linear_layers
-from vlmcore.models.layout import in_source_layout, write_configs, write_weights
+from vlmcore.models.layout import in_source_layout, write_config, write_weights
 from vlmcore.models.nf4 import Nf4Linear
 from vlmcore.models.overlays import apply_overlay, merge_lora
 from vlmcore.models.route import Route
@@ -171,7 +171,7 @@ class Model(nn.Module):
         # transformers obeys the outer flag, and serving engines the language model's.
         if hasattr(text, "tie_word_embeddings") and hasattr(config, "tie_word_embeddings"):
             text.tie_word_embeddings = config.tie_word_embeddings
-        write_configs(network, folder)
+        write_config(network, folder)
         write_weights(in_source_layout(network, source), folder)
         cls.write_processor(source, folder)
 
@@ -179,6 +179,11 @@ class Model(nn.Module):
     def write_processor(cls, source: Source, folder: Path) -> None:
         for path in files_in(source.processor_folder, PROCESSOR_FILES):
             shutil.copyfile(path, folder / path.name)
+
+    @classmethod
+    def generation_config(cls, source: Source, max_new_tokens: int) -> dict[str, Any]:
+        """What makes the model's own library decode as vlmflow does. It may be nothing."""
+        return {}
 
     @classmethod
     def part_of(cls, name: str) -> AnyPart:

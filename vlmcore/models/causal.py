@@ -51,9 +51,22 @@ class CausalModel(Model):
         """With the template and the tokens that the model was trained with."""
         super().write_processor(source, folder)
         processing: TextProcessing = cls.read_processing(source)
-        if source.chat or source.added_tokens or not processing.tokenizer.chat_template:
-            processing.tokenizer.chat_template = processing.format.chat.template
-            processing.tokenizer.save_pretrained(folder)
+        tokenizer, template = processing.tokenizer, processing.format.chat.template
+        if source.added_tokens or tokenizer.chat_template != template:
+            tokenizer.chat_template = template  # alone, or another would serve rows with tools
+            tokenizer.save_pretrained(folder)
+
+    @classmethod
+    def generation_config(cls, source: Source, max_new_tokens: int) -> dict[str, Any]:
+        """Nothing of the checkpoint's own is kept, since no score obeys it."""
+        processing: TextProcessing = cls.read_processing(source)
+        return {
+            "do_sample": False,
+            "max_new_tokens": max_new_tokens,
+            "bos_token_id": processing.tokenizer.bos_token_id,
+            "eos_token_id": processing.stop_ids,
+            "pad_token_id": processing.padding_id,
+        }
 
     @property
     def language_model(self) -> Any:
@@ -104,7 +117,7 @@ class SeesImages(CausalModel):
 
     @classmethod
     def write_processor(cls, source: Source, folder: Path) -> None:
-        cls.read_processing(source).processor.save_pretrained(folder)
+        cls.read_processing(source).save(folder)
 
     def start_training(self, dropout: bool) -> None:
         super().start_training(dropout)

@@ -8,17 +8,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import GenerationConfig
 
 from vlmcore.errors import DamagedError, InputError
 from vlmcore.models.adapters import as_one_adapter
 from vlmcore.models.families import family_of
-from vlmcore.models.overlays import is_adapter
-from vlmcore.models.source import ADAPTER_NOTES, Source, adapter_notes
-from vlmcore.models.weights import replace_weights
+from vlmcore.models.nf4 import Nf4Linear
+from vlmcore.models.overlays import is_adapter, merge_lora
+from vlmcore.models.source import ADAPTER_NOTES, Source, adapter_notes, read_json
+from vlmcore.models.weights import cast_later
 from vlmcore.store.checkpoints import WEIGHTS, Checkpoint
-from vlmcore.store.files import MANIFEST, read_manifest, seal, staged
+from vlmcore.store.files import MANIFEST, read_manifest, seal, staged, write_manifest
 
 _OWN_KEY = "vlmflow"  # in an export's config.json
+_GENERATION = "generation_config.json"
+_LONGEST_ANSWER = 4096  # where no run has set a limit. transformers' own is 20.
 
 
 def export(
@@ -28,6 +32,7 @@ def export(
     generation: Mapping[str, Any] | None = None,
     adapter: bool = False,
     card: str | None = None,
+    max_new_tokens: int | None = None,
 ) -> None:
     """A folder that needs nothing of vlmflow: with the adapters merged, or as one PEFT adapter."""
     require_free(source, destination)
@@ -37,10 +42,36 @@ def export(
         if adapter:
             _write_adapter_alone(source, draft, settings)
         else:
-            _write_merged(source, draft, _trained_dtype(source) if dtype == "auto" else dtype)
+            _write_merged(source, draft, exact_dtype(source) if dtype == "auto" else dtype)
             _set_own_key(draft, settings)
+        if not max_new_tokens and (own := source.last_folder / _GENERATION).exists():
+            max_new_tokens = read_json(own).get("max_new_tokens")
+        write_generation_config(source, draft, max_new_tokens or _LONGEST_ANSWER)
         if card:
             (draft / "README.md").write_text(card, "utf-8")
+
+
+def answer_limit(config: Mapping[str, Any]) -> int:
+    """Of the answers that a run with these settings scores."""
+    return config.get(config["recipe"], {}).get("max_new_tokens") or _LONGEST_ANSWER
+
+
+def write_generation_config(source: Source, folder: Path, max_new_tokens: int) -> None:
+    """Makes a bare `generate()` decode as vlmflow scores.
+
+    Runs with other limits share a stored model, so this file is in no key and no manifest, and
+    each run writes it.
+    """
+    if not (settings := family_of(source).generation_config(source, max_new_tokens)):
+        return
+    if (folder / MANIFEST).exists():
+        manifest = read_manifest(folder / MANIFEST)
+        if manifest["files"].pop(_GENERATION, None):  # an earlier release sealed the base's in
+            write_manifest(folder / MANIFEST, manifest)
+    path, text = folder / _GENERATION, GenerationConfig(**settings).to_json_string()
+    if not (path.exists() and path.read_text("utf-8") == text):
+        with staged(path) as draft:
+            draft.write_text(text, "utf-8")
 
 
 def require_free(source: Source, destination: Path) -> None:
@@ -61,17 +92,18 @@ def _write_adapter_alone(source: Source, folder: Path, generation: dict[str, Any
         raise InputError("--adapter: no one LoRA adapter gives this model. Leave it out, to merge.")
     adapter.write(source, folder)
     family.write_processor(source, folder)
-    notes = source.model_dump(include={"settings", "added_tokens"}) | {"generation": generation}
+    notes = source.model_dump(include={"settings", "added_tokens"})
+    notes |= {"dtype": trained_dtype(source), "generation": generation}
     (folder / ADAPTER_NOTES).write_text(json.dumps(notes, indent=2))
 
 
 def write_trained(checkpoint: Checkpoint, base: Source, dtype: str, folder: Path) -> None:
-    """A stage's model, from a checkpoint of it: an adapter under LoRA, else a whole model."""
+    """A stage's model, from a checkpoint of it. Under LoRA or in 4 bits it lies over its base."""
     trained = base.model_copy(update={"overlays": [*base.overlays, checkpoint.folder]})
     fields: dict[str, Any] = {"kind": "model", "dtype": dtype}
     with staged(folder) as draft:
         draft.mkdir()
-        if checkpoint.manifest["lora"]:
+        if checkpoint.manifest["lora"] or base.is_quantised:
             fields |= _write_adapter(checkpoint, trained, draft)
             fields["base"] = base.model_dump(mode="json")
         else:
@@ -111,14 +143,18 @@ def _write_adapter(checkpoint: Checkpoint, trained: Source, folder: Path) -> dic
 
 
 def _write_merged(source: Source, folder: Path, dtype: str) -> None:
+    """The model is loaded as it is scored, with all the rounding of that, and merged in float32."""
     family = family_of(source)
-    # Merging in float32 rounds once. Without an adapter there is nothing to gain from it.
-    merges = any(map(is_adapter, source.overlays))
-    network = family.read_with_overlays(source, "float32" if merges else dtype, deferred=True)
-    wanted = getattr(torch, dtype)
-    replace_weights(network, lambda x: x.to(wanted) if x.is_floating_point() else x)
-    for buffer in (x for x in network.buffers() if x.is_floating_point()):
-        buffer.data = buffer.to(wanted)
+    network = family.read_with_overlays(
+        source, trained_dtype(source), merge=False, quantised=source.is_quantised, deferred=True
+    )
+    for name, module in list(network.named_modules()):
+        if isinstance(module, Nf4Linear):
+            network.set_submodule(name, module.dequantised())
+    if any(map(is_adapter, source.overlays)):
+        cast_later(network, torch.float32)
+        merge_lora(network)
+    cast_later(network, getattr(torch, dtype))
     with torch.no_grad():
         family.write(network, source, folder)
 
@@ -130,8 +166,15 @@ def _set_own_key(folder: Path, settings: dict[str, Any]) -> None:
         path.write_text(json.dumps(config | ({_OWN_KEY: settings} if settings else {}), indent=2))
 
 
-def _trained_dtype(source: Source) -> str:
+def exact_dtype(source: Source) -> str:
+    """The least that holds the scored weights. In 16 bits, most of a small update would be lost."""
+    return "float32" if any(map(is_adapter, source.overlays)) else trained_dtype(source)
+
+
+def trained_dtype(source: Source) -> str:
     """The precision that the model was last trained or saved in."""
-    if source.overlays and (manifest := source.overlays[-1] / MANIFEST).exists():
+    if not source.overlays:
+        return source.raw_config.get("dtype") or source.raw_config.get("torch_dtype") or "float32"
+    if (manifest := source.last_folder / MANIFEST).exists():
         return read_manifest(manifest)["dtype"]
-    return source.raw_config.get("dtype") or source.raw_config.get("torch_dtype") or "float32"
+    return adapter_notes(source.last_folder).get("dtype", "float32")

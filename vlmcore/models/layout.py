@@ -46,15 +46,15 @@ def in_source_layout(network: Any, source: Source) -> dict[str, Tensor]:
     return {name: weights[name] for name in (*reverted, *weights) if name in weights}
 
 
-def write_configs(network: Any, folder: Path) -> None:
-    """All that `save_pretrained` writes besides the weights."""
-    network.config.dtype = str(network.dtype).removeprefix("torch.")
+def write_config(network: Any, folder: Path) -> None:
+    """As `save_pretrained` would, with any code that the model comes with."""
+    parts = (getattr(network.config, name) for name in network.config.sub_configs)
+    for config in filter(None, (network.config, *parts)):
+        config.dtype = str(network.dtype).removeprefix("torch.")
     network.config.architectures = [type(network).__name__]
     if network.is_remote_code():
         custom_object_save(network, folder, config=network.config)
     network.config.save_pretrained(folder)
-    if network.can_generate():
-        network.generation_config.save_pretrained(folder)
 
 
 def write_weights(weights: Mapping[str, Tensor], folder: Path) -> None:

@@ -1,7 +1,6 @@
 """Masked language models: any that transformers has, and the base of those that can be packed."""
 
 import json
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +17,7 @@ from vlmcore.models.attention import use_packed_attention
 from vlmcore.models.base import Model
 from vlmcore.models.head import ChunkedHead
 from vlmcore.models.route import Route
-from vlmcore.models.source import Source, files_in
+from vlmcore.models.source import Source
 from vlmcore.models.templates import chosen_template
 
 
@@ -140,8 +139,13 @@ class PackedMaskedModel(MaskedModel):
         config = source.raw_config
         config["dtype" if "dtype" in config else "torch_dtype"] = str(network.dtype).split(".")[1]
         (folder / "config.json").write_text(json.dumps(config, indent=2))
-        for path in files_in(source.folder, ("generation_config.json",)):
-            shutil.copyfile(path, folder / path.name)
+
+    @classmethod
+    def generation_config(cls, source: Source, max_new_tokens: int) -> dict[str, Any]:
+        """The code that comes with Dream reads its special tokens there."""
+        names = (f"{name}_token_id" for name in ("bos", "eos", "pad", "mask"))
+        found = {name: source.raw_config.get(name) for name in names}
+        return found if "auto_map" in source.raw_config else {}
 
     def before_head(self, states: Tensor) -> Tensor:
         return states

@@ -1,7 +1,11 @@
 """Tokens for images and videos, from whatever processor a model comes with."""
 
+import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from copy import copy
 from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar
 
 import PIL.Image
@@ -9,12 +13,12 @@ import PIL.Image
 from vlmcore.data.chat import Chat, plain_causal_template
 from vlmcore.data.conversation import Conversation, ConversationFormat
 from vlmcore.data.images import StoredImage, load
-from vlmcore.data.rows import Turn, media_of
+from vlmcore.data.rows import Image, Turn, Video, media_of
 from vlmcore.errors import InputError, RowError, describe
 from vlmcore.models.expansion import Expansion
 from vlmcore.models.route import Route, kind_of
-from vlmcore.models.source import Source
-from vlmcore.models.templates import chosen_template, split_prelude
+from vlmcore.models.source import Source, read_json
+from vlmcore.models.templates import beside_a_video, chosen_template, split_prelude
 from vlmcore.models.text_processing import MediaByRow, TextProcessing
 from vlmcore.models.video import VIDEOS
 
@@ -35,11 +39,42 @@ class MediaProcessing(TextProcessing):
             is_for_images = isinstance(own, str) and "image" in own
             plain = plain_causal_template(self.image_markup)
             processor.chat_template = own if is_for_images else plain
-        if source.chat:
-            own = processor.chat_template
-            own = own["default"] if isinstance(own, dict) else own
-            processor.chat_template = chosen_template(own, source.chat)
+        own = processor.chat_template
+        named = own if isinstance(own, dict) else {"default": own}
+        processor.chat_template = chosen_template(named["default"], source.chat)
+        self.template = processor.chat_template
+        stock = self.videos and self.videos.stock_template
+        if stock and "chat_template" not in source.chat and stock not in named:
+            self.template = beside_a_video(stock, self.template)
         super().__init__(processor.tokenizer, config, source, route)
+        if prompt := source.chat.get("system_prompt", "").strip():
+            self._require_shown_beside_media(prompt)
+
+    def save(self, folder: Path) -> None:
+        """A processor that renders every conversation as this does."""
+        processor, stock = copy(self.processor), self.videos and self.videos.stock_template
+        processor.tokenizer.chat_template = None  # it may have others, as for rows with tools
+        is_stock = not stock or self.template == beside_a_video(
+            stock, split_prelude(processor.chat_template)[1]
+        )
+        if not is_stock:
+            processor.chat_template = self.template
+        processor.save_pretrained(folder)
+        if not is_stock:
+            # The processor first takes its built-in text for a template's name. That is too long
+            # for a file's name, so the templates go into the config.
+            path, named = folder / "processor_config.json", ("default", stock)
+            templates = {"chat_template": dict.fromkeys(named, self.template)}
+            path.write_text(json.dumps(read_json(path) | templates, indent=2))
+
+    def _require_shown_beside_media(self, prompt: str) -> None:
+        for part in (Image(""), *[Video("")] * self.takes_videos):
+            with suppress(RowError):  # each row that the template refuses is reported
+                if prompt not in self.format.chat.render([Turn("user", (part, "a"))]).text:
+                    raise InputError(
+                        "model.system_prompt: the model's chat template leaves it out beside "
+                        f"{'an image' if isinstance(part, Image) else 'a video'}"
+                    )
 
     @property
     def image_markup(self) -> str:
@@ -88,15 +123,6 @@ class MediaProcessing(TextProcessing):
         )
         added = self.tokenizer.added_tokens_decoder
         return frozenset(token for token in named if isinstance(token, int) and token in added)
-
-    @property
-    def template(self) -> str:
-        own = self.processor.chat_template
-        own = own["default"] if isinstance(own, dict) else own
-        prelude, rest = split_prelude(own)
-        if self.videos and "chat_template" not in self._chat_settings:
-            return prelude + self.videos.template(rest)
-        return own
 
     def reload_tokenizer(self) -> None:
         self.format = ConversationFormat(Chat(self.tokenizer, self.template, True, self.media_ids))

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from vlmcore.store.deferred import Deferred
+
 BYTES_A_WEIGHT = 0.5 + 1 / 64 + 4 / (64 * 256)  # and a byte a block, and 4 for 256 of those
 
 
@@ -19,11 +21,9 @@ class Nf4Linear(nn.Linear):
     up: Tensor | None
 
     def __init__(self, stock: nn.Linear) -> None:
-        from bitsandbytes.nn import Params4bit
-
         nn.Module.__init__(self)
         self.in_features, self.out_features = stock.in_features, stock.out_features
-        self.weight = Params4bit(stock.weight.data, requires_grad=False, quant_type="nf4")
+        self.weight = _in_four_bits(stock.weight.data)
         self.bias = stock.bias
         self.register_buffer("down", None, persistent=False)
         self.register_buffer("up", None, persistent=False)
@@ -34,11 +34,22 @@ class Nf4Linear(nn.Linear):
             up, down = torch.cat([self.up, up], 1), torch.cat([self.down, down])
         self.up, self.down = up, down
 
-    def absorb(self) -> None:
-        """Before an overlay that replaces the whole weight."""
-        if self.up is not None and self.down is not None:
-            self.weight.data += self.up @ self.down
-            self.up = self.down = None
+    def dequantised(self) -> nn.Linear:
+        """A plain layer that computes what this one does. Its float32 weight is deferred."""
+
+        def weight() -> Tensor:
+            from bitsandbytes.functional import dequantize_4bit
+
+            small = _in_four_bits(self.weight.data).to("cpu")
+            whole = dequantize_4bit(small.data, small.quant_state).float()
+            if self.up is None or self.down is None:
+                return whole
+            return whole + self.up.float() @ self.down.float()
+
+        plain = nn.Linear(self.in_features, self.out_features, device="meta")
+        plain.weight = nn.Parameter(Deferred.of(plain.weight, weight), requires_grad=False)
+        plain.bias = self.bias
+        return plain
 
     def forward(self, states: Tensor) -> Tensor:
         from bitsandbytes import matmul_4bit
@@ -51,3 +62,9 @@ class Nf4Linear(nn.Linear):
         if self.up is None or self.down is None:
             return output
         return output + nn.functional.linear(nn.functional.linear(states, self.down), self.up)
+
+
+def _in_four_bits(weight: Tensor) -> Any:
+    from bitsandbytes.nn import Params4bit
+
+    return Params4bit(weight, requires_grad=False, quant_type="nf4")

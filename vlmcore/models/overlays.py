@@ -107,9 +107,9 @@ def apply_overlay(network: Any, folder: Path) -> None:
         except ValueError as error:
             raise InputError(f"the adapter in {folder} does not fit the model: {error}") from error
     else:
-        for module in network.modules():
-            if isinstance(module, Nf4Linear):
-                module.absorb()
+        for name, module in network.named_modules():
+            if isinstance(module, Nf4Linear) and f"{name}.weight" in tensors:
+                module.up = module.down = None  # the new weight has that adapter in it
     parameters = {own_name(n): p for n, p in network.named_parameters(remove_duplicate=False)}
     unfilled = {name for name in parameters if ".lora_" in name and is_new}
     values = {}

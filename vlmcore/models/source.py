@@ -85,7 +85,11 @@ class Source(BaseModel):
 
     @property
     def raw_config(self) -> dict[str, Any]:
-        return _read_json(self.folder / "config.json")
+        return read_json(self.folder / "config.json")
+
+    @property
+    def last_folder(self) -> Path:
+        return [self.folder, *self.overlays][-1]
 
     @property
     def processor_folder(self) -> Path:
@@ -282,7 +286,7 @@ def _with_base(folder: Path, store: Store, moved_to: Path | None = None) -> Sour
         base = recorded.located(store, since, moved_to)
         return base.model_copy(update={"overlays": [*base.overlays, folder]})
     if (folder / ADAPTER_CONFIG).exists():
-        adapter = _read_json(folder / ADAPTER_CONFIG)
+        adapter = read_json(folder / ADAPTER_CONFIG)
         if not adapter.get("base_model_name_or_path"):
             raise InputError(f"{folder / ADAPTER_CONFIG} names no base_model_name_or_path")
         below = ModelSettings(path=adapter["base_model_name_or_path"]).path
@@ -302,7 +306,7 @@ def _with_base(folder: Path, store: Store, moved_to: Path | None = None) -> Sour
 
 def adapter_notes(folder: Path) -> dict[str, Any]:
     """What an exported adapter must be run with, for which PEFT's files have no place."""
-    return _read_json(folder / ADAPTER_NOTES) if (folder / ADAPTER_NOTES).exists() else {}
+    return read_json(folder / ADAPTER_NOTES) if (folder / ADAPTER_NOTES).exists() else {}
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -318,7 +322,7 @@ def _weight_files(folder: Path) -> list[Path]:
     if (folder / "model.safetensors").exists():  # transformers prefers it to an index
         return [folder / "model.safetensors"]
     for index in folder.glob("model.safetensors.index.json"):
-        files = sorted({folder / name for name in _read_json(index)["weight_map"].values()})
+        files = sorted({folder / name for name in read_json(index)["weight_map"].values()})
         if missing := [path.name for path in files if not path.exists()]:
             raise InputError(f"{folder} lacks {missing[0]}, which {index.name} lists")
         return files
@@ -329,11 +333,11 @@ def _weight_files(folder: Path) -> list[Path]:
 
 def _has_dora(folder: Path) -> bool:
     if (folder / ADAPTER_CONFIG).exists():
-        return bool(_read_json(folder / ADAPTER_CONFIG).get("use_dora"))
+        return bool(read_json(folder / ADAPTER_CONFIG).get("use_dora"))
     return bool((read_manifest(folder / MANIFEST).get("lora") or {}).get("use_dora"))
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError) as error:

@@ -41,12 +41,6 @@ class StockProcessing(TextProcessing):
         ids = self.encode(turns, media).ids.tolist()
         return Batch(kind, [], self._inputs([ids], [media], "right"))
 
-    @property
-    def padding_id(self) -> int:
-        own, vocabulary = self.tokenizer.pad_token_id, self.config.get_text_config().vocab_size
-        is_usable = own is not None and own < vocabulary and own not in self.media_ids
-        return own if is_usable else self.format.end_id
-
     def _cut(self, rows: list[int], lengths: list[int], prompts: bool) -> Iterator[list[int]]:
         """`rows` come longest first."""
         alone = self.route.generates_alone if prompts else self.route.rows == "alone"

@@ -32,6 +32,14 @@ def chosen_template(own: str, settings: Mapping[str, str]) -> str:
     return prelude + re.sub(r"^\n", "{{ '\\n' }}", split_prelude(template)[1])
 
 
+def beside_a_video(special: str, template: str) -> str:
+    """`template`, but `special` for a conversation with a video. A prelude serves both."""
+    prelude, usual = split_prelude(template)
+    parts = "messages | map(attribute='content') | reject('string') | sum(start=[])"
+    has_video = f"{{% if {parts} | selectattr('type', 'eq', 'video') | list %}}"
+    return prelude + has_video + special + "{% else %}" + usual.rstrip("\n") + "{% endif %}"
+
+
 def split_prelude(template: str) -> tuple[str, str]:
     end = found.end() if (found := _FOUND_PRELUDE.match(template)) else 0
     return template[:end], template[end:]

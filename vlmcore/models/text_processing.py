@@ -156,6 +156,12 @@ class TextProcessing:
     def stop_ids(self) -> list[int]:
         return sorted({self.format.end_id, self.tokenizer.eos_token_id} - {None})
 
+    @property
+    def padding_id(self) -> int:
+        own, vocabulary = self.tokenizer.pad_token_id, self.config.get_text_config().vocab_size
+        is_usable = own is not None and own < vocabulary and own not in self.media_ids
+        return own if is_usable else self.format.end_id
+
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
 

@@ -32,8 +32,10 @@ class Videos:
         if most := settings.get("video_max_pixels"):
             own.size.longest_edge, own.size.shortest_edge = most, min(most, own.size.shortest_edge)
 
-    def template(self, own: str) -> str:
-        return own
+    @property
+    def stock_template(self) -> str | None:
+        """One that the processor takes for a conversation with a video, in place of the model's."""
+        return None
 
     @property
     def fps(self) -> float:
@@ -80,13 +82,11 @@ class SmolVideos(Videos):
         if sampling := getattr(self.processor, "video_sampling", None):  # it wins when loaded
             sampling.update(fps=self.fps, max_frames=self.max_frames)
 
-    def template(self, own: str) -> str:
-        """Its processor has a template of its own for a conversation with a video."""
+    @property
+    def stock_template(self) -> str:
         from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
 
-        parts = "messages | map(attribute='content') | reject('string') | sum(start=[])"
-        has_video = f"{{% if {parts} | selectattr('type', 'eq', 'video') | list %}}"
-        return has_video + DEFAULT_CHAT_TEMPLATE + "{% else %}" + own.rstrip("\n") + "{% endif %}"
+        return DEFAULT_CHAT_TEMPLATE
 
 
 VIDEOS: dict[str, type[Videos]] = {

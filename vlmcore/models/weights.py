@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig
 from transformers.modeling_utils import load_state_dict
 
 from vlmcore.models.source import weight_files
@@ -31,12 +30,6 @@ def deferred_network(
         None, config=config, state_dict=stored_weights(folder), **options
     )
     network.config.name_or_path = folder
-    if network.can_generate():
-        lacks_own = not (folder / "generation_config.json").exists()
-        instead: Any = {"config_file_name": "config.json", "_from_model_config": True}
-        network.generation_config = GenerationConfig.from_pretrained(
-            folder, **instead if lacks_own else {}
-        )
     for module in network.modules():
         for name, buffer in list(module.named_buffers(recurse=False)):
             if isinstance(buffer, Deferred):
@@ -59,6 +52,19 @@ def replace_weights(root: nn.Module, change: Callable[[nn.Parameter], Tensor]) -
         for module, name in owners:
             setattr(module, name, new)
     forget()
+
+
+def cast_later(root: nn.Module, dtype: torch.dtype) -> None:
+    """The weights are cast as each is read, so no second copy of them all is ever held."""
+
+    def change(weight: nn.Parameter) -> Tensor:
+        if not weight.is_floating_point() or weight.dtype == dtype:
+            return weight
+        return (weight if isinstance(weight, Deferred) else mapped(weight.detach())).to(dtype)
+
+    replace_weights(root, change)
+    for buffer in (x for x in root.buffers() if x.is_floating_point()):
+        buffer.data = buffer.to(dtype)
 
 
 def materialise(root: nn.Module, device: torch.device) -> None:
