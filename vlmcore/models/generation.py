@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vlmcore.errors import RowError
 from vlmcore.kernels.cache import Cache
 from vlmcore.kernels.masks import splitmix_keys
 from vlmcore.kernels.sampling import draw, log_probs_and_entropy
@@ -31,10 +32,29 @@ class Sampling(NamedTuple):
 GREEDY = Sampling()
 
 
+class NotFiniteError(RowError):
+    """`number` says which of the answers that were asked for."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__("the model's answer is not finite: its logits hold NaN or infinity")
+        self.number = number
+
+
+def are_finite(logits: Tensor) -> Tensor:
+    """[rows, vocabulary] -> [rows]. Minus infinity only rules a token out."""
+    return logits.amax(-1).isfinite()
+
+
+def uniforms(seeds: Iterable[int], count: int) -> Tensor:
+    """[seeds, count] in float64: for each answer, the numbers that choose its tokens."""
+    return torch.from_numpy((np.stack([splitmix_keys(x, count) for x in seeds]) >> 11) / 2**53)
+
+
 class Answer(NamedTuple):
     ids: list[int]  # with its stop token, unless it was cut
     scores: Tensor | None = None  # [tokens, 2]: the log-probability and the entropy
     latents: Tensor | None = None  # [latents, width] that were fed in place of tokens
+    is_finite: bool = True
 
 
 class Decoder:
@@ -74,7 +94,11 @@ class Decoder:
 
     @torch.no_grad()
     def answer(self, asks: Iterable[Ask], slots: int, longest_prompt: int) -> list[Answer]:
-        return Scheduler(self, slots, longest_prompt + self.max_new_tokens).answer(asks)
+        answers = Scheduler(self, slots, longest_prompt + self.max_new_tokens).answer(asks)
+        for number, answer in enumerate(answers):
+            if not answer.is_finite:
+                raise NotFiniteError(number)
+        return answers
 
     def begin(self, asks: Sequence[Ask], rows: Tensor, capacity: int) -> Slots:
         """Slots for these asks, whose prompts are those `rows` of one `Prompts`."""
@@ -86,10 +110,10 @@ class Decoder:
         slots.cached, slots.limit = cached, limit
         slots.token, slots.written = torch.zeros_like(rows), torch.zeros_like(rows)
         slots.done = torch.zeros_like(rows, dtype=torch.bool)
+        slots.is_finite = ~slots.done
         slots.tokens = rows.new_zeros(len(asks), columns)
         if self.sampling.temperature:
-            keys = np.stack([splitmix_keys(ask.seed, columns) for ask in asks])
-            slots.uniform = torch.from_numpy((keys >> 11) / 2**53).to(device, non_blocking=True)
+            slots.uniform = uniforms((x.seed for x in asks), columns).to(device, non_blocking=True)
         if self.keeps_scores:
             slots.scores = torch.zeros(len(asks), columns, 2, device=device)
         return slots
@@ -117,14 +141,18 @@ class Decoder:
         if self.keeps_scores:
             slots.scores[place] = log_probs_and_entropy(logits, token, temperature or 1)
         slots.written.add_(~slots.done)
+        slots.is_finite.logical_and_(slots.done | are_finite(logits))
         is_stop = (token[:, None] == self._stops).any(1)
-        slots.done.logical_or_(is_stop | (slots.written >= slots.limit))
+        slots.done.logical_or_(is_stop | (slots.written >= slots.limit) | ~slots.is_finite)
 
     def answers_in(self, slots: Slots) -> list[Answer]:
         tokens, scores = slots.tokens.tolist(), slots.scores.cpu() if self.keeps_scores else None
+        counts, finite = slots.written.tolist(), slots.is_finite.tolist()
         return [
-            Answer(tokens[n][:count], None if scores is None else scores[n, :count])
-            for n, count in enumerate(slots.written.tolist())
+            Answer(
+                tokens[n][:count], None if scores is None else scores[n, :count], None, finite[n]
+            )
+            for n, count in enumerate(counts)
         ]
 
     def logits(self, slots: Slots) -> Tensor:

@@ -18,10 +18,11 @@ from transformers import GenerationConfig
 
 from vlmcore.kernels.attention import Attention, Packed
 from vlmcore.kernels.reduction import Reduction
+from vlmcore.kernels.sampling import draw
 from vlmcore.models.attention import use_packed_attention, use_stock_attention
 from vlmcore.models.base import AnyPart, Stack
 from vlmcore.models.causal import CausalModel, Scored, SeesImages
-from vlmcore.models.generation import GREEDY, Sampling
+from vlmcore.models.generation import GREEDY, NotFiniteError, Sampling, are_finite, uniforms
 from vlmcore.models.packs import Batch, Batches
 from vlmcore.models.route import Kind, Route
 from vlmcore.models.source import Source
@@ -30,6 +31,26 @@ from vlmcore.models.text_processing import last_position
 from vlmcore.models.unpadding import without_padding
 
 _KINDS: tuple[Kind, ...] = get_args(Kind)
+
+
+class _Chooser:
+    """Notes whether each step's logits are finite, and draws for `generate`, which is greedy.
+
+    `generate`'s own samples depend on their batch. This is a hook of the network, since some
+    models' `generate` drops a logits processor.
+    """
+
+    def __init__(self, sampling: Sampling, uniform: Tensor) -> None:
+        self._sampling, self._uniform = sampling, uniform
+        self.finite: list[Tensor] = []
+
+    def __call__(self, _network: Any, _args: Any, output: Any) -> None:
+        logits, (temperature, _, top_p) = output.logits[:, -1], self._sampling
+        self.finite.append(are_finite(logits))
+        if temperature:
+            self._uniform = self._uniform.to(logits.device)
+            tokens = draw(logits, self._uniform[:, len(self.finite) - 1], temperature, top_p)
+            output.logits = torch.zeros_like(logits).scatter_(1, tokens[:, None], 1)[:, None]
 
 
 class StockModel(CausalModel):
@@ -82,27 +103,35 @@ class StockModel(CausalModel):
 
     @torch.no_grad()
     def answers(
-        self, prompts: Batches, length: int, stop_ids: Sequence[int], sampling: Sampling = GREEDY
+        self,
+        prompts: Batches,
+        length: int,
+        stop_ids: Sequence[int],
+        sampling: Sampling = GREEDY,
+        seeds: Sequence[int] = (),
     ) -> list[list[int]]:
-        how: dict[str, Any] = {"do_sample": False}
-        if sampling.temperature:
-            how = {"do_sample": True, "temperature": sampling.temperature, "top_k": 0}
-            how["top_p"] = sampling.top_p
-            torch.manual_seed(sampling.seed)
+        """`seeds` has one for each prompt."""
+        seeds = seeds or sampling.seeds(len(prompts.lengths))
         found: dict[int, list[int]] = {}
         if self.route.rows == "packed":
             self.language_model.config._attn_implementation = self._stock_attention
         for batch in prompts.batches:
             width = batch.inputs["input_ids"].shape[1]
+            limit = min(length, last_position(self.network.config) + 2 - width)
             settings = GenerationConfig(
-                max_new_tokens=min(length, last_position(self.network.config) + 2 - width),
-                **how,
+                max_new_tokens=limit,
+                do_sample=False,
                 eos_token_id=list(stop_ids),
                 pad_token_id=stop_ids[0],
             )
-            ids = self.network.generate(**self._inputs(batch), generation_config=settings)
-            for row, answer in zip(batch.rows, ids[:, width:].tolist(), strict=True):
+            choose = _Chooser(sampling, uniforms((seeds[row] for row in batch.rows), limit + 1))
+            with self.network.register_forward_hook(choose):
+                ids = self.network.generate(**self._inputs(batch), generation_config=settings)
+            finite = torch.stack(choose.finite, 1).tolist()
+            for row, answer, own in zip(batch.rows, ids[:, width:].tolist(), finite, strict=True):
                 found[row] = list(takewhile(lambda token: token not in stop_ids, answer))
+                if not all(own[: min(len(found[row]) + 1, limit)]):
+                    raise NotFiniteError(row)
         return [found[row] for row in range(len(prompts.lengths))]
 
     def _score(self, batch: Batch, places: Tensor, tokens: Any) -> tuple[Tensor, ...]:

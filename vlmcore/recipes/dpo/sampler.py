@@ -24,7 +24,7 @@ class Answer(NamedTuple):
 
 class Prompts(NamedTuple):
     keys: list[str]
-    packs: list[Pack]  # one for all, or for the stock `generate`'s sampling one for each
+    pack: Pack  # for the stock `generate`, it has a prompt once for each of its answers
 
 
 @dataclass(frozen=True)
@@ -47,24 +47,21 @@ class Sampler:
         """On the host, for `count` answers to each. A staged model's lie `within` their replies."""
         keys = [row["prompt_key"] for row in rows] or ["filler"]
         if not self.processing.route.general:
-            return Prompts(keys, [within.pack if within else prompt_pack(self.processing, rows)])
-        batches = [[row] * count for row in rows] if self.temperature else [rows]
-        return Prompts(keys, [prompt_pack(self.processing, own) for own in batches])
+            return Prompts(keys, within.pack if within else prompt_pack(self.processing, rows))
+        repeated = [row for row in rows for _ in range(count)]
+        return Prompts(keys, prompt_pack(self.processing, repeated))
 
     def draw(
         self, model: Any, prompts: Prompts, count: int, inputs: Inputs | None = None
     ) -> list[list[Answer]]:
         """`inputs` begin with the prompts, if those are embedded already."""
-        limit, stops, [pack, *_] = self.max_new_tokens, self.processing.stop_ids, prompts.packs
+        limit, stops, pack = self.max_new_tokens, self.processing.stop_ids, prompts.pack
+        seeds = [seed_from(self.seed, key, n) for key in prompts.keys for n in range(count)]
         if model.route.general:
-            drawn = []
-            for key, own in zip(prompts.keys, prompts.packs, strict=False):
-                how = Sampling(self.temperature, seed_from(self.seed, key) >> 1)
-                drawn += model.answers(own, limit, stops, how)
+            drawn = model.answers(pack, limit, stops, Sampling(self.temperature), seeds)
         else:
             own_tokens = torch.arange(sum(pack.lengths), device=model.device)
             inputs = (inputs or model.embed(pack)).select(own_tokens)
-            seeds = [seed_from(self.seed, key, n) for key in prompts.keys for n in range(count)]
             decoder = Decoder(model, stops, limit, Sampling(self.temperature))
             drawn = decoder.generate(decoder.read(inputs, pack.lengths), seeds)
         answers = list(map(self._answer, drawn))

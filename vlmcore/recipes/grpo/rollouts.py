@@ -1,20 +1,22 @@
 """Sampling groups of answers, and the log-probability of each token of such answers."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any
 
 from torch import Tensor
 
 from vlmcore.config.compute import Compute
-from vlmcore.data.examples import Example
+from vlmcore.data.examples import Example, origin
 from vlmcore.data.packing import pack
+from vlmcore.errors import RowError
 from vlmcore.kernels.reduction import Reduction
 from vlmcore.kernels.sampling import log_probs_and_entropy, tempered_log_probs
 from vlmcore.models.base import Model
-from vlmcore.models.generation import GREEDY, Answer, Decoder, Sampling
+from vlmcore.models.generation import GREEDY, Answer, Decoder, NotFiniteError, Sampling
 from vlmcore.models.slots import Ask, Prompts
 from vlmcore.models.text_processing import TextProcessing
 from vlmcore.precompute.computation import packs_ahead
@@ -141,23 +143,28 @@ class Rollouts:
                     yield from (Ask(prompts, place, seed, limit) for seed in seeds[index])
 
         slots = min(compute.answers_at_once, sum(map(len, seeds)))
-        samples = map(self.sample, decoder.answer(asks(), slots, max(lengths)))
+        with _naming([rows[n] for indexes in packs for n in indexes for _ in seeds[n]]):
+            samples = map(self.sample, decoder.answer(asks(), slots, max(lengths)))
         found = {n: list(islice(samples, len(seeds[n]))) for indexes in packs for n in indexes}
         return [found[index] for index in range(len(rows))]
 
     def _by_stock_model(
-        self, model: Any, rows: Any, seeds: Any, sampling: Sampling, _compute: Compute
-    ) -> Iterator[list[Sample]]:
-        """A group at a time, since `generate` has one seed for its batch."""
-        processing = self.processing
-        for row, own in zip(rows, seeds, strict=True):
-            prompts, limit = prompt_pack(processing, [row] * len(own)), self._limit(row)
-            how = sampling._replace(seed=own[0] >> 1)
-            answers = model.answers(prompts, limit, processing.stop_ids, how)
-            yield [
-                Sample(processing.decode(ids), as_reply(processing, ids, limit), len(ids) == limit)
-                for ids in answers
-            ]
+        self, model: Any, rows: Any, seeds: Any, sampling: Sampling, compute: Compute
+    ) -> list[list[Sample]]:
+        """Prompts of like length go together. `generate` has one limit for its batch."""
+        processing, groups = self.processing, [list[Sample]() for _ in rows]
+        order = sorted(range(len(rows)), key=lambda index: len(rows[index]["prompt_ids"]))
+        for limit, alike in groupby(order, lambda index: self._limit(rows[index])):
+            waiting = ((index, seed) for index in alike for seed in seeds[index])
+            while batch := list(islice(waiting, compute.answers_at_once)):
+                asked, own = [rows[index] for index, _ in batch], [seed for _, seed in batch]
+                with _naming(asked):
+                    prompts = prompt_pack(processing, asked)
+                    answers = model.answers(prompts, limit, processing.stop_ids, sampling, own)
+                for (index, _), ids in zip(batch, answers, strict=True):
+                    reply = as_reply(processing, ids, limit)
+                    groups[index].append(Sample(processing.decode(ids), reply, len(ids) == limit))
+        return groups
 
     def _reduced(self, function: Callable[..., Tensor], model: Any, replies: ReplyPack) -> Tensor:
         tempered = partial(function, temperature=self.method.temperature)
@@ -180,6 +187,15 @@ class Rollouts:
             found = function(model, collated).cpu()
             counts = [self.chosen_count(sample.ids) for sample in samples]
             yield from zip(samples, found.split(counts), strict=True)
+
+
+@contextmanager
+def _naming(rows: Sequence[Example]) -> Iterator[None]:
+    """`rows` has each answer's."""
+    try:
+        yield
+    except NotFiniteError as error:
+        raise RowError(f"{origin(rows[error.number])}: {error}") from None
 
 
 def _shared(samples: list[Sample]) -> list[Sample]:

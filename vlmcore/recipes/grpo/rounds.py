@@ -122,8 +122,8 @@ class Rounds(Batches):
         for is_last_try in (False, True):  # as for a step, since a device's fault may pass
             if not any(from_each(bool(missing))):  # sharded ranks gather the weights together
                 break
-            groups = self._sample(job, engine, number, missing)
             try:
+                groups = self._sample(job, engine, number, missing)
                 if missing:
                     stored.add_samples(missing, groups)
                 missing = []
