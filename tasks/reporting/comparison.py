@@ -24,6 +24,7 @@ _RANK_BY = [
         "accuracy",
         "chair_i",
         "auc",
+        "preference_accuracy",
         "reward_accuracy",
         "kl",
         "loss",

@@ -14,8 +14,8 @@ def overlap_warning(report: dict[str, Any]) -> str | None:
         f"{n:,} {kind}{'s' * (n != 1)}" for kind in ("row", "image") if (n := overlap[f"{kind}s"])
     ]
     return (
-        f"In both train and eval: {' and '.join(counts)}, first {overlap['first']}. Held-out "
-        "scores may look better than they are."
+        f"In both train and eval: {' and '.join(counts)}, first {overlap['first']}. Such rows "
+        "do not count, and a gain must hold without such images."
     )
 
 

@@ -30,16 +30,13 @@ def result_of(record: RunRecord) -> dict[str, Any] | None:
     """The verdict's figures, for the last model against the first."""
     if not (scores := scores_of(record)).get("differences"):
         return None
-    gain, outcome = _gain(scores), scores["differences"][-1]["outcome"]
-    return {
-        "metric": scores["metric"],
-        "rows": scores["rows"],
-        "left_out": scores.get("left_out", 0),
-        "before": scores["models"][0]["score"],
-        "after": scores["models"][-1]["score"],
-        **{name.removeprefix("gain_"): value for name, value in gain.items()},
-        "outcome": outcome.removeprefix("within "),  # as the records of format 2 and 3 have it
-    }
+    figures = dict.fromkeys(("before", "after", "gain", "low", "high"))
+    if scores["rows"]:
+        figures |= {"before": scores["models"][0]["score"], "after": scores["models"][-1]["score"]}
+        figures |= {name.removeprefix("gain_"): value for name, value in _gain(scores).items()}
+    counts = {"rows": scores["rows"], "left_out": scores.get("left_out", 0)}
+    outcome = scores["differences"][-1]["outcome"].removeprefix("within ")  # formats 2 and 3
+    return {"metric": scores["metric"], **counts, **figures, "outcome": outcome}
 
 
 def final_metrics(record: RunRecord) -> dict[str, float]:
@@ -88,7 +85,7 @@ def headline_of(record: RunRecord) -> dict[str, Any]:
 
 def _gain(scores: dict[str, Any]) -> dict[str, float]:
     """The last model's over the first, so signed that more is better."""
-    if not scores.get("differences"):
+    if not (scores.get("differences") and scores["rows"]):
         return {}
     sign, found = -1 if scores["lower_is_better"] else 1, scores["differences"][-1]
     low, high = sorted(sign * found[end] for end in ("low", "high"))

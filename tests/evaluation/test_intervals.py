@@ -22,13 +22,13 @@ def interval(values, groups):
     return estimates([Ratio.mean(values)], numbered(groups))[0]
 
 
-def compared(before, after, groups=None, **more):
+def compared(before, after, groups=None, shares_image=None, **more):
     marks = [
         Marks({}, "exact", Ratio.mean(values), **{name: own[n] for name, own in more.items()})
         for n, values in enumerate((before, after))
     ]
     groups = numbered(range(len(before)) if groups is None else groups)
-    return Comparison(["before", "after"], marks, groups).scores()
+    return Comparison(["before", "after"], marks, groups).scores(shares_image)
 
 
 def test_the_interval_of_a_share_is_the_binomial_one():
@@ -199,3 +199,20 @@ def test_each_part_is_shown_before_and_after():
     step = StepRecord(name="score", state="completed", scores=scores)
     logged = final_metrics(RunRecord(run="a", identity="", config={}, source={}, steps=[step]))
     assert logged["eval/exact_before/total"] == 0 and logged["eval/exact/items_0_tax_"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("new", "outcome", "words"),
+    [
+        ([1] * 10, "better", "Without 30 rows that share an image with training: 0.500 before, 1."),
+        ([0.5] * 10, "chance", "0.500 after, +0.000 (95% interval +0.000 to +0.000)."),
+        ([0] * 10, "worse", "It got worse: -0.500"),
+        ([], "chance", "Every row shares an image with training"),
+    ],
+)
+def test_the_verdict_is_the_more_cautious_with_and_without_shared_images(new, outcome, words):
+    after = [1] * 30 + new
+    scores = compared([0.5] * len(after), after, shares_image=np.arange(len(after)) < 30)
+    [found] = scores["differences"]
+    assert found["outcome"] == outcome and words in verdict(scores, True)
+    assert (found["low"] <= 0 <= found["high"]) == (outcome == "chance")

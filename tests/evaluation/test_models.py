@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.support.cli import invoke
-from tests.support.runs import carry_out, kto_settings, write_rows
+from tests.support.runs import carry_out, kto_rows, kto_settings, write_rows
 from tests.support.vision import sft_settings, turn, write_pictures
 from vlmcore.errors import InputError
 from vlmflow.tasks.reporting.results import final_metrics
@@ -44,20 +44,13 @@ def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def test_a_run_says_that_it_helped_and_why_to_doubt_it(taught):
+def test_a_run_on_its_training_rows_gives_their_figures_and_no_gain(taught):
     folder, record = taught
     report = invoke("status", record.run, "--store", folder / "store")
-    assert report["verdict"] == (
-        "anls on 16 held-out rows in 11 groups: 0.000 before, 1.000 after. A gain: +1.000 (95% "
-        "interval +1.000 to +1.000)."
-    )
-    assert report["result"] == {"metric": "anls", "rows": 16, "left_out": 0, "before": 0} | {
-        **dict.fromkeys(("after", "gain", "low", "high"), 1),
-        "outcome": "better",
-    }
+    assert "On these 16, anls is 0.000 before, 1.000 after, which says" in report["verdict"]
     assert report["overlap"] == {"rows": 16, "images": 3, "first": "train.jsonl row 1"}
     found = final_metrics(record)
-    assert (found["eval/gain_low"], found["eval/cut_share_before"]) == (1, 1)
+    assert "eval/gain" not in found and found["eval/cut_share_before"] == 1
     compared = invoke("compare", record.run, "--store", folder / "store")
     assert (compared["by"], compared["runs"][0]["verdict"]) == ("eval/anls", report["verdict"])
 
@@ -70,9 +63,7 @@ def test_models_are_scored_once_whatever_the_metric_or_command(taught, vlm, tmp_
     found = first.record.step("evaluate").scores
     assert first.computed == {"evaluate": 3 * 16}
     assert [model["score"] for model in found["models"]] == [0, 0, 1, 1]
-    assert [(d["against"], d["outcome"]) for d in found["differences"]] == [
-        (str(base), outcome) for outcome in ("chance", "better", "better")
-    ]
+    assert [d["against"] for d in found["differences"]] == [str(base)] * 3
     again = answering("evaluate", folder, data, "tuned@latest", "evaluate.metric=contains")
     written = predict(folder, data, "tuned@latest", tmp_path / "out.jsonl")
     assert (again.computed, written.computed) == ({"evaluate": 0}, {"predict": 0})
@@ -161,7 +152,7 @@ def test_a_batchs_answers_are_those_of_generate(tmp_path, vlm, llada, family):
 def test_a_run_that_cannot_show_a_gain_says_so(tmp_path, bert, held_out, words):
     settings = kto_settings(tmp_path, bert)
     if held_out:
-        rows = lines(tmp_path / "train.jsonl")
+        rows = kto_rows(4, seed=1)
         path = write_rows(tmp_path / "eval.jsonl", [rows[n] for n in held_out])
         settings["data"]["eval"] = str(path)
     run = carry_out(settings).record.run

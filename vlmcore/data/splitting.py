@@ -1,4 +1,4 @@
-"""Holding out a share of the training rows, and finding what two splits have in common."""
+"""Holding out a share of the training rows, and finding the images that rows have."""
 
 from typing import Any
 
@@ -25,6 +25,21 @@ def side_of(rows: Examples, split: str, eval_share: float) -> Examples:
     return rows.select((rows.column("lot") < eval_share) == (split == "eval"))
 
 
+def image_digests(rows: Examples) -> tuple[pa.Array, np.ndarray]:
+    """Each image's, and the index of its row. The images' own bytes are not copied."""
+    images, places, owners = flattened(rows.table["images"], rows.positions)
+    return pc.struct_field(images, "digest").combine_chunks().take(places), owners
+
+
+def flattened(lists: pa.ChunkedArray, rows: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray]:
+    """All values, uncopied, with the places of those of `rows` and the index of each one's row."""
+    counts = pc.list_value_length(lists).fill_null(0).to_numpy().astype(int)
+    starts, own = (np.cumsum(counts) - counts)[rows], counts[rows]
+    within = np.arange(own.sum()) - np.repeat(np.cumsum(own) - own, own)
+    owners = np.repeat(np.arange(len(rows)), own)
+    return pc.list_flatten(lists), np.repeat(starts, own) + within, owners
+
+
 def overlap(train: Examples, held_out: Examples) -> dict[str, Any]:
     """How many held-out `rows` and `images` are trained on too, and the `first` such row."""
     own, known = (rows.table["key"].take(rows.positions) for rows in (held_out, train))
@@ -36,23 +51,3 @@ def overlap(train: Examples, held_out: Examples) -> dict[str, Any]:
         found["images"] = len(pc.unique(digests.filter(shared)))
         leaks[owners[shared]] = True
     return found | {"first": origin(held_out[int(leaks.argmax())]) if leaks.any() else None}
-
-
-def image_groups(rows: Examples) -> list[Any]:
-    """Each row's first image, or its own number. Rows of one image are not independent."""
-    groups: list[Any] = list(range(len(rows)))
-    if "images" in rows.table.column_names:
-        digests, owners = image_digests(rows)
-        for digest, owner in reversed(list(zip(digests.to_pylist(), owners, strict=True))):
-            groups[owner] = digest
-    return groups
-
-
-def image_digests(rows: Examples) -> tuple[pa.Array, np.ndarray]:
-    """Each image's, and the index of its row. The images' own bytes are not copied."""
-    column = rows.table["images"]
-    digests = pc.struct_field(pc.list_flatten(column), "digest").combine_chunks()
-    counts = pc.list_value_length(column).fill_null(0).to_numpy()
-    starts, own = (np.cumsum(counts) - counts)[rows.positions], counts[rows.positions]
-    within = np.arange(own.sum()) - np.repeat(np.cumsum(own) - own, own)
-    return digests.take(np.repeat(starts, own) + within), np.repeat(np.arange(len(rows)), own)

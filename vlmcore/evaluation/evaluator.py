@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from vlmcore.data.examples import Example, Examples, origin
-from vlmcore.data.splitting import image_groups
+from vlmcore.data.overlap import Overlap
 from vlmcore.evaluation import page
 from vlmcore.evaluation.intervals import numbered
 from vlmcore.evaluation.scores import Comparison, Marks, Scores
@@ -41,6 +42,9 @@ class Trial(NamedTuple):
     def of(cls, job: TableJob) -> "Trial":
         return cls(job.examples, [job.table[key] for key in job.examples.column("key")])
 
+    def select(self, chosen: np.ndarray) -> "Trial":
+        return Trial(self.rows.select(chosen), list(compress(self.values, chosen)))
+
 
 class Evaluator(ABC):
     """Marks one model's stored values. `judge` does so for each model, on the same rows."""
@@ -55,8 +59,12 @@ class Evaluator(ABC):
         """The starting model's marks, for a recipe that knows them without a table."""
         return None
 
+    def objection(self, before: Marks, after: Marks) -> str | None:
+        """Why a better headline is no gain. The outcome is then `form`."""
+        return None
+
     def doubts(self, before: Marks, after: Marks) -> list[str]:
-        """Why a gain may not be what it seems."""
+        """What a gain does not show."""
         return []
 
     def faults(self, after: Marks) -> list[str]:
@@ -94,19 +102,31 @@ class Evaluator(ABC):
         trials: Mapping[str, Trial],
         names: Sequence[str | None] = (),
         doubts: Sequence[str] = (),
+        overlap: Overlap | None = None,
     ) -> Evaluation:
         """The trials hold the same rows in the same order, and the first is the baseline.
 
         Without the models' `names`, they are those before and after a training, with any others
-        between them.
+        between them. Rows that were trained on are left out. If all were, the metrics describe
+        them, and the scores count none.
         """
+        overlap = overlap or Overlap.of([*trials.values()][-1].rows)
+        left_out, counted = int(overlap.is_trained.sum()), ~overlap.is_trained
+        if left_out and counted.any():
+            trials = {table: trial.select(counted) for table, trial in trials.items()}
+            overlap = overlap.select(counted)
         marks = {table: self.mark(*trial) for table, trial in trials.items()}
         *earlier, last = marks
         metrics: dict[str, float] = {}
         for table, own in marks.items():
             suffix = "" if table == last else f"_{BEFORE}" if table == earlier[0] else f"/{table}"
             metrics |= {name + suffix: value for name, value in own.metrics.items()}
-        scores = self._scores(trials[last].rows, list(marks.values()), names, doubts, earlier[1:])
+        scores = self._scores(trials[last].rows, list(marks.values()), names, overlap, earlier[1:])
+        if "models" in scores:
+            scores |= {"rows": int(counted.sum()), "left_out": left_out}
+            scores["verdict"] = verdict(scores, is_training=not names)
+            if any(found["outcome"] == "better" for found in scores["differences"][-1:]):
+                scores["warnings"] += doubts
         if not self.has_answers:
             return Evaluation(metrics, scores=scores)
         samples, shown = self._answers(trials, marks, scores)
@@ -117,7 +137,7 @@ class Evaluator(ABC):
         rows: Examples,
         marks: list[Marks],
         names: Sequence[str | None],
-        doubts: Sequence[str],
+        overlap: Overlap,
         between: Sequence[str],
     ) -> Scores:
         if marks[-1].measure is None:
@@ -125,17 +145,20 @@ class Evaluator(ABC):
             return {"verdict": f"{why}, so this run cannot say whether it helped.", "warnings": []}
         marks = [*filter(None, [self.mark_untrained(rows)]), *marks]
         labels = names or (BEFORE, *between, "after")[-len(marks) :]
-        comparison = Comparison(labels, marks, numbered(image_groups(rows)))
-        scores = comparison.scores()
+        groups = overlap.groups * ~overlap.is_trained  # as one group, they show no change
+        comparison = Comparison(labels, marks, numbered(groups.tolist()))
+        scores = comparison.scores(overlap.shares_image)
         if self.by:
             categories = comparison.categories(rows.column("category").tolist())
             scores |= {"by": self.by, "categories": categories}
         warnings = self.faults(marks[-1])
         for other, difference in zip(marks[1:], scores["differences"], strict=True):
-            if difference["score"] * other.sign > 0 and (names or other is marks[-1]):
-                warnings += [*self.doubts(marks[0], other), *doubts]
-        words = {"verdict": verdict(scores, is_training=not names)}
-        return scores | words | {"warnings": list(dict.fromkeys(warnings))}
+            if difference["outcome"] == "better" and (names or other is marks[-1]):
+                if objection := self.objection(marks[0], other):
+                    difference |= {"outcome": "form", "objection": objection}
+                else:
+                    warnings += self.doubts(marks[0], other)
+        return scores | {"warnings": list(dict.fromkeys(warnings))}
 
     def _answers(
         self, trials: Mapping[str, Trial], marks: Mapping[str, Marks], scores: Scores

@@ -3,7 +3,7 @@
 import math
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from vlmcore.evaluation.parsing import normal
 from vlmcore.metrics import METRICS
 
 Scores = dict[str, Any]
+_CAUTION = ("worse", "chance", "form", "better")
 _WIDTHS_TO_SHOW = (1.96 + 0.84) / (2 * 1.96)  # a change of so many intervals shows 4 times in 5
 _CHANGES_TO_SHOW = 8  # where so many groups change on average, 6 do 4 times in 5
 
@@ -42,10 +43,13 @@ class Comparison:
     marks: Sequence[Marks]
     groups: np.ndarray  # rows of one number are not independent
 
-    def scores(self) -> Scores:
+    def scores(self, shares_image: np.ndarray | None = None) -> Scores:
+        """`shares_image` marks the rows of which training saw a picture."""
         marks, last = self.marks, self.marks[-1]
         found: Scores = {"metric": last.headline, "lower_is_better": last.sign < 0}
         found |= self.among(np.arange(len(self.groups)))
+        if shares_image is not None and shares_image.any():
+            found["shared_images"] = self._check_without(shares_image, found["differences"])
         for model, own in zip(found["models"], marks, strict=True):
             model["metrics"] = own.metrics
         if last.measure and last.variants:
@@ -78,6 +82,22 @@ class Comparison:
         kinds = np.array([normal(unicodedata.normalize("NFKC", x)) for x in spelled], dtype=object)
         members = (np.flatnonzero(kinds == kind) for kind in sorted(set(kinds)))
         return [{"value": spelled[chosen[0]], **self.among(chosen)} for chosen in members]
+
+    def _check_without(self, rows: np.ndarray, differences: list[Scores]) -> Scores:
+        """The figures without these rows. Where they are less kind, `differences` follow them."""
+        if rows.all():  # as one group, they show no change
+            without = replace(self, groups=self.groups * 0).among(np.flatnonzero(rows))
+        else:
+            without = self.among(np.flatnonzero(~rows))
+        for own, other in zip(differences, without["differences"], strict=True):
+            if _CAUTION.index(other["outcome"]) < _CAUTION.index(own["outcome"]):
+                own |= {name: other[name] for name in ("outcome", "detectable")}
+                if other["outcome"] == "worse":
+                    own |= {name: other[name] for name in ("score", "low", "high")}
+                else:
+                    own["low"] = min(own["low"], other["low"])
+                    own["high"] = max(own["high"], other["high"])
+        return {"rows": int(rows.sum()), "without": None if rows.all() else without}
 
     def _part(self, name: str) -> Scores:
         measures = [own.parts[name] for own in self.marks]

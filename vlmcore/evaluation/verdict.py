@@ -1,5 +1,7 @@
 """Scores in words: whether training helped."""
 
+from collections.abc import Iterator, Sequence
+
 from vlmcore.evaluation.scores import Scores
 
 _OUTCOMES = {
@@ -12,28 +14,55 @@ _OUTCOMES = {
 
 def verdict(scores: Scores, is_training: bool) -> str:
     """About the last model: its figures, the outcome, and what the outcome rests on."""
-    last, rows = scores["models"][-1], scores["rows"]
+    names = [model["model"] for model in scores["models"]]
+    when = ["before", "after"] if is_training else [f"for {name}" for name in (names[0], names[-1])]
+    rows, left_out, row = (
+        scores["rows"],
+        scores.get("left_out", 0),
+        "held-out " * is_training + "row",
+    )
     metric = scores["metric"] + " (lower is better)" * scores["lower_is_better"]
-    subject = f"{metric} on {_count(rows, 'held-out ' * is_training + 'row')}"
+    if not rows:
+        return (
+            f"No row counts, since each {row} was trained on. On these {left_out:,}, {metric} is "
+            f"{_figures(scores, when)}, which says nothing of other rows."
+        )
+    subject = f"{metric} on {_count(rows, row)}"
     if (groups := scores.get("groups", rows)) < rows:
         subject += f" in {_count(groups, 'group')}"
-    if not scores["differences"]:
-        return f"{subject}: {last['score']:.3f} ({_interval(last)})."
-    difference = scores["differences"][-1]
-    said = [f"{subject}: {_figures(scores, is_training)}."]
-    said.append(_OUTCOMES[difference["outcome"]].format(_change(scores)))
-    if difference["outcome"] == "chance":
-        said.append(_reach(difference["detectable"]))
-    if "content" in scores and difference["outcome"] in ("better", "form"):
-        content = scores["content"]
-        said.append(f"By correct: {_figures(content, is_training)}, {_change(content)}.")
+    if scores["differences"]:
+        said = [f"{subject}: {_figures(scores, when)}.", *_outcome(scores, when)]
+    else:
+        said = [f"{subject}: {_figures(scores, when)} ({_interval(scores['models'][0])})."]
+    if left_out:
+        said.append(f"Left out, as trained on: {_count(left_out, 'more row')}.")
+    if shared := scores.get("shared_images"):
+        said.append(_without_shared(shared, when))
     return " ".join(said)
 
 
-def _figures(scores: Scores, is_training: bool) -> str:
-    ends = scores["models"][0], scores["models"][-1]
-    when = ("before", "after") if is_training else (f"for {model['model']}" for model in ends)
-    return ", ".join(f"{m['score']:.3f} {w}" for m, w in zip(ends, when, strict=True))
+def _outcome(scores: Scores, when: Sequence[str]) -> Iterator[str]:
+    difference, shared = scores["differences"][-1], scores.get("shared_images")
+    yield _OUTCOMES[difference["outcome"]].format(_change(scores))
+    if difference["outcome"] == "chance" and not (shared and not shared["without"]):
+        yield _reach(difference["detectable"])
+    if "objection" in difference:
+        yield difference["objection"]
+    if "content" in scores and difference["outcome"] in ("better", "form"):
+        yield f"By correct: {_figures(scores['content'], when)}, {_change(scores['content'])}."
+
+
+def _without_shared(shared: Scores, when: Sequence[str]) -> str:
+    if not (without := shared["without"]):
+        return "Every row shares an image with training, so none can show a gain on new images."
+    change = f", {_change(without)}" if without["differences"] else ""
+    subject = _count(shared["rows"], "row") + (" that share" + "s" * (shared["rows"] == 1))
+    return f"Without {subject} an image with training: {_figures(without, when)}{change}."
+
+
+def _figures(scores: Scores, when: Sequence[str]) -> str:
+    first, *others = (f"{model['score']:.3f}" for model in scores["models"])
+    return f"{first} {when[0]}, {others[-1]} {when[1]}" if others else first
 
 
 def _change(scores: Scores) -> str:

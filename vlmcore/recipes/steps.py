@@ -17,6 +17,7 @@ import numpy as np
 from vlmcore.config.train import LARGE_WIDTH, Scale
 from vlmcore.config.train import Train as TrainSettings
 from vlmcore.data.examples import Examples
+from vlmcore.data.overlap import Overlap
 from vlmcore.data.schedule import Schedule
 from vlmcore.errors import InputError
 from vlmcore.evaluation.evaluator import BEFORE, Evaluation, Evaluator, Trial
@@ -28,6 +29,7 @@ from vlmcore.models.source import Source
 from vlmcore.models.tuning import adapter_to_continue, trainable, tune
 from vlmcore.precompute.computation import Computation
 from vlmcore.precompute.job import TableJob
+from vlmcore.recipes.lineage import overlap_with_training
 from vlmcore.store.tables import Table
 from vlmcore.train.batches import Batches
 from vlmcore.train.job import NotYetError, TrainJob
@@ -176,6 +178,12 @@ class Trials(TableStep):
     def trials(self) -> dict[str, Trial]:
         return {name: Trial.of(job) for name, job in self._jobs().items()}
 
+    def overlap(self, trials: Mapping[str, Trial]) -> Overlap:
+        """Of their rows, with all that trained a model of this run or an earlier one."""
+        recipe, rows = self.recipe, [*trials.values()][-1].rows
+        models = recipe.source, *recipe.pins.models.values()
+        return overlap_with_training(rows, recipe.prepared, models, recipe.store)
+
     def deliver(self) -> Path | None:
         """Write the file that the user asked for, if any, once the tables are filled."""
         return None
@@ -233,7 +241,9 @@ class Evaluate(Trials):
     def results(self) -> Evaluation | None:
         is_chosen = any(step.settings.chooses_by for step in self.recipe.training_steps)
         doubts = [_CHOSEN_ON_THESE_ROWS] * is_chosen
-        return self.evaluator().judge(trials, doubts=doubts) if (trials := self.trials()) else None
+        if not (trials := self.trials()):
+            return None
+        return self.evaluator().judge(trials, doubts=doubts, overlap=self.overlap(trials))
 
 
 @dataclass

@@ -30,15 +30,15 @@ class ChairEvaluator(Evaluator):
         counts = np.array([(verdict.hallucinated, verdict.mentions) for verdict in verdicts])
         return Marks(metrics, "chair_i", Ratio(*counts.T))
 
-    def doubts(self, before: Marks, after: Marks) -> list[str]:
+    def objection(self, before: Marks, after: Marks) -> str | None:
         was, now = before.metrics, after.metrics
         if all(now[name] >= _SAYS_LESS * was[name] for name in ("recall", "answer_words")):
-            return []
-        return [
-            f"The gain may come from saying less. Recall went from {was['recall']:.3f} to "
-            f"{now['recall']:.3f}, and an answer's words from {was['answer_words']:.0f} to "
-            f"{now['answer_words']:.0f}. chair_dpo.recall_weight rewards naming what is there."
-        ]
+            return None
+        return (
+            f"The model says less: recall went from {was['recall']:.3f} to {now['recall']:.3f}, "
+            f"and an answer's words from {was['answer_words']:.0f} to {now['answer_words']:.0f}. "
+            "chair_dpo.recall_weight rewards naming what is there."
+        )
 
     @property
     def has_answers(self) -> bool:
