@@ -98,8 +98,8 @@ def _write(rows: Any, stem: Path) -> Path:
     if hasattr(rows, "iloc"):
         rows, features = _frame_rows(rows), None
     else:  # a data set that streams or transforms its rows still names its classes
-        features = getattr(rows, "features", None)
-        features = features.to_dict() if hasattr(features, "arrow_schema") else None
+        has_features = hasattr(getattr(rows, "features", None), "arrow_schema")
+        features = rows.features.to_dict() if has_features else None
     records = (with_class_names(_plain(row), features) for row in rows)
     write_records(path := stem.with_suffix(".jsonl"), records)
     return path

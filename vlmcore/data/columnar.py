@@ -1,4 +1,4 @@
-"""The records of Parquet and Arrow, with their values as the one who wrote them meant them."""
+"""The records of Parquet and Arrow, with class names, integers and floats as they were meant."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial

@@ -10,7 +10,13 @@ from vlmcore.data.text import require_utf_8
 from vlmcore.errors import RowError
 
 _FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
-_KINDS = {type(None): "null", str: "text", list: "a list", dict: "an object", bytes: "bytes"}
+_KINDS: dict[type, str] = {
+    type(None): "null",
+    str: "text",
+    list: "a list",
+    dict: "an object",
+    bytes: "bytes",
+}
 _SCALARS = (str, int, float, Decimal, date, time, timedelta, UUID)
 
 

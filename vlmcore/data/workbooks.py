@@ -81,7 +81,8 @@ def _records(book: Any, is_header: IsHeader, columns: str, skipped: Skipped) -> 
         if name not in names:
             skipped(f"the hidden sheet {name!r}")
             continue
-        rows, above, unit = _rows(book, name), [], f"sheet {name!r} row"
+        rows, unit = _rows(book, name), f"sheet {name!r} row"
+        above: list[list[str]] = []
         for number, cells in islice(rows, HEADER_WITHIN_LINES):
             if is_header(texts := list(map(spelled, cells))):
                 has_header = True

@@ -91,7 +91,7 @@ def _table(separator: str, path: Path, records: Records) -> None:
         table = [[*map(escaped, row), cell] for row, cell in zip(table, last, strict=True)]
     with _open(path) as file:
         # In quotes, a cell stays whole in a spreadsheet that splits at other separators too.
-        quoting = csv.QUOTE_MINIMAL if is_plain else csv.QUOTE_ALL
+        quoting: Any = csv.QUOTE_MINIMAL if is_plain else csv.QUOTE_ALL
         csv.writer(file, delimiter=separator, quoting=quoting).writerows(table)
 
 
