@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from vlmcore.data.wording import WORDING_TYPE
 from vlmcore.hashing import digest
 from vlmcore.store.key_index import ABSENT, KeyIndex, hashes_in
 
@@ -24,6 +25,7 @@ COMMON_COLUMNS = [
     ("row", pa.int64()),
     ("source", pa.int32()),  # its place in `data.train`
     ("lot", pa.float64()),  # `data.eval_share` holds out the rows with the lowest
+    ("wording", WORDING_TYPE),
 ]
 
 

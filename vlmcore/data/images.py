@@ -1,6 +1,6 @@
 """From an image or a video as a row names it to upright RGB pixels.
 
-`prepare` decodes each once, to check it, and keeps its hash and size but no pixels.
+`prepare` decodes each once, to check it, and keeps its hash, its size and a thumbnail.
 """
 
 import base64
@@ -18,22 +18,18 @@ from vlmcore.config.fields import has_credentials, in_bucket, tidy_address
 from vlmcore.data import limits, videos
 from vlmcore.data.image_files import is_base64_image
 from vlmcore.data.image_paths import locate, without_prefix
-from vlmcore.data.pixels import MAX_BYTES, Size, checked_size, decode, padded
+from vlmcore.data.likeness import look_of
+from vlmcore.data.pixels import MAX_BYTES, Size, checked_picture, decode, padded
 from vlmcore.data.prepare import Place
 from vlmcore.data.rows import Image, Row, Video
+from vlmcore.data.stored_files import StoredFile, content_of, read_file
 from vlmcore.data.values import quoted
 from vlmcore.data.web import DownloadError, download
-from vlmcore.errors import ChangedError, RowError, RunError, redact
+from vlmcore.errors import RowError, redact
 from vlmcore.hashing import digest, digest_bytes
 from vlmcore.store import buckets
 
 _LONGEST_NAME = 8192  # a signed address takes a few thousand characters
-
-
-class StoredFile(TypedDict):
-    path: str | None
-    content: bytes | None  # of one that has no file of its own
-    digest: str
 
 
 class Clip(TypedDict):
@@ -48,16 +44,18 @@ class StoredImage(StoredFile):
     width: int  # the size that `load` gives it
     height: int
     clip: NotRequired[Clip | None]
+    look: NotRequired[bytes | None]  # of an image, to find it again in another file
     # Only while it is prepared, for boxes: the size in its file, and that with its padding.
     frame: NotRequired[tuple[Size, Size]]
 
 
 _FILE = [("path", pa.string()), ("content", pa.large_binary()), ("digest", pa.string())]
 _CLIP = [("frames", pa.int32()), ("fps", pa.float64()), ("stills", pa.list_(pa.struct(_FILE)))]
+_SIZE = [("width", pa.int32()), ("height", pa.int32())]
 IMAGES_TYPE = pa.list_(
-    pa.struct([*_FILE, ("width", pa.int32()), ("height", pa.int32()), ("clip", pa.struct(_CLIP))])
+    pa.struct([*_FILE, *_SIZE, ("clip", pa.struct(_CLIP)), ("look", pa.binary())])
 )
-_Found = tuple[str, Size, Clip | None]  # a file's digest, size and, of a video, length
+_Found = tuple[str, Size, Clip | None, bytes | None]  # a file's digest, size, length and look
 
 
 @dataclass(frozen=True)
@@ -96,10 +94,12 @@ class ImageReader:
         else:
             path = locate(source, Path(self.root or place.file.path.parent), place.watched, kind)
         if path:
-            found, size, clip = _inspect_file(path, kind, tuple(place.watched[str(path)] or ()))
+            found, size, clip, look = _inspect_file(
+                path, kind, tuple(place.watched[str(path)] or ())
+            )
         else:
             assert content is not None
-            found, size, clip = _inspect(content, kind, name)
+            found, size, clip, look = _inspect(content, kind, name)
         width, height = padded(size)
         scale = max(1, self.shortest_side / min(width, height))
         return {
@@ -109,6 +109,7 @@ class ImageReader:
             "width": round(width * scale),
             "height": round(height * scale),
             "clip": clip,
+            "look": look,
             "frame": (size, (width, height)),
         }
 
@@ -127,7 +128,7 @@ class ImageReader:
         stills = self._read_several(frames, place)
         clip = Clip(frames=len(stills), fps=None, stills=list(stills))
         whole = digest([still["digest"] for still in stills])
-        return stills[0] | {"content": None, "digest": whole, "clip": clip}
+        return stills[0] | {"content": None, "digest": whole, "clip": clip, "look": None}
 
     def _address(self, name: str, place: Place) -> str | None:
         """Where the image is, if that is in a bucket."""
@@ -157,11 +158,11 @@ def load(image: StoredImage) -> PIL.Image.Image:
 
 def load_frames(image: StoredImage, indexes: Sequence[int]) -> list[PIL.Image.Image]:
     if not (clip := image.get("clip")):
-        pictures: Iterable[PIL.Image.Image] = [decode(_content(image))]
+        pictures: Iterable[PIL.Image.Image] = [decode(content_of(image))]
     elif stills := clip["stills"]:
-        pictures = (decode(_content(stills[index])) for index in indexes)
+        pictures = (decode(content_of(stills[index])) for index in indexes)
     else:
-        pictures = videos.decode(_content(image), indexes)
+        pictures = videos.decode(content_of(image), indexes)
     size = image["width"], image["height"]
     return [picture.resize(size, PIL.Image.Resampling.BICUBIC) for picture in pictures]
 
@@ -174,48 +175,23 @@ def identities(images: list[StoredImage]) -> list[tuple[str | int, ...]]:
     ]
 
 
-def _content(image: StoredFile) -> bytes:
-    if image["content"] is not None:
-        return image["content"]
-    path = Path(str(image["path"]))
-    try:
-        content = _read_file(path)
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-        content = b""
-    except OSError as error:
-        raise RunError(f"the image {path} cannot be read: {error.strerror}") from None
-    if digest_bytes(content) != image["digest"]:
-        raise ChangedError(
-            f"the image {path} was changed or removed after prepare. "
-            "Start the run afresh with `vlmflow run`."
-        )
-    return content
-
-
-def _read_file(path: Path) -> bytes:
-    """Of a file past the limit, just enough to tell."""
-    with path.open("rb") as file:
-        return file.read(min(path.stat().st_size, MAX_BYTES) + 1)
-
-
 def _inspect(content: bytes, kind: str, name: str) -> _Found:
     if not content:
         raise RowError(f"{name} is empty")
     if len(content) > MAX_BYTES:
         raise RowError(f"{name} is past the limit of {MAX_BYTES // 2**20} MiB")
     if kind == "image":
-        size, clip = checked_size(content, name), None
-    else:
-        size, frames, fps = videos.checked(content, name)
-        clip = Clip(frames=frames, fps=fps, stills=None)
-    return digest_bytes(content), size, clip
+        picture = checked_picture(content, name)
+        return digest_bytes(content), picture.size, None, look_of(picture)
+    size, frames, fps = videos.checked(content, name)
+    return digest_bytes(content), size, Clip(frames=frames, fps=fps, stills=None), None
 
 
 @lru_cache(maxsize=4096)  # rows often share an image
 def _inspect_file(path: Path, kind: str, _stamp: tuple[int, ...]) -> _Found:
     name = f"{kind} {str(path)!r}"
     try:
-        content = _read_file(path)
+        content = read_file(path)
     except OSError as error:
         raise RowError(f"{name} cannot be read: {error.strerror}") from None
     return _inspect(content, kind, name)

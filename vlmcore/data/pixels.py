@@ -36,11 +36,11 @@ def decode(content: bytes) -> PIL.Image.Image:
     return canvas
 
 
-def checked_size(content: bytes, name: str) -> Size:
-    """Its upright size without padding, once every pixel has proved readable."""
+def checked_picture(content: bytes, name: str) -> PIL.Image.Image:
+    """Upright and without padding, once every pixel has proved readable."""
     try:
         picture = _open(content)
-        size = _as_rgb(picture).size
+        shown = _as_rgb(picture)
     except PIL.Image.DecompressionBombError:
         raise RowError(f"{name} is past the limit of {MAX_PIXELS:,} pixels") from None
     except PIL.UnidentifiedImageError:
@@ -54,7 +54,7 @@ def checked_size(content: bytes, name: str) -> Size:
             f"{name} has signed, 32-bit or floating-point pixels, which do not say what value is "
             "white. Save it with 8 or 16 bits."
         )
-    return size
+    return shown
 
 
 def _open(content: bytes) -> PIL.Image.Image:

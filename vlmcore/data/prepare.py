@@ -24,10 +24,12 @@ from vlmcore.data.examples import COMMON_COLUMNS, Example, Examples
 from vlmcore.data.findings import Findings
 from vlmcore.data.headers import Skipped
 from vlmcore.data.limits import measure
+from vlmcore.data.overlap import overlap
 from vlmcore.data.rows import Row
 from vlmcore.data.shapes import Shapes
 from vlmcore.data.sources import DataFile, Files
-from vlmcore.data.splitting import lot_of, overlap, side_of
+from vlmcore.data.splitting import lot_of, side_of
+from vlmcore.data.wording import wording_of
 from vlmcore.errors import DamagedError, InputError, RowError, redact
 from vlmcore.hardware import cpu_count
 from vlmcore.hashing import digest
@@ -345,8 +347,9 @@ class _ChunkEncoder:
             where = {"file": place.file.name, "row": place.row}
             try:
                 row = replace(self.shapes.parse(record), box_units=self.box_units, box_signs=signs)
+                common = where | {"source": place.file.source, "wording": wording_of(row)}
                 kept += [
-                    example | where | {"source": place.file.source, "lot": lot_of(row, example)}
+                    example | common | {"lot": lot_of(row, example)}
                     for example in self.encoder.encode(row, place)
                 ]
                 findings.note(row, where)

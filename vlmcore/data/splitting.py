@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from vlmcore.data.examples import Example, Examples, origin
+from vlmcore.data.examples import Example, Examples
 from vlmcore.data.rows import Row, media_of
 from vlmcore.hashing import seed_from
 
@@ -38,16 +38,3 @@ def flattened(lists: pa.ChunkedArray, rows: np.ndarray) -> tuple[Any, np.ndarray
     within = np.arange(own.sum()) - np.repeat(np.cumsum(own) - own, own)
     owners = np.repeat(np.arange(len(rows)), own)
     return pc.list_flatten(lists), np.repeat(starts, own) + within, owners
-
-
-def overlap(train: Examples, held_out: Examples) -> dict[str, Any]:
-    """How many held-out `rows` and `images` are trained on too, and the `first` such row."""
-    own, known = (rows.table["key"].take(rows.positions) for rows in (held_out, train))
-    leaks = pc.is_in(own, known.combine_chunks()).to_numpy().copy()
-    found = {"rows": int(leaks.sum()), "images": 0}
-    if "images" in held_out.table.column_names:
-        (seen, _), (digests, owners) = image_digests(train), image_digests(held_out)
-        shared = pc.is_in(digests, seen).to_numpy(zero_copy_only=False)
-        found["images"] = len(pc.unique(digests.filter(shared)))
-        leaks[owners[shared]] = True
-    return found | {"first": origin(held_out[int(leaks.argmax())]) if leaks.any() else None}
