@@ -51,6 +51,7 @@ METRICS = {
     **dict.fromkeys(("chair_s", "chair_i", "chair_i_mean"), Metric("lowest", _OBJECTS)),
     **dict.fromkeys(("recall", "recall_mean"), Metric("highest", _OBJECTS)),
     **dict.fromkeys(("reward_accuracy", "reward_margin", "reward_chosen"), Metric("highest")),
+    **dict.fromkeys(("preference_accuracy", "chosen_log_prob"), Metric("highest")),
     "reward_rejected": Metric("lowest"),
     **dict.fromkeys(("answer_words", "tie_share", "score_chosen", "score_rejected"), Metric(None)),
     **dict.fromkeys(("chair_i_chosen", "chair_i_rejected"), Metric(None)),

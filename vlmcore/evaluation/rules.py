@@ -119,10 +119,7 @@ def choice(answer: str, references: Sequence[str], question: str) -> float | Non
 
 def iou(answer: str, references: Sequence[str], _question: str) -> float | None:
     if not (wanted := list(filter(None, map(box_in, references)))):
-        raise RowError(
-            f"its answer {quoted(references[0])} is not a box, as in [x1, y1, x2, y2]. A list of "
-            "four numbers is read as one under data.boxes"
-        )
+        raise RowError(f"its answer {quoted(references[0])} is not a box, as in [x1, y1, x2, y2]")
     if (given := box_in(final_part(answer).text) or box_in(answer)) is None:
         return None
     return any(_overlap(given, box) >= 0.5 for box in wanted)
