@@ -23,6 +23,7 @@ from tests.support.runs import (
 )
 from tests.support.vision import write_pictures
 from vlmcore.errors import InputError, RunError
+from vlmcore.evaluation.evaluator import Trial
 from vlmcore.evaluation.own_metric import OwnMetric
 from vlmcore.models.bench import in_float32
 from vlmflow.tasks.runs import executor
@@ -129,9 +130,32 @@ def test_its_steps_are_those_of_a_plain_loop(tmp_path, model, method):
     assert outcome.curve("margin_abs")[0] < 1e-4
     evaluated = outcome.record.step("evaluate")
     assert evaluated.metrics["reward_accuracy"] == 1
-    assert evaluated.scores["verdict"].startswith(
-        "reward_accuracy on 7 held-out rows: 0.500 before"
+
+
+def test_pairs_show_a_gain_unless_the_chosen_answers_collapse(tmp_path, tiny):
+    rows = [
+        {
+            "prompt": f"{one} {other}",
+            "chosen": "red tall green cat",
+            "rejected": "red tall green dog",
+        }
+        for one in WORDS[:8]
+        for other in WORDS[:3]
+    ]
+    settings = dpo_settings(tmp_path, tiny("llama"), rows[:12])
+    settings["data"]["eval"] = str(write_rows(tmp_path / "new.jsonl", rows[12:]))
+    recipe = carry_out(settings, "train.epochs=4", "train.learning_rate=1e-2").recipe
+    step = recipe.step("evaluate")
+    assert (
+        step.results()
+        .scores["verdict"]
+        .startswith("preference_accuracy on 12 held-out rows: 0.000 before, 1.000 after. A gain")
     )
+    [(held_out, values)] = step.trials().values()
+    lowered = [{"log_probs": [x - 100 for x in value["log_probs"]]} for value in values]
+    scores = step.evaluator().judge({"after": Trial(held_out, lowered)}).scores
+    assert (scores["models"][1]["score"], scores["differences"][0]["outcome"]) == (1, "form")
+    assert "became less likely too" in scores["verdict"]
 
 
 def test_other_trainers_forms_give_the_same_pair(tmp_path, tiny):

@@ -1,5 +1,6 @@
 """Held-out pairs' margins and, where a metric or a reward is set, the model's own answers."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -15,6 +16,7 @@ from vlmcore.recipes.dpo.objective import DpoObjective
 from vlmcore.store.tables import Value
 
 _REPORTED = ("loss", "reward_chosen", "reward_rejected", "reward_margin", "reward_accuracy")
+_COLLAPSE = 0.9  # of the probability that a chosen answer's token had
 
 
 def _terms(objective: DpoObjective, rows: Examples, values: Sequence[Value]) -> dict[str, Tensor]:
@@ -30,25 +32,37 @@ def _means(terms: Mapping[str, Tensor]) -> dict[str, float]:
 
 @dataclass(frozen=True)
 class PairEvaluator(Evaluator):
+    """How often the chosen answer has the higher mean log-probability. A tie counts half.
+
+    The margin will not do, since it also rises when both answers become less likely.
+    """
+
     objective: DpoObjective
 
     def mark(self, rows: Examples, values: Sequence[Value]) -> Marks:
-        terms = _terms(self.objective, rows, values)
-        return Marks(
-            _means(terms), "reward_accuracy", Ratio.mean(terms["reward_accuracy"].tolist())
-        )
+        marks = _preferences(rows, values)
+        return replace(marks, metrics=_means(_terms(self.objective, rows, values)) | marks.metrics)
 
     def mark_untrained(self, rows: Examples) -> Marks:
-        """Its margins are all 0, and a tie counts half."""
-        return Marks({}, "reward_accuracy", Ratio.mean(np.full(len(rows), 0.5).tolist()))
+        reference = self.objective.reference
+        return _preferences(rows, [reference[key] for key in rows.column("reference_key")])
 
-    def doubts(self, before: Marks, after: Marks) -> list[str]:
-        if after.metrics["reward_chosen"] >= 0:
-            return []
-        return [
-            "The chosen answers became less likely too, only less so than the rejected. Set "
-            "evaluate.metric to score the model's own answers. dpo.sft_weight holds them up."
-        ]
+    def objection(self, before: Marks, after: Marks) -> str | None:
+        was, now = (math.exp(own.metrics["chosen_log_prob"]) for own in (before, after))
+        if now >= _COLLAPSE * was:
+            return None
+        return (
+            f"The chosen answers became less likely too, from {was:.3g} to {now:.3g} a token. "
+            "dpo.sft_weight holds them up, and evaluate.metric scores the model's own answers."
+        )
+
+
+def _preferences(rows: Examples, values: Sequence[Value]) -> Marks:
+    lengths = np.array([[*map(len, row["answer_ids"])] for row in rows])
+    chosen, rejected = (np.array([value["log_probs"] for value in values]) / lengths).T
+    measure = Ratio.mean((1 + np.sign(chosen - rejected)) / 2)
+    metrics = {"preference_accuracy": measure.value, "chosen_log_prob": float(chosen.mean())}
+    return Marks(metrics, "preference_accuracy", measure)
 
 
 @dataclass(frozen=True)
