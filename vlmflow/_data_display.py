@@ -27,6 +27,9 @@ def show_left_out(report: Report) -> None:
         keys = ", ".join(f"{key} ({_rows(rows)})" for key, rows in unread[:_KEYS_SHOWN])
         more = f", and {len(unread) - _KEYS_SHOWN} more in --json" * (len(unread) > _KEYS_SHOWN)
         show_line(f"Keys that were not read: {keys}{more}", "yellow")
+    if parts := report.get("not_read"):
+        more = ", and more in --json" * (len(parts) > _KEYS_SHOWN)
+        show_line(f"Not read: {'; '.join(parts[:_KEYS_SHOWN])}{more}", "yellow")
     if warning := overlap_warning(report):
         show_line(warning, "yellow")
     for note in report.get("notes", ()):

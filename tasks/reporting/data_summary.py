@@ -41,6 +41,8 @@ def data_summary(report: dict[str, Any]) -> list[str]:
         parts.append(f"**{escape(warning)}**")
     if unread := report.get("unread_keys"):
         parts.append(table(("Key that was not read", "Rows"), list(unread.items())))
+    if not_read := report.get("not_read"):
+        parts.append(table(("Not read",), [(part,) for part in not_read]))
     if notes := report.get("notes"):
         rows = [(n["note"], n["rows"], f"{n['file']} row {n['row']}") for n in notes]
         parts.append(table(("Note", "Rows", "First"), rows))

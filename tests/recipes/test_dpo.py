@@ -95,7 +95,7 @@ def stock_log_probs(recipe, network, row):
     [
         ("own:qwen3_vl", {}),
         ("llama", {"loss": "ipo", "beta": 0.3}),
-        ("lfm2", {"sft_weight": 0.5}),
+        ("lfm2", {"loss": "sigmoid", "sft_weight": 0.5}),
     ],
     indirect=["model"],
 )
@@ -117,7 +117,8 @@ def test_its_steps_are_those_of_a_plain_loop(tmp_path, model, method):
                 torch.tensor([*map(len, row["answer_ids"])]),
             )
             d = found - stock_log_probs(recipe, reference, row).detach()
-            loss = -logsigmoid(own.beta * (d[0] - d[1]))
+            fall = (-d[0]).clamp(min=0) if own.loss == "dpop" else 0
+            loss = -logsigmoid(own.beta * (d[0] - d[1] - 5 * fall))
             if own.loss == "ipo":
                 loss = ((d / lengths).diff()[0].neg() - 1 / (2 * own.beta)) ** 2
             terms.append(loss - own.sft_weight * found[0] / lengths[0])

@@ -53,7 +53,7 @@ class PairEvaluator(Evaluator):
             return None
         return (
             f"The chosen answers became less likely too, from {was:.3g} to {now:.3g} a token. "
-            "dpo.sft_weight holds them up, and evaluate.metric scores the model's own answers."
+            "Set evaluate.metric to score the model's own answers."
         )
 
 
