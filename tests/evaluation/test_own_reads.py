@@ -5,6 +5,8 @@ import py_compile
 import sqlite3
 from contextlib import closing
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from tests.recipes.test_dpo import with_reward
@@ -96,6 +98,14 @@ def test_a_database_that_is_only_read_counts(tmp_path):
             database.execute(f"pragma user_version = {value}")
         nights.append(night(tmp_path, "import sqlite3", body))
     assert nights[0][0] != nights[1][0] and nights[1][2] == 2
+
+
+def test_a_file_that_pyarrow_opens_counts(tmp_path):
+    body, nights = "return pq.read_table(HERE / '../x.parquet')['x'][0].as_py()", []
+    for value in (1, 1, 2):
+        pq.write_table(pa.table({"x": [value]}), tmp_path / "x.parquet")
+        nights.append(night(tmp_path, "import pyarrow.parquet as pq", body))
+    assert nights[0] == nights[1] and nights[1][0] != nights[2][0]
 
 
 def test_a_librarys_version_counts(tmp_path, monkeypatch):

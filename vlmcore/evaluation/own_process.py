@@ -48,7 +48,7 @@ class Watcher:
         self._busy = threading.local()
         self.is_on = False
         sys.addaudithook(self._hear)
-        sys.meta_path.append(self)  # type: ignore[arg-type]
+        sys.meta_path.append(self)
         stock_code = SourceFileLoader.get_code
 
         def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
@@ -64,6 +64,12 @@ class Watcher:
                 self._hear("stat", (path,))
             return _stat(path, **how)
 
+        def expanduser(path: Any, stock: Any = os.path.expanduser) -> Any:
+            """The last that Python sees of a path that pyarrow or polars will open."""
+            self._hear("path", (path := stock(path),))
+            return path
+
+        os.path.expanduser = expanduser
         SourceFileLoader.get_code, os.stat = get_code, stat  # type: ignore[method-assign,assignment]
         for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
             able.add(stat)
@@ -155,6 +161,10 @@ class Watcher:
                 else:
                     self._read_or_write(path)
 
+    def _on_path(self, path: Any) -> None:
+        if _caller() == "library" and os.path.isfile(path):
+            self._read_or_write(path)
+
     def _on_database(self, name: Any) -> None:
         if (path := os.fsdecode(name).removeprefix("file:").partition("?")[0]) != ":memory:":
             self._read_or_write(path)
@@ -192,6 +202,7 @@ _EVENTS: dict[str, Callable[..., None]] = {
     "open": Watcher._on_open,
     "stat": lambda watcher, path: watcher._on_open(os.fsdecode(path), None, os.O_RDONLY),
     "module": lambda watcher, path: watcher._read("file", path),
+    "path": Watcher._on_path,
     "missing": Watcher._on_missing,
     **dict.fromkeys(("os.listdir", "os.scandir"), Watcher._on_listing),
     **dict.fromkeys(("os.remove", "os.mkdir"), Watcher._on_entry),
