@@ -218,7 +218,7 @@ def test_several_right_boxes_reject_their_row(read):
     assert "several right answers with boxes" in read([row], more=SMALL).reasons[0]
 
 
-def test_evaluate_converts_its_reference(tmp_path, vlm):
+def test_evaluate_converts_its_reference_and_predict_needs_none(tmp_path, vlm):
     picture(224, 112).save(tmp_path / "b.png")
 
     def reference(box, recipe, **own):
@@ -231,6 +231,7 @@ def test_evaluate_converts_its_reference(tmp_path, vlm):
     assert reference("[0, 0, 0.5, 0.25]", "evaluate", metric="iou") == "[0, 0, 500, 250]"
     with pytest.raises(InputError, match="does not show"):
         reference("[0, 0, 9, 9]", "evaluate", metric="iou")
+    assert reference("[0, 0, 9, 9]", "predict", out=str(tmp_path / "out.csv")) == "[0, 0, 9, 9]"
 
 
 def test_a_box_in_a_tool_call_is_rescaled_too(read):

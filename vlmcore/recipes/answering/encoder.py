@@ -14,10 +14,12 @@ from vlmcore.data.prepare import Place
 from vlmcore.data.rows import Row, Turn
 from vlmcore.data.values import to_text
 from vlmcore.data.writing import as_json
+from vlmcore.data.written_boxes import written_in
 from vlmcore.errors import RowError
 from vlmcore.evaluation.judging import JUDGED_COLUMNS, Judging
 from vlmcore.hashing import digest, digest_bytes
 from vlmcore.recipes.answerer import Answerer, asking, before_the_answer
+from vlmcore.recipes.encoding import note_own_function
 from vlmcore.recipes.monet.marks import without_tags
 
 PREDICTION = "prediction"
@@ -72,7 +74,11 @@ class PromptEncoder:
 
     def encode(self, row: Row, place: Place) -> list[Example]:
         row = replace(row, turns=self._with_plain_reference(row))
+        is_scored = self.needs_answer or self.judging.keeps_record
+        if not (is_scored or written_in(before_the_answer(row.turns))):
+            row = replace(row, box_units=None, box_signs={})  # nothing reads its answer's boxes
         first, *others = [a.prompt(row, place) for a in self.answerers] or [_predicted(row)]
+        note_own_function(row, self.judging)
         example = first | self.judging.columns(row)
         for number, prompt in enumerate(others, 1):
             example |= {f"{name}_{number}": prompt[name] for name in _OF_EACH_MODEL}
