@@ -161,7 +161,7 @@ def export(
     folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
     overrides: Overrides = None,
     dtype: Annotated[
-        Literal["auto", "float32", "bfloat16"], typer.Option(help="auto is the one it trained in.")
+        Literal["auto", "float32", "bfloat16"], typer.Option(help="auto keeps the scored weights.")
     ] = "auto",
     adapter: Annotated[
         bool, typer.Option("--adapter", help="Write the LoRA adapter alone, for PEFT.")

@@ -103,8 +103,8 @@ def export(
     repository: str | None,
     public: bool,
 ) -> Report:
+    from vlmcore.models.export import answer_limit, require_free
     from vlmcore.models.export import export as write
-    from vlmcore.models.export import require_free
     from vlmcore.recipes.finding import recorded_settings
     from vlmflow._card import model_card
     from vlmflow._hub import open_repository, push
@@ -119,8 +119,10 @@ def export(
         if adapter and repository and not hub_name(source.folder):
             raise InputError("--push: this adapter's base is not on the hub. Leave --adapter out.")
         repository = repository and open_repository(repository, public)
-        card = model_card(source, record, repository or folder.name, adapter)
-        write(source, folder, dtype, recorded_settings(source, record), adapter, card)
+        scored, _ = _find_model(store, model, [x for x in overrides if x.startswith("model.path")])
+        card = model_card(source, record, repository or folder.name, adapter, dtype, scored)
+        limit = answer_limit(record.config) if record else None
+        write(source, folder, dtype, recorded_settings(source, record), adapter, card, limit)
     return {"model": str(folder), "url": push(folder, repository) if repository else None}
 
 

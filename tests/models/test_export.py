@@ -125,3 +125,26 @@ def test_a_template_that_drops_the_system_prompt_beside_an_image_is_refused(tmp_
     changes = f"model.chat_template={template}", "model.system_prompt=Be brief."
     with pytest.raises(InputError, match=r"system_prompt: .* leaves it out beside an image"):
         prepared(settings_for(tmp_path, tiny("internvl")), *changes)
+
+
+def test_a_run_is_exported_with_its_own_limit_whatever_its_folder_says(tmp_path, base):
+    outcome = carry_out(settings_for(tmp_path, base) | {"store": {}})
+    update(Path(outcome.record.model) / "generation_config.json", WILD | {"max_new_tokens": 2})
+    invoke("export", outcome.record.run, tmp_path / "out")
+    assert_answers_as_scored(outcome, tmp_path / "out")
+
+
+def test_a_card_gives_no_score_of_other_weights(tmp_path, base):
+    settings = settings_for(tmp_path, base) | {"store": {}}
+    run = carry_out(settings, "model.quantize=nf4", "train.lora.r=2").record.run
+    for number, (option, change) in enumerate(
+        [
+            ("--dtype=float32", None),
+            ("--dtype=bfloat16", "rounded to bfloat16"),
+            ("model.quantize=none", "exported with other model settings"),
+            ("model.system_prompt=Be brief.", "exported with other model settings"),
+        ]
+    ):
+        invoke("export", run, folder := tmp_path / f"out{number}", option)
+        card = (folder / "README.md").read_text()
+        assert ("| loss |" in card) == (not change) and (not change or f"it was {change}." in card)

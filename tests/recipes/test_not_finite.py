@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.recipes.test_grpo import grpo_settings
+from tests.support.cli import invoke
 from tests.support.models import edit_weights
 from tests.support.runs import carry_out, prepared, write_rows
 from vlmcore.config.compute import Compute
@@ -75,6 +76,12 @@ def test_a_rollout_names_its_row(tmp_path, tiny, kind, seeds):
     loaded, row = recipe.family.load(recipe.source, "float32"), step.rows()["train"][2]
     with pytest.raises(RowError, match=r"pairs.jsonl row 3: .*not finite"):
         step.rollouts().draw(loaded, [row], seeds, compute)
+
+
+def test_a_masked_model_is_refused_too(tmp_path, llada):
+    model = shutil.copytree(llada, tmp_path / "model")
+    edit_weights(model, lambda weights: weights["model.transformer.ln_f.weight"].fill_(torch.inf))
+    assert "not finite" in invoke("generate", model, "a", "--max-new-tokens=2", status=2)["error"]
 
 
 def test_the_general_route_writes_so_many_answers_at_once_and_the_same_ones(tmp_path, tiny):

@@ -14,7 +14,7 @@ from vlmcore.data.examples import Example
 from vlmcore.data.prepare import Place
 from vlmcore.data.rows import Row
 from vlmcore.errors import RowError
-from vlmcore.models.generation import GREEDY, Sampling
+from vlmcore.models.generation import GREEDY, NotFiniteError, Sampling, are_finite
 from vlmcore.models.masked import MaskedModel, MaskedPack
 from vlmcore.recipes.answerer import Answerer, asking, before_the_answer
 from vlmcore.recipes.elbo_kto.encoder import KtoEncoder
@@ -112,6 +112,8 @@ def unmask(
         passes = min(len(masked), math.ceil(steps * len(masked) / length))
         for passes_left in range(passes, 0, -1):
             logits = model.logits(MaskedPack(ids, [len(ids)], masked, ids[masked])).float().cpu()
+            if not are_finite(logits).all():
+                raise NotFiniteError(0)
             logits[:, mask_id] = -torch.inf
             tokens = logits.argmax(-1, keepdim=True)
             if sampling.temperature:
