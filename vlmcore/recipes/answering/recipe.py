@@ -163,7 +163,8 @@ class _Score(_Answer):
 
     def results(self) -> Evaluation:
         if names := list(self.recipe.config.models.values()):
-            return self._evaluator.judge(self.recipe.plain_trials(self), names)
+            trials = self.recipe.plain_trials(self)
+            return self._evaluator.judge(trials, names, overlap=self.overlap(trials))
         rows = self.rows()["eval"]
         own = Trial(rows, [{"answer": row[PREDICTION], "cut": row.get(CUT)} for row in rows])
         return self._evaluator.judge({PREDICTION: own}, [None])
