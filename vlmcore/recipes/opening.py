@@ -48,7 +48,7 @@ def recipe_of(record: RunRecord, store: Store) -> Recipe[Any]:
             "Use `vlmflow run`, with one version of it on every node."
         )
     if record.is_trial:
-        most = TRIAL_STEPS * max(step.settings.global_batch for step in recipe.training_steps)
+        most = TRIAL_STEPS * max(step.settings.batch for step in recipe.training_steps)
         recipe.prepared = {"train": replace(recipe.prepared["train"], longest=most)}
         recipe.is_trial = True
     for model in (recipe.source, *recipe.pins.models.values()):

@@ -28,7 +28,7 @@ class Rewards(RowByRow):
     @property
     def settings(self) -> dict[str, Any]:
         own = self.reward.own
-        return {"dpo.reward": f"{own.key}:{own.name}" if own else self.reward.name}
+        return {"dpo.reward": f"{own.key}:{own.name}" if own else self.reward.rule_key}
 
     def keyed(self, rows: Examples) -> Examples:
         names = ("record",) if self.reward.own else ("question", "answer", "references")

@@ -36,7 +36,7 @@ class Rewards:
 
     @property
     def settings(self) -> dict[str, Any]:
-        code = {name: x.own and x.own.key for name, x in self.parts.items()}
+        code = {name: x.own.key if x.own else x.rule_key for name, x in self.parts.items()}
         own = {"reward": [*map(list, code.items())], "reward_weights": list(self.weights)}
         return {f"{self.section}.{name}": value for name, value in own.items()}
 
