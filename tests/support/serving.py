@@ -83,7 +83,7 @@ class Serving:
         self.runs = Runs(Store(self.home / "store"))
         port, mlflow_port = free_ports(2)
         ports = ["--port", port, "--mlflow-port", mlflow_port]
-        foreign = ("PREFECT_API_URL", "PREFECT_HOME", "MLFLOW_TRACKING_URI")
+        foreign = ("PREFECT_API_URL", "PREFECT_HOME", "MLFLOW_TRACKING_URI", "VLMFLOW_PASSWORD")
         own = {name: value for name, value in os.environ.items() if name not in foreign}
         self.process = subprocess.Popen(
             [*COMMAND, "serve", "--json", *map(str, (*ports, *arguments))],
