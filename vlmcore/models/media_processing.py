@@ -13,7 +13,7 @@ import PIL.Image
 from vlmcore.data.chat import Chat, plain_causal_template
 from vlmcore.data.conversation import Conversation, ConversationFormat
 from vlmcore.data.images import StoredImage, load
-from vlmcore.data.rows import Image, Turn, Video, media_of
+from vlmcore.data.rows import Image, Part, Turn, Video, media_of
 from vlmcore.errors import InputError, RowError, describe
 from vlmcore.models.expansion import Expansion
 from vlmcore.models.route import Route, kind_of
@@ -68,12 +68,13 @@ class MediaProcessing(TextProcessing):
             path.write_text(json.dumps(read_json(path) | templates, indent=2))
 
     def _require_shown_beside_media(self, prompt: str) -> None:
-        for part in (Image(""), *[Video("")] * self.takes_videos):
+        parts: dict[str, Part] = {"an image": Image("")}
+        parts |= {"a video": Video("")} if self.takes_videos else {}
+        for name, part in parts.items():
             with suppress(RowError):  # each row that the template refuses is reported
                 if prompt not in self.format.chat.render([Turn("user", (part, "a"))]).text:
                     raise InputError(
-                        "model.system_prompt: the model's chat template leaves it out beside "
-                        f"{'an image' if isinstance(part, Image) else 'a video'}"
+                        f"model.system_prompt: the chat template leaves it out beside {name}"
                     )
 
     @property

@@ -104,7 +104,7 @@ class Rounds(Batches):
 
     def _round_of(self, job: TrainJob, step: int) -> tuple[int, range]:
         """Its number and its steps, which both count from 1."""
-        length = math.ceil(self.method.prompts / job.settings.global_batch)
+        length = math.ceil(self.method.prompts / job.settings.batch)
         before = (step - 1) // length
         end = min((before + 1) * length, job.schedule.steps)
         return before + 1, range(before * length + 1, end + 1)
