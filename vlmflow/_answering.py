@@ -45,7 +45,9 @@ def evaluate(
     ] = None,
     metric: Annotated[
         str | None,
-        typer.Option(help="Such as relaxed, or file.py:function. A benchmark has its own."),
+        typer.Option(
+            help="Such as relaxed, or file.py:function. By default the references choose."
+        ),
     ] = None,
     by: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="Also score each of its values.")

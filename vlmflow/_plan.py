@@ -31,6 +31,7 @@ _TRAINING = (
     "tokens a row: {lengths[min]:,} to {lengths[max]:,}, median {lengths[median]:,}, 95% within "
     "{lengths[p95]:,}",
 )
+_REFERENCES = {"fields": "JSON", "correct": "short", "iou": "boxes", "rouge_l": "long"}
 
 
 def plan(
@@ -94,10 +95,20 @@ def make_plan(config: Config, row: str | None = None, machine: Machine | None = 
                 for source, route in routes
             ],
             **found,
+            **_metric(recipe),
             "steps": steps,
             "disk_bytes": sum(step["disk_bytes"] for step in steps),
             "disk_free_bytes": free_bytes(store),
         } | ({"machine": machine.report(recipe, steps)} if machine else {})
+
+
+def _metric(recipe: "Recipe[Any]") -> Report:
+    if not (suited := recipe.suited_metric):
+        return {}
+    why = f"the references are {_REFERENCES[suited]}"
+    if suited == "rouge_l" and recipe.loss_name:
+        return {"metric": recipe.loss_name, "metric_why": f"{why}, with rouge_l beside it"}
+    return {"metric": suited, "metric_why": why}
 
 
 def _read_rows(recipe: "Recipe[Any]", files: Files, wanted: Any) -> Report:
@@ -123,6 +134,10 @@ def _show(report: Report, in_full: bool) -> None:
             show_line(f"  {why}", "yellow")
     rows = [(s["name"], coloured(s["action"]), _plan_details(s, report)) for s in report["steps"]]
     show_table(None, rows)
+    if why := report.get("metric_why"):
+        show_line(
+            f"The verdict is by {report['metric']}, since {why}. evaluate.metric sets another."
+        )
     for step in report["steps"]:
         for warning in step.get("warnings", ()):
             show_line(f"{step['name']}: {warning}", "yellow")

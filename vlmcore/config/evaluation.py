@@ -51,7 +51,7 @@ class Decoding(Section):
 
 class Evaluation(Section):
     metric: Inert[MetricName | None] = None
-    """How an answer is scored: a metric such as `relaxed`, or your own as `file.py:function`."""
+    """Such as `relaxed`, or your own as `file.py:function`. By default the references choose."""
     by: Inert[str | None] = None
     """A column, such as `category`, for each of whose values the score is given too."""
 

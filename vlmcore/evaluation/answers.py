@@ -16,7 +16,7 @@ from vlmcore.evaluation.evaluator import Evaluator
 from vlmcore.evaluation.intervals import Ratio
 from vlmcore.evaluation.own_metric import OwnMetric
 from vlmcore.evaluation.parsing import reply_in
-from vlmcore.evaluation.rules import RULES, VERSION, best_match, is_yes, says_yes
+from vlmcore.evaluation.rules import RULES, VERSION, best_match, is_yes, metric_for, says_yes
 from vlmcore.evaluation.scores import Marks
 from vlmcore.metrics import METRICS, OWN_METRIC
 from vlmcore.store.tables import Value
@@ -26,6 +26,8 @@ MOST_PARTS = 50
 # The metrics under which an answer of the right content can fail by its form.
 _STRICT = ("exact", "boxed", "numeric", "contains", "relaxed", "anls", "vqa", "yes_no", "choice")
 _ANY_ANSWER = "This is an answer."
+Parts = Mapping[str, tuple[float, int]]
+"""For each part of an answer, how much of it is right, and of how much."""
 _READ = ("file", "row", "question", "answer", "references", "record")
 
 
@@ -34,21 +36,34 @@ def references_of(row: Mapping[str, Any]) -> list[str]:
     return row.get("references") or [row["answer"]]
 
 
+def metric_suiting(rows: Examples) -> str:
+    """The one that the rows' references choose."""
+    references = [references_of(row)[0] for row in _asked(rows)]
+    has_images = "images" in rows.table.column_names and bool(rows[0]["images"])
+    return metric_for(references, has_images)
+
+
 @dataclass(frozen=True)
 class AnswerEvaluator(Evaluator):
     """A value holds the `answer`, and whether it was `cut` at the token limit."""
 
     settings: Settings
     own: OwnMetric | None = None  # the function that `settings` names
-    match: str = field(default="exact", kw_only=True)  # for `accuracy`, if it names no metric
+    match: str | None = field(default="exact", kw_only=True)  # for `accuracy`, if it names none
+    suited: str | None = field(default=None, kw_only=True)  # to the references, if nothing is named
 
     @property
     def name(self) -> str:
-        return OWN_METRIC if self.own else self.settings.metric or "accuracy"
+        return "accuracy" if self.match and not (self.own or self.settings.metric) else self.rule
 
     @property
     def rule(self) -> str:
-        return OWN_METRIC if self.own else self.settings.metric or self.match
+        return OWN_METRIC if self.own else self.settings.metric or self.match or self.suited or ""
+
+    @property
+    def is_aside(self) -> bool:
+        """Long answers can be right in many words, so a recipe's loss, if it has one, decides."""
+        return self.rule == "rouge_l" and not self.settings.metric
 
     @property
     def rule_key(self) -> str:
@@ -84,18 +99,11 @@ class AnswerEvaluator(Evaluator):
 
     def scores(self, rows: Examples, answers: Sequence[str]) -> list[float | None]:
         """Each answer's `score`."""
-        found = []
-        for row, answer in zip(_asked(rows), map(self.plain, answers), strict=True):
-            try:
-                found.append(self.score(row, answer))
-            except RowError as error:
-                metric = self.settings.metric or self.match
-                raise InputError(f"{metric} cannot score {origin(row)}: {error}") from None
-        return found
+        return [score for score, _ in self._scored(rows, answers)]
 
     def mark(self, rows: Examples, values: Sequence[Value]) -> Marks:
-        answers = [value["answer"] for value in values]
-        scores, asked = self.scores(rows, answers), _asked(rows)
+        answers, asked = [value["answer"] for value in values], _asked(rows)
+        scores, parts = zip(*self._scored(rows, answers), strict=True)
         texts = [reply_in(self.plain(answer)) or "" for answer in answers]
         flaws = {
             "cut": np.array([bool(value.get("cut")) for value in values]),
@@ -107,11 +115,10 @@ class AnswerEvaluator(Evaluator):
             metrics["cut_share"] = fmean(flaws["cut"])
         if self.name == "yes_no":
             metrics |= _of_yes(texts, asked)
-        parts = _of_fields(texts, asked) if self.rule == "fields" else {}
         content = None
         if self.rule in _STRICT:
             content = Ratio.mean(list(map(self._content, scores, texts, asked)))
-        return Marks(metrics, self.name, measure, flaws, parts=parts, content=content)
+        return Marks(metrics, self.name, measure, flaws, parts=_commonest(parts), content=content)
 
     def expected(self, row: Example) -> str:
         return "\n".join(dict.fromkeys(references_of(row)))
@@ -123,18 +130,35 @@ class AnswerEvaluator(Evaluator):
         sample["images"] = ", ".join(image["path"] or "embedded" for image in row["images"])
         for table, value in values.items():
             sample[table] = value["answer"]
-            if not self.own or self.own.is_share:
+            if (not self.own or self.own.is_share) and not self.is_aside:
                 sample[f"{table}_is_right"] = self._turned(scores[table]) == 1
             sample[f"{table}_score"] = scores[table]
         return sample
 
     def score(self, row: Example, answer: str) -> float | None:
         """Higher is better, as a reward must be. None for an answer that cannot be parsed."""
+        return self._with_parts(row, answer)[0]
+
+    def _scored(self, rows: Examples, answers: Sequence[str]) -> list[tuple[float | None, Parts]]:
+        found = []
+        for row, answer in zip(_asked(rows), map(self.plain, answers), strict=True):
+            try:
+                found.append(self._with_parts(row, answer))
+            except RowError as error:
+                metric = self.settings.metric or self.rule
+                raise InputError(f"{metric} cannot score {origin(row)}: {error}") from None
+        return found
+
+    def _with_parts(self, row: Example, answer: str) -> tuple[float | None, Parts]:
         if self.own:
-            return self.own(answer, json.loads(row["record"]))
-        reply = reply_in(answer)
+            total, named = self.own(answer, json.loads(row["record"]))
+            return total, {name: (value, 1) for name, value in named.items()}
+        reply, parts = reply_in(answer), {}
+        if self.rule == "fields":
+            right, given, wanted = best_match(reply or "", _references(row))
+            parts = {name: (right[name], max(n, given[name])) for name, n in wanted.items() if name}
         score = RULES[self.rule](reply or "", _references(row), row["question"])
-        return None if score is None or reply is None else self._turned(float(score))
+        return None if score is None or reply is None else self._turned(float(score)), parts
 
     def _turned(self, score: float) -> float:
         return 1 - score if METRICS[self.rule].best == "lowest" else score
@@ -156,16 +180,12 @@ def _references(row: Example) -> list[str]:
     return [reply_in(text) or text for text in references_of(row)]
 
 
-def _of_fields(replies: Sequence[str], asked: Sequence[Example]) -> dict[str, Ratio]:
-    """The accuracy of the commonest fields, each in the rows whose reference has it."""
-    matches = list(map(best_match, replies, map(_references, asked)))
-    counts = Counter(name for own in matches for name in own.wanted if name)
+def _commonest(parts: Sequence[Parts]) -> dict[str, Ratio]:
+    """Each in the rows that have it. They keep their order."""
+    counts = Counter(name for own in parts for name in own)
     kept = dict(counts.most_common(MOST_PARTS))
     return {
-        name: Ratio(
-            np.array([own.right[name] for own in matches], dtype=float),
-            np.array([x.wanted[name] and max(x.wanted[name], x.given[name]) for x in matches]),
-        )
+        name: Ratio(*np.array([own.get(name, (0, 0)) for own in parts], dtype=float).T)
         for name in counts
         if name in kept
     }

@@ -15,12 +15,14 @@ from base64 import b64encode
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 from vlmcore.data.values import quoted
 from vlmcore.errors import InputError, RowError
 from vlmcore.evaluation import own_process
 from vlmcore.evaluation.own_reads import Reads
+from vlmcore.metrics import OWN_METRIC
 
 _LOADING_SECONDS = 600  # it may import or download a model
 
@@ -70,14 +72,24 @@ class OwnMetric:
         except RowError as error:
             raise InputError(f"{self.setting}: {self.path} failed: {error}") from None
 
-    def __call__(self, answer: str, row: dict[str, Any]) -> float:
+    def __call__(self, answer: str, row: dict[str, Any]) -> tuple[float, dict[str, float]]:
+        """The score, and its named parts. Those that are None do not apply to the row."""
         self.load()
         self._was_called = True
-        score = self._ask({"answer": answer, "row": row}, self.seconds)
+        found = self._ask({"answer": answer, "row": row}, self.seconds)
+        if not isinstance(found, dict):
+            return self._checked(found), {}
+        named = ((name, value) for name, value in found.items() if value is not None)
+        if not (parts := {name: self._checked(value, name) for name, value in named}):
+            raise RowError(f"it returned {quoted(found)}, which holds no number")
+        return parts.pop(OWN_METRIC, fmean(parts.values())), parts
+
+    def _checked(self, score: Any, part: str | None = None) -> float:
         is_number = isinstance(score, int | float) and math.isfinite(score)
         if not is_number or (self.is_share and not 0 <= score <= 1):
             wanted = "a number from 0 to 1" if self.is_share else "a finite number"
-            raise RowError(f"it returned {quoted(score)}, and not {wanted}")
+            where = "" if part is None else f" as {quoted(part)}"
+            raise RowError(f"it returned {quoted(score)}{where}, and not {wanted}")
         return float(score)
 
     def _ask(self, request: dict[str, Any], seconds: float) -> Any:

@@ -276,6 +276,8 @@ def main() -> None:
 def _plain(value: Any) -> Any:
     if getattr(value, "shape", None) == ():  # numpy's or torch's
         value = value.item()
+    if isinstance(value, dict):
+        return {str(name): _plain(part) for name, part in value.items()}
     if value is None or isinstance(value, str | int):
         return value
     return float(value) if isinstance(value, Real) else repr(value)

@@ -20,6 +20,7 @@ from vlmcore.data.prepare import Encoder, Place, Prepared, prepare
 from vlmcore.data.rows import Image, Part, Row, Turn, Video
 from vlmcore.data.sources import DataFile, Files
 from vlmcore.errors import InputError
+from vlmcore.evaluation.answers import metric_suiting
 from vlmcore.evaluation.own_metric import OwnMetric
 from vlmcore.evaluation.own_reads import Reads
 from vlmcore.hardware import local_devices, local_hardware, resolve_dtype
@@ -203,6 +204,24 @@ class Recipe(ABC, Generic[ConfigT]):
     @property
     def own_metric(self) -> OwnMetric | None:
         return self.functions.get(OWN_METRIC)
+
+    @property
+    def suited_metric(self) -> str | None:
+        """The metric that the held-out references choose, in a recipe that lets them."""
+        scoring, held_out = self.config.scoring, self.rows().get("eval")
+        if scoring and held_out and not scoring.metric and self.lets_references_choose:
+            return metric_suiting(held_out)
+        return None
+
+    @property
+    def lets_references_choose(self) -> bool:
+        """Whether it scores answers, and has no other metric where `evaluate.metric` is not set."""
+        return False
+
+    @property
+    def loss_name(self) -> str | None:
+        """Of the held-out loss that gives the verdict where the references are long."""
+        return None
 
     def rows(self) -> Splits:
         """The prepared rows."""

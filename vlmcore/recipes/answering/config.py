@@ -13,7 +13,6 @@ from vlmcore.config.keys import Indirect, Inert
 from vlmcore.config.run import Config
 from vlmcore.config.train import Train
 from vlmcore.config.vision import VisionModelSettings
-from vlmcore.metrics import ANSWER_METRICS
 
 OUT_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
 
@@ -110,11 +109,6 @@ class EvaluateConfig(AnswerConfig):
 
     @model_validator(mode="after")
     def _check_metric(self) -> Self:
-        if not self.evaluate.metric:
-            raise ValueError(
-                f"evaluate.metric: missing. Give one of {', '.join(ANSWER_METRICS)}, or "
-                "file.py:function"
-            )
         if self.model.revision and not self.model.path:
             raise ValueError("model.revision is that of model.path, which is not set")
         if self.evaluate.metric == "iou" and not self.models:  # no model's convention applies

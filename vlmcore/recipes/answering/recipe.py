@@ -171,7 +171,9 @@ class _Score(_Answer):
 
     @property
     def _evaluator(self) -> AnswerEvaluator:
-        return AnswerEvaluator(self.recipe.config.evaluate, self.recipe.own_metric)
+        recipe = self.recipe
+        settings, suited = recipe.config.evaluate, recipe.suited_metric
+        return AnswerEvaluator(settings, recipe.own_metric, match=None, suited=suited)
 
 
 class PredictRecipe(AnsweringRecipe[PredictConfig]):
@@ -181,6 +183,10 @@ class PredictRecipe(AnsweringRecipe[PredictConfig]):
 
 
 class EvaluateRecipe(AnsweringRecipe[EvaluateConfig]):
+    @property
+    def lets_references_choose(self) -> bool:
+        return True
+
     @property
     def steps(self) -> list[Step]:
         return [Prepare(self), _Score(self, "evaluate", rows=self.rows)]

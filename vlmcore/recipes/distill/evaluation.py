@@ -75,10 +75,12 @@ class DistillEvaluator(AnswerEvaluator):
             metrics = {"loss": totals["entropy"] / totals["targets"]}
             metrics["token_accuracy"] = totals["right"] / totals["targets"]
             headline, parts = "loss", sums["entropy"]
-        if not self.generates:
-            return Marks(metrics, headline, Ratio(parts, sums["targets"]))
-        marks = super().mark(rows, values)
-        return replace(marks, metrics=metrics | marks.metrics)
+        if self.generates:
+            marks = super().mark(rows, values)
+            metrics |= marks.metrics
+            if not self.is_aside:
+                return replace(marks, metrics=metrics)
+        return Marks(metrics, headline, Ratio(parts, sums["targets"]))
 
     def doubts(self, before: Marks, after: Marks) -> list[str]:
         doubt = (

@@ -105,7 +105,12 @@ class DistillRecipe(CausalRecipe[DistillConfig, TextProcessing]):
             compute=scores,
             rows=train.rows,
             evaluator=lambda: DistillEvaluator(
-                self.config.evaluate, self.own_metric, method=method, generates=self._generates
+                self.config.evaluate,
+                self.own_metric,
+                match=None,
+                suited=self.suited_metric,
+                method=method,
+                generates=self._generates,
             ),
             keyed=lambda rows, _: rows.aliased(key="identity"),
             teacher=self._teacher_on_trial,
@@ -116,6 +121,14 @@ class DistillRecipe(CausalRecipe[DistillConfig, TextProcessing]):
     @property
     def method(self) -> Distill:
         return self.config.distill
+
+    @property
+    def lets_references_choose(self) -> bool:
+        return self._generates
+
+    @property
+    def loss_name(self) -> str:
+        return "kl" if self.method.top_k else "loss"
 
     @property
     def teacher(self) -> Source:
@@ -289,7 +302,7 @@ class DistillRecipe(CausalRecipe[DistillConfig, TextProcessing]):
         return False
 
     def _teacher_on_trial(self) -> Candidate | Table | None:
-        if not self._generates:
+        if not self._generates or self.suited_metric == "rouge_l":  # it has no loss to be judged by
             return None
         if self.method.answers == "teacher":
             return self.step("answers", Precompute).filled()

@@ -155,8 +155,8 @@ class Monet(Section):
     """`clear_question`: before stage 3, the question gets 1,280 tokens and the helpers 800."""
     token_side: Indirect[PositiveInt | None] = None
     """The pixels a side that budgets count as one token. By default, the model's own."""
-    match: Inert[Match] = "boxed"
-    """Without `evaluate.metric`: by an answer's text, its `\\boxed{}`, or as a number within 5%."""
+    match: Inert[Match | None] = None
+    """As `evaluate.metric`, which overrides it, but the score is reported as `accuracy`."""
     max_new_tokens: Indirect[PositiveInt] = 512
     """The longest generated answer, its latents included."""
     stage1: Stage = Field(default_factory=Stage)

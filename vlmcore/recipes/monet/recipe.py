@@ -57,7 +57,10 @@ class MonetRecipe(VisionRecipe[MonetConfig]):
             between={"stage3": lambda: self._before_vlpo(stage3)} if vlpo else {},
             rows=stage3.rows,
             evaluator=lambda: MonetEvaluator(
-                self.config.evaluate, self.own_metric, match=self.config.monet.match
+                self.config.evaluate,
+                self.own_metric,
+                match=self.config.monet.match,
+                suited=self.suited_metric,
             ),
             table=TABLE,
             keyed=lambda rows, table: (
@@ -65,6 +68,10 @@ class MonetRecipe(VisionRecipe[MonetConfig]):
             ),
         )
         return [Prepare(self), stage1, reps, stage2, latents, *stages, evaluate]
+
+    @property
+    def lets_references_choose(self) -> bool:
+        return not self.config.monet.match
 
     @property
     def base(self) -> Source:

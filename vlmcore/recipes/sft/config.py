@@ -29,8 +29,8 @@ class Sft(Section):
     """Mixture of experts: the weight of the router's balance loss. Qwen's own is 0.001."""
     generate: Indirect[bool] = True
     """Whether evaluation also answers each held-out row's last question."""
-    match: Inert[Match] = "exact"
-    """Without `evaluate.metric`: by an answer's text, its `\\boxed{}`, or as a number within 5%."""
+    match: Inert[Match | None] = None
+    """As `evaluate.metric`, which overrides it, but the score is reported as `accuracy`."""
     max_new_tokens: Indirect[PositiveInt] = 128
     """The longest generated answer."""
     new_tokens: Indirect[Names] = Field(default_factory=list)

@@ -91,7 +91,9 @@ class SftEvaluator(AnswerEvaluator):
         metrics = summarise(totals, len(values), self.method.loss_average)
         if self.method.generate:
             marks = super().mark(rows, values)
-            return replace(marks, metrics=metrics | marks.metrics)
+            metrics |= marks.metrics
+            if not self.is_aside:
+                return replace(marks, metrics=metrics)
         by_row = self.method.loss_average == "row"
         loss = Ratio.mean(entropy / targets) if by_row else Ratio(entropy, targets)
         return Marks(metrics, "loss", loss)

@@ -47,10 +47,22 @@ class _Sft(Recipe[SftConfig]):
             compute=lambda: self.scores(method.max_new_tokens if method.generate else None),
             rows=self.rows,
             evaluator=lambda: SftEvaluator(
-                self.config.evaluate, self.own_metric, match=method.match, method=method
+                self.config.evaluate,
+                self.own_metric,
+                match=method.match,
+                suited=self.suited_metric,
+                method=method,
             ),
         )
         return [Prepare(self), train, evaluate]
+
+    @property
+    def lets_references_choose(self) -> bool:
+        return self.config.sft.generate and not self.config.sft.match
+
+    @property
+    def loss_name(self) -> str:
+        return "loss"
 
     @abstractmethod
     def objective(self) -> SftLoss: ...
