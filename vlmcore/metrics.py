@@ -31,10 +31,11 @@ METRICS = {
     **dict.fromkeys(("token_accuracy", "observation_accuracy"), Metric("highest")),
     "accuracy": Metric("highest", _ANSWER),
     **dict.fromkeys((*ANSWER_METRICS, "precision", "f1"), Metric("highest")),
+    "judge": Metric("highest", ("model", "rubric")),
     "cer": Metric("lowest"),
     OWN_METRIC: Metric("highest", ("metric", "reward")),
     **dict.fromkeys(("gain", "gain_low", "gain_high"), Metric("highest", _HEADLINE)),
-    **dict.fromkeys(("cut_share", "unparsed_share"), Metric("lowest")),
+    **dict.fromkeys(("cut_share", "unparsed_share", "ungraded_share"), Metric("lowest")),
     "yes_share": Metric(None),
     # Distillation
     "kl": Metric("lowest", _TEACHER),

@@ -49,6 +49,10 @@ def evaluate(
             help="Such as relaxed, or file.py:function. By default the references choose."
         ),
     ] = None,
+    judge: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="Grades the answers. It may be http://host/v1#NAME."),
+    ] = None,
     by: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="Also score each of its values.")
     ] = None,
@@ -58,7 +62,7 @@ def evaluate(
     """Score models on the same rows, with 95% intervals."""
     with Output(as_json, show_scores) as output:
         names = model or []
-        own = {"metric": metric, "by": by, "models": names[1:]}
+        own = {"metric": metric, "judge": judge, "by": by, "models": names[1:]}
         settings = {"evaluate": {key: value for key, value in own.items() if value}}
         settings |= {"model": {"path": names[0]}} if names else {}
         run = _run("evaluate", settings, data, store, overrides or (), output)
@@ -86,6 +90,8 @@ def _as_typed(scores: Report, names: Sequence[str]) -> Report:
     """A run's record holds a folder's whole path. This puts back the names that were typed."""
     from vlmcore.evaluation.verdict import verdict
 
+    if "models" not in scores:  # a judge graded no row
+        return scores
     for part in (scores, *scores.get("categories", ())):
         for found, name in zip(part["models"], names, strict=False):
             found["model"] = name

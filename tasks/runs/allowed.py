@@ -20,7 +20,9 @@ _OF_SERVE = ""
 
 def named_by(config: Config) -> dict[str, str]:
     files = {setting: file for setting, (file, _) in config.own_functions.items()}
-    return files | config.own_servers
+    judge = config.scoring and config.scoring.judge
+    judging = {"evaluate.judge": judge.server.url} if judge and judge.server else {}
+    return files | config.own_servers | judging
 
 
 def spelled(name: str) -> str:

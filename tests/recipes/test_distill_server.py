@@ -103,7 +103,7 @@ def test_only_an_answer_that_stopped_is_learned_with_an_end(settings, server):
     [
         (400, r"eval.jsonl row 4: the server refused it|train.jsonl row 4: the server refused it"),
         (401, "Set OPENAI_API_KEY to its key"),
-        (404, "Check distill.server.url"),
+        (404, "Check distill.server: its address"),
         (503, "gave no answer .*503"),
         ("page", "serves OpenAI's API"),
     ],

@@ -1,27 +1,45 @@
 """How answers are generated and scored."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, PositiveInt, ValidationInfo
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PositiveInt,
+    TypeAdapter,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
-from vlmcore.config.fields import Section, TypedInShell, absolute
+from vlmcore.config.fields import PathOrHubName, Section, TypedInShell, absolute
 from vlmcore.config.keys import Indirect, Inert
+from vlmcore.config.server import KEY_VARIABLE, Server, is_address
 from vlmcore.metrics import ANSWER_METRICS, FORM_METRICS
 
+JUDGE = "judge"
+_RUBRIC = (
+    "5 if the answer is right and complete, 3 if it is partly right, and 1 if it is wrong or "
+    "evades the question. Its wording and its length do not count."
+)
 
-def _metric(value: Any, info: ValidationInfo) -> Any:
+
+def _metric(value: Any, info: ValidationInfo, names: tuple[str, ...] = ANSWER_METRICS) -> Any:
     if not isinstance(value, str):
         return value
     file, _, function = value.strip().rpartition(":")
     if file.endswith(".py") and function.isidentifier():
         path = TypedInShell(file) if isinstance(value, TypedInShell) else file
         return f"{absolute(path, info)}:{function}"
-    if (name := value.strip().lower().replace("-", "_")) not in ANSWER_METRICS:
-        raise ValueError(f"should be one of {', '.join(ANSWER_METRICS)}, or file.py:function")
+    if (name := value.strip().lower().replace("-", "_")) not in names:
+        raise ValueError(f"should be one of {', '.join(names)}, or file.py:function")
     return name
 
 
 MetricName = Annotated[str, BeforeValidator(_metric)]
+_MetricOrJudge = Annotated[
+    str, BeforeValidator(lambda value, info: _metric(value, info, (*ANSWER_METRICS, JUDGE)))
+]
 
 
 def own_function(metric: str | None) -> tuple[str, str] | None:
@@ -49,11 +67,75 @@ class Decoding(Section):
         return self.max_new_tokens or 128
 
 
+class Judge(Section):
+    model: Indirect[str]
+    """A model as `model.path` names one, or one behind a server, as `http://host:8000/v1#NAME`."""
+    revision: Indirect[str | None] = Field(None, min_length=1)
+    """On the hub. For a server, your name for its weights, with which other runs reuse grades."""
+    rubric: Indirect[str] = Field(_RUBRIC, min_length=1, max_length=100_000)
+    """What earns each grade from 1 to 5. By default, how right the answer is."""
+    max_new_tokens: Indirect[PositiveInt] = 2048
+    """The longest reply of the judge, its reasoning included."""
+    concurrency: Inert[int] = Field(16, ge=1, le=1024)
+    """Requests to a server that are under way at once."""
+
+    @property
+    def server(self) -> Server | None:
+        if not is_address(self.model):
+            return None
+        url, _, name = self.model.partition("#")
+        return Server(url=url, model=name, revision=self.revision, concurrency=self.concurrency)
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _check_model(cls, name: Any, info: ValidationInfo) -> str:
+        if not is_address(name):
+            return TypeAdapter(PathOrHubName).validate_python(name, context=info.context)
+        url, _, model = name.strip().partition("#")
+        if not model:
+            raise ValueError("should end in the server's name for it, as in http://host/v1#NAME")
+        return f"{Server.tidy_url(url)}#{model}"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_keys(cls, value: Any) -> Any:
+        """Here, because an error of the field itself would repeat its value."""
+        name = str(value.get("model")) if isinstance(value, dict) else ""
+        if is_address(name) and {*"@?"} & {*name.partition("#")[0]}:
+            raise ValueError(f"its address may hold no key or query. Put the key in {KEY_VARIABLE}")
+        return value
+
+
+_NamedJudge = Annotated[
+    Judge | None,
+    BeforeValidator(
+        lambda value: {"model": value} if isinstance(value, str) else value,
+        json_schema_input_type=str | Judge | None,
+    ),
+]
+
+
 class Evaluation(Section):
-    metric: Inert[MetricName | None] = None
+    metric: Inert[_MetricOrJudge | None] = None
     """Such as `relaxed`, or your own as `file.py:function`. By default the references choose."""
     by: Inert[str | None] = None
     """A column, such as `category`, for each of whose values the score is given too."""
+    judge: Inert[_NamedJudge] = None
+    """The model that grades under the metric `judge`, which it implies: a name, or a section."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_judge_is_the_metric(cls, value: Any) -> Any:
+        is_implied = isinstance(value, dict) and value.get(JUDGE) and not value.get("metric")
+        return value | {"metric": JUDGE} if is_implied else value
+
+    @model_validator(mode="after")
+    def _check_judge(self) -> Self:
+        if self.metric == JUDGE and not self.judge:
+            raise ValueError("the metric judge needs evaluate.judge, the model that grades")
+        if self.judge and self.metric != JUDGE:
+            raise ValueError("with another metric, the judge would not be asked")
+        return self
 
     @property
     def own_metric(self) -> tuple[str, str] | None:

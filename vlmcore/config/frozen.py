@@ -43,7 +43,7 @@ FROZEN: dict[str, dict[str, Any]] = {
     "Tracking": {"also": []},
     "VisionModelSettings": {"video_fps": None, "video_max_frames": None, "video_max_pixels": None},
     "Sft": {"new_tokens": [], "mask_token_id": None},
-    "Evaluation": {"metric": None, "by": None},
+    "Evaluation": {"metric": None, "by": None, "judge": None},
     "Monet": {"predict_observation_tags": False, "vlpo": None},
     "TrainOverrides": {
         "min_lr_ratio": None,

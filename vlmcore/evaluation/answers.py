@@ -1,18 +1,20 @@
 """Marking generated answers against their references, by a built-in metric or the user's own."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from vlmcore.config.evaluation import Evaluation as Settings
 from vlmcore.data.examples import Example, Examples, origin
+from vlmcore.data.overlap import Overlap
 from vlmcore.errors import InputError, RowError
-from vlmcore.evaluation.evaluator import Evaluator
+from vlmcore.evaluation.evaluator import Evaluation, Evaluator, Trial
 from vlmcore.evaluation.intervals import Ratio
 from vlmcore.evaluation.own_metric import OwnMetric
 from vlmcore.evaluation.parsing import reply_in
@@ -43,6 +45,15 @@ def metric_suiting(rows: Examples) -> str:
     return metric_for(references, has_images)
 
 
+class Grades(Protocol):
+    """A judge's."""
+
+    def __call__(self, row: Example, reply: str) -> float:
+        """NaN if it gave none that can be read."""
+
+    def check(self, rows: Examples) -> None: ...
+
+
 @dataclass(frozen=True)
 class AnswerEvaluator(Evaluator):
     """A value holds the `answer`, and whether it was `cut` at the token limit."""
@@ -51,6 +62,7 @@ class AnswerEvaluator(Evaluator):
     own: OwnMetric | None = None  # the function that `settings` names
     match: str | None = field(default="exact", kw_only=True)  # for `accuracy`, if it names none
     suited: str | None = field(default=None, kw_only=True)  # to the references, if nothing is named
+    grades: Grades | None = field(default=None, kw_only=True)
 
     @property
     def name(self) -> str:
@@ -87,7 +99,12 @@ class AnswerEvaluator(Evaluator):
         tried = rows.select(slice(1)) if self.own else rows  # the user's may be slow
         # The user's need not take an empty answer, and the row may have none.
         stand_in = _ANY_ANSWER if self.own else ""
-        self.scores(tried, [references_of(row)[0] or stand_in for row in _asked(tried)])
+        if self.grades:
+            self.grades.check(rows)
+        elif self.settings.judge:
+            raise InputError("evaluate.judge: this recipe has no step in which a judge grades")
+        else:
+            self.scores(tried, [references_of(row)[0] or stand_in for row in _asked(tried)])
         values = set(rows.column("category")) if self.by else {""}
         if values == {None}:
             raise InputError(f"evaluate.by: no held-out row has a value for {self.by!r}")
@@ -101,6 +118,36 @@ class AnswerEvaluator(Evaluator):
         """Each answer's `score`."""
         return [score for score, _ in self._scored(rows, answers)]
 
+    def replies(self, value: Value) -> list[str]:
+        """What a judge is to grade: the value's answer, and any variants of it."""
+        texts = (self.plain(text) for text in value.values() if isinstance(text, str))
+        return [*filter(None, map(reply_in, texts))]
+
+    def judge(
+        self,
+        trials: Mapping[str, Trial],
+        names: Sequence[str | None] = (),
+        doubts: Sequence[str] = (),
+        overlap: Overlap | None = None,
+    ) -> Evaluation:
+        """A row with an unreadable grade is left out for every model, and counted."""
+        if not (grades := self.grades):
+            return super().judge(trials, names, doubts, overlap)
+        lacks = np.zeros(len(next(iter(trials.values())).rows), bool)
+        for rows, values in trials.values():
+            for n, (row, value) in enumerate(zip(_asked(rows), values, strict=True)):
+                lacks[n] |= any(math.isnan(grades(row, reply)) for reply in self.replies(value))
+        said = f"The judge gave no readable grade for {lacks.sum():,} of {len(lacks):,} rows."
+        found, scores = Evaluation({}), {"verdict": f"{said} Nothing is scored.", "warnings": []}
+        if not lacks.all():
+            graded = {table: trial.select(~lacks) for table, trial in trials.items()}
+            found = super().judge(graded, names, doubts, overlap and overlap.select(~lacks))
+            assert found.scores
+            warnings = found.scores["warnings"] + [f"{said} They are left out."] * any(lacks)
+            scores = found.scores | {"warnings": warnings}
+        metrics = found.metrics | {"ungraded_share": fmean(lacks)}
+        return replace(found, metrics=metrics, scores=scores | {"ungraded": int(lacks.sum())})
+
     def mark(self, rows: Examples, values: Sequence[Value]) -> Marks:
         answers, asked = [value["answer"] for value in values], _asked(rows)
         scores, parts = zip(*self._scored(rows, answers), strict=True)
@@ -110,7 +157,8 @@ class AnswerEvaluator(Evaluator):
             "unparsed": np.array([score is None for score in scores]),
         }
         measure = Ratio.mean([self._turned(score or 0) for score in scores])
-        metrics = {self.name: fmean(measure.parts), "unparsed_share": fmean(flaws["unparsed"])}
+        measure = Ratio(np.nan_to_num(measure.parts), 1.0 - np.isnan(measure.parts))  # ungraded
+        metrics = {self.name: measure.value, "unparsed_share": fmean(flaws["unparsed"])}
         if all(value.get("cut") is not None for value in values):  # format 1 does not say
             metrics["cut_share"] = fmean(flaws["cut"])
         if self.name == "yes_no":
@@ -154,6 +202,8 @@ class AnswerEvaluator(Evaluator):
             total, named = self.own(answer, json.loads(row["record"]))
             return total, {name: (value, 1) for name, value in named.items()}
         reply, parts = reply_in(answer), {}
+        if self.grades:
+            return self.grades(row, reply) if reply else None, {}
         if self.rule == "fields":
             right, given, wanted = best_match(reply or "", _references(row))
             parts = {name: (right[name], max(n, given[name])) for name, n in wanted.items() if name}

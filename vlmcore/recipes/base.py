@@ -1,6 +1,7 @@
 """What a recipe declares. Flows, workers, ranks and `plan` all build their jobs from it."""
 
 import json
+import secrets
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -15,6 +16,7 @@ from vlmcore.config.data import Data
 from vlmcore.config.evaluation import Decoding
 from vlmcore.config.registry import RECIPES
 from vlmcore.config.run import OWN_METRIC, Config
+from vlmcore.config.server import Server
 from vlmcore.data.examples import Example
 from vlmcore.data.prepare import Encoder, Place, Prepared, prepare
 from vlmcore.data.rows import Image, Part, Row, Turn, Video
@@ -24,6 +26,7 @@ from vlmcore.evaluation.answers import metric_suiting
 from vlmcore.evaluation.own_metric import OwnMetric
 from vlmcore.evaluation.own_reads import Reads
 from vlmcore.hardware import local_devices, local_hardware, resolve_dtype
+from vlmcore.hashing import digest
 from vlmcore.models.features import Features
 from vlmcore.models.generation import GREEDY, Sampling
 from vlmcore.models.source import Source, resolve_model
@@ -32,11 +35,16 @@ from vlmcore.recipes.answerer import Answerer
 from vlmcore.recipes.pins import Pins
 from vlmcore.recipes.steps import Splits, Step, Train
 from vlmcore.store.root import Store
-from vlmcore.store.runs import StepRecord
+from vlmcore.store.runs import Runs, StepRecord
 from vlmcore.store.tables import Value
 
 ConfigT = TypeVar("ConfigT", bound=Config)
 StepT = TypeVar("StepT", bound=Step)
+_MAY_CHANGE_TO_RESUME: dict[str, Any] = {
+    **dict.fromkeys(("compute", "precompute", "schedule", "notify", "store"), True),
+    "distill": {"server": {"concurrency", "retries", "seconds"}},
+    "evaluate": {"judge": {"concurrency"}},
+}
 
 
 @dataclass(frozen=True)
@@ -194,8 +202,24 @@ class Recipe(ABC, Generic[ConfigT]):
             assert reads.version
             self.pins.versions[setting], self.pins.cwd = reads.version, reads.cwd
 
+    @property
+    def servers(self) -> list[Server]:
+        """Those that it asks."""
+        judge = self.config.scoring and self.config.scoring.judge
+        return [judge.server] if judge and judge.server else []
+
     def pin_session(self) -> None:
-        """Set `pins.session`, if it has none and asks a server whose weights it cannot know."""
+        """Where a server's weights are unknown: a new one, or that of a run to be resumed."""
+        if self.pins.session or all(server.revision for server in self.servers):
+            return
+        settings = self.config.model_dump(mode="json", exclude=_MAY_CHANGE_TO_RESUME)
+        name = digest(settings)[:12]
+        self.pins.session = f"{name}-{secrets.token_hex(8)}"
+        for record in reversed(Runs(self.store).all()):
+            if (session := (record.pins or {}).get("session") or "").startswith(name):
+                if record.state == "failed" and not record.made:
+                    self.pins.session = session
+                return
 
     def _first_record(self) -> dict[str, Any] | None:
         records = (rows[0].get("record") for rows in self.rows().values() if rows)

@@ -17,6 +17,7 @@ from vlmcore.hardware import find_hardware
 from vlmcore.hashing import digest
 from vlmcore.models.source import Source
 from vlmcore.recipes.base import Recipe
+from vlmcore.recipes.judge import pin_judge
 from vlmcore.recipes.pins import Pins
 from vlmcore.recipes.steps import TRIAL_STEPS, StepKind
 from vlmcore.store.root import Store
@@ -51,7 +52,7 @@ def recipe_of(record: RunRecord, store: Store) -> Recipe[Any]:
         most = TRIAL_STEPS * max(step.settings.batch for step in recipe.training_steps)
         recipe.prepared = {"train": replace(recipe.prepared["train"], longest=most)}
         recipe.is_trial = True
-    for model in (recipe.source, *recipe.pins.models.values()):
+    for model in filter(None, (recipe.source, *recipe.pins.models.values(), recipe.pins.judge)):
         for folder in (model.folder, *model.overlays):
             store.use(folder)
     for rows in recipe.prepared.values():
@@ -68,6 +69,7 @@ def pin_for_retry(record: RunRecord, store: Store) -> None:
     recipe.pin_session()
     pins = recipe.pins
     pins.models = {setting: model.located(store, since) for setting, model in pins.models.items()}
+    pins.judge = pins.judge and pins.judge.located(store, since)
     record.pins = pins.model_dump(mode="json")
 
 
@@ -78,6 +80,7 @@ def open_recipe(config: Config, store: Store) -> Recipe[Any]:
         raise InputError(f"tracking.also: {extra} is missing. pip install 'vlmflow[{extra}]'")
     try:
         recipe = RECIPES[config.recipe].recipe_class.open(config, store)
+        pin_judge(recipe)
         for setting, (file, _) in config.own_functions.items():
             recipe.pins.files[setting] = Path(file).read_bytes()
     except OSError as error:
@@ -86,6 +89,7 @@ def open_recipe(config: Config, store: Store) -> Recipe[Any]:
         if store.root.is_relative_to(folder):
             raise InputError(f"the store, {store.root}, may not lie inside the model's folder")
     recipe.pin_functions()
+    recipe.pin_session()
     return recipe
 
 

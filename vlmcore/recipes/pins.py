@@ -25,10 +25,12 @@ class Pins(BaseModel):
     versions: dict[str, str] = {}  # of what each of the user's functions reads
     cwd: str | None = None  # in which those functions run
     session: str | None = None  # keys a server's answers, where nothing says what its weights are
+    judge: Source | None = None  # apart from `models`, since nothing is trained from it
 
     @property
     def fingerprints(self) -> dict[str, object]:
         models = {setting: source.fingerprints for setting, source in self.models.items()}
+        models |= {"judge": self.judge.fingerprints} if self.judge else {}
         files = {setting: digest_bytes(content) for setting, content in self.files.items()}
         files |= {f"{setting} version": version for setting, version in self.versions.items()}
         return models | files | ({"answers_grow": True} if self.answers_grow else {})

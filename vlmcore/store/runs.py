@@ -140,7 +140,8 @@ class RunRecord(BaseModel):
 
     def note_model(self, moment: datetime | None) -> None:
         """A later attempt, however it ends, does not move `NAME@latest` to this run or away."""
-        trained = all(step.state in DONE for step in self.steps if step.name != "evaluate")
+        scoring = ("generate", "judge", "evaluate")
+        trained = all(step.state in DONE for step in self.steps if step.name not in scoring)
         if self.model and trained and self.state == "completed":
             self.made = self.made or moment
 

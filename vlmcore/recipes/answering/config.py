@@ -61,7 +61,8 @@ class AnswerConfig(Config):
             return value | {"data": data}
         usual: dict[str, Any] = {}
         if recipe == "evaluate":
-            usual = {"metric": benchmark.metric} | ({"by": benchmark.by} if named else {})
+            usual = {} if own.get("judge") else {"metric": benchmark.metric}
+            usual |= {"by": benchmark.by} if named else {}
         boxes = {"boxes": "pixels"} if benchmark.metric == "iou" else {}
         return value | {"data": boxes | data, recipe: usual | own}
 

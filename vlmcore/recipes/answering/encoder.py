@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from vlmcore.config.data import Data
 from vlmcore.data.examples import COMMON_COLUMNS, Example, Examples
-from vlmcore.data.images import IMAGES_TYPE
+from vlmcore.data.images import IMAGES_TYPE, ImageReader
 from vlmcore.data.layouts.unread import refuse_undesirable
 from vlmcore.data.prepare import Place
 from vlmcore.data.rows import Row, Turn
@@ -44,6 +44,7 @@ class PromptEncoder:
     answerers: Sequence[Answerer]
     judging: Judging
     needs_answer: bool
+    reader: ImageReader | None = None  # under a judge, which sees the images even if no model does
 
     @property
     def takes_images(self) -> bool:
@@ -67,6 +68,7 @@ class PromptEncoder:
     def description(self) -> dict[str, Any]:
         version = 1 if self.answerers else 2
         own = {"recipe": "answering", "version": version, "needs_answer": self.needs_answer}
+        own |= {"images": vars(self.reader)} if self.reader else {}
         return own | {"models": [a.description for a in self.answerers]} | self.judging.description
 
     def reading(self, data: Data) -> Self:
@@ -74,11 +76,13 @@ class PromptEncoder:
 
     def encode(self, row: Row, place: Place) -> list[Example]:
         row = replace(row, turns=self._with_plain_reference(row))
-        is_scored = self.needs_answer or self.judging.keeps_record
+        is_scored = self.needs_answer or self.judging.keeps_record or self.reader
         if not (is_scored or written_in(before_the_answer(row.turns))):
             row = replace(row, box_units=None, box_signs={})  # nothing reads its answer's boxes
         first, *others = [a.prompt(row, place) for a in self.answerers] or [_predicted(row)]
         note_own_function(row, self.judging)
+        if self.reader and not self.answerers:
+            first["images"] = self.reader.read_all(row, place)
         example = first | self.judging.columns(row)
         for number, prompt in enumerate(others, 1):
             example |= {f"{name}_{number}": prompt[name] for name in _OF_EACH_MODEL}

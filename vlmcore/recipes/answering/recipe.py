@@ -1,21 +1,20 @@
 """The steps of `predict` and `evaluate`: each model's table of answers, and what is made of it."""
 
-import json
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from vlmcore.config.data import Data
-from vlmcore.config.evaluation import Decoding
-from vlmcore.config.loading import build_config
+from vlmcore.config.evaluation import Decoding, reads_a_reference
 from vlmcore.data.examples import Example
+from vlmcore.data.images import ImageReader
 from vlmcore.errors import RunError
 from vlmcore.evaluation.answers import AnswerEvaluator
 from vlmcore.evaluation.evaluator import Evaluation, Trial
 from vlmcore.evaluation.judging import Judging
-from vlmcore.metrics import FORM_METRICS
 from vlmcore.models.features import Features, are_read_often, wants_features
 from vlmcore.models.source import Source
 from vlmcore.models.towers import tower_of
@@ -24,8 +23,8 @@ from vlmcore.recipes.answering.config import AnswerConfig, EvaluateConfig, Predi
 from vlmcore.recipes.answering.encoder import CUT, PREDICTION, PromptEncoder, as_read_by
 from vlmcore.recipes.answering.predictions import require_writable, write_predictions
 from vlmcore.recipes.base import Recipe
-from vlmcore.recipes.finding import find_model, settings_to_generate
-from vlmcore.recipes.opening import build_recipe
+from vlmcore.recipes.finding import pinned_to_answer, recipe_to_answer
+from vlmcore.recipes.judge import with_judge
 from vlmcore.recipes.pins import resolving
 from vlmcore.recipes.planning import disk_needed
 from vlmcore.recipes.steps import Candidate, Prepare, Step, Trials
@@ -47,13 +46,8 @@ class AnsweringRecipe(Recipe[AnswerConfigT]):
             revision = config.model.revision if setting == "model.path" else None
             with resolving(setting):
                 settings = config.model.model_copy(update={"path": path, "revision": revision})
-                source, record = find_model(store, settings)
-                source.require_readable()
-                own = json.dumps(settings_to_generate(source, record))
-            recipe.pins.models[setting], recipe.pins.files[f"{setting} settings"] = (
-                source,
-                own.encode(),
-            )
+                pinned = pinned_to_answer(store, settings)
+            recipe.pins.models[setting], recipe.pins.files[f"{setting} settings"] = pinned
         recipe.source = next(iter(recipe.pins.models.values()), recipe.source)
         _ = recipe.encoder
         return recipe
@@ -69,22 +63,24 @@ class AnsweringRecipe(Recipe[AnswerConfigT]):
         if not self.pins.answers_grow:
             decoding = decoding.model_copy(update={"max_new_tokens": decoding.length})
         for setting in self.config.models:
-            settings = json.loads(self.pins.files[f"{setting} settings"])
-            config = build_config(settings | {"model": {"path": "/"}, "data": {"train": "/"}})
             with resolving(setting):
-                own = build_recipe(config, self.store, self.pins.models[setting])
+                pinned = self.pins.models[setting], self.pins.files[f"{setting} settings"]
+                own = recipe_to_answer(self.store, *pinned)
                 found.append((own.base, own.answerer(self.config.data, decoding)))
         return found
 
     @cached_property
     def encoder(self) -> PromptEncoder:
-        scoring = self.config.scoring
+        scoring, data, reader = self.config.scoring, self.config.data, None
+        if scoring and scoring.judge:
+            reader = ImageReader(data.image_root, data.allow_urls, 1, tuple(data.image_prefix))
         return PromptEncoder(
             [answerer for _, answerer in self.answering],
             Judging.of(self.config),
             needs_answer=bool(
-                scoring and not scoring.own_metric and scoring.metric not in FORM_METRICS
+                scoring and (not scoring.metric or reads_a_reference(scoring.metric))
             ),
+            reader=reader,
         )
 
     def answerer(self, data: Data, decoding: Decoding) -> Answerer:
@@ -157,23 +153,25 @@ class _Predict(_Answer):
         return Evaluation({"cut_share": cut / len(values)})
 
 
+@dataclass(kw_only=True)
 class _Score(_Answer):
+    evaluator: Callable[[], AnswerEvaluator]
+
     def check_rows(self) -> None:
-        self._evaluator.check(self.rows()["eval"])
+        self.evaluator().check(self.rows()["eval"])
+
+    def answers(self) -> dict[str, Trial]:
+        """The models', or with none the rows' own."""
+        if self.recipe.config.models:
+            return self.recipe.plain_trials(self)
+        rows = self.rows()["eval"]
+        own = [{"answer": row[PREDICTION], "cut": row.get(CUT)} for row in rows]
+        return {PREDICTION: Trial(rows, own)}
 
     def results(self) -> Evaluation:
-        if names := list(self.recipe.config.models.values()):
-            trials = self.recipe.plain_trials(self)
-            return self._evaluator.judge(trials, names, overlap=self.overlap(trials))
-        rows = self.rows()["eval"]
-        own = Trial(rows, [{"answer": row[PREDICTION], "cut": row.get(CUT)} for row in rows])
-        return self._evaluator.judge({PREDICTION: own}, [None])
-
-    @property
-    def _evaluator(self) -> AnswerEvaluator:
-        recipe = self.recipe
-        settings, suited = recipe.config.evaluate, recipe.suited_metric
-        return AnswerEvaluator(settings, recipe.own_metric, match=None, suited=suited)
+        trials, names = self.answers(), list(self.recipe.config.models.values())
+        overlap = self.overlap(trials) if names else None
+        return self.evaluator().judge(trials, names or [None], overlap=overlap)
 
 
 class PredictRecipe(AnsweringRecipe[PredictConfig]):
@@ -189,4 +187,9 @@ class EvaluateRecipe(AnsweringRecipe[EvaluateConfig]):
 
     @property
     def steps(self) -> list[Step]:
-        return [Prepare(self), _Score(self, "evaluate", rows=self.rows)]
+        score = _Score(self, "evaluate", rows=self.rows, evaluator=self._evaluator)
+        return [Prepare(self), *with_judge(score, score.answers)]
+
+    def _evaluator(self) -> AnswerEvaluator:
+        settings, suited = self.config.evaluate, self.suited_metric
+        return AnswerEvaluator(settings, self.own_metric, match=None, suited=suited)

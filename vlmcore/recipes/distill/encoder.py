@@ -16,8 +16,8 @@ from vlmcore.errors import RowError
 from vlmcore.hashing import digest
 from vlmcore.models.text_processing import TextProcessing
 from vlmcore.recipes.answerer import before_the_answer
-from vlmcore.recipes.distill.server import as_messages
 from vlmcore.recipes.dpo.encoder import answer_ids, room_after
+from vlmcore.recipes.server import as_messages
 from vlmcore.recipes.sft.encoder import SftEncoder
 from vlmcore.store.tables import Table, Value
 

@@ -17,7 +17,7 @@ from vlmcore.models.text_processing import TextProcessing
 from vlmcore.precompute.job import TableJob
 from vlmcore.recipes.distill.config import Distill
 from vlmcore.recipes.distill.objective import SUMS, row_sums, summarise
-from vlmcore.recipes.distill.server import ANSWER_SCHEMA
+from vlmcore.recipes.server import ANSWER_SCHEMA
 from vlmcore.recipes.sft.evaluation import Scores
 from vlmcore.recipes.sft.scoring import SftPack
 from vlmcore.recipes.steps import Candidate, Evaluate

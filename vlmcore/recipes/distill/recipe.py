@@ -2,16 +2,13 @@
 the evaluation of both models."""
 
 import logging
-import secrets
 from functools import cached_property, partial
-from importlib.util import find_spec
-from typing import Any
 
+from vlmcore.config.server import Server
 from vlmcore.data.examples import Examples, origin
 from vlmcore.errors import InputError
 from vlmcore.evaluation.evaluator import Evaluation
 from vlmcore.evaluation.judging import Judging
-from vlmcore.hashing import digest
 from vlmcore.models.causal import CausalModel
 from vlmcore.models.families import family_of
 from vlmcore.models.source import Source, resolve_model
@@ -26,11 +23,12 @@ from vlmcore.recipes.distill.encoder import (
 )
 from vlmcore.recipes.distill.evaluation import DistillEvaluator, Divergences, EvaluateWithTeacher
 from vlmcore.recipes.distill.objective import DistillObjective
-from vlmcore.recipes.distill.server import ServerAnswers
 from vlmcore.recipes.distill.teacher import TeacherAnswers, TopTokens, tokens_in_use
 from vlmcore.recipes.dpo.encoder import answer_ids
 from vlmcore.recipes.dpo.sampler import Sampler
+from vlmcore.recipes.judge import with_judge
 from vlmcore.recipes.pins import Pins, resolving
+from vlmcore.recipes.server import ServerAnswers, require_client
 from vlmcore.recipes.sft.config import Sft
 from vlmcore.recipes.sft.encoder import SftEncoder
 from vlmcore.recipes.sft.evaluation import Scores
@@ -38,16 +36,11 @@ from vlmcore.recipes.sft.objective import SftObjective
 from vlmcore.recipes.steps import Candidate, Precompute, Prepare, Splits, Step, Train
 from vlmcore.recipes.vision import CausalRecipe
 from vlmcore.store.root import Store
-from vlmcore.store.runs import Runs
 from vlmcore.store.tables import Table
 from vlmcore.train.objective import Objective
 
 _TEACHER = "distill.teacher"
 _SHOWN = 10
-_MAY_CHANGE_TO_RESUME: dict[str, Any] = {
-    **dict.fromkeys(("compute", "precompute", "schedule", "notify", "store"), True),
-    "distill": {"server": {"concurrency", "retries", "seconds"}},
-}
 
 log = logging.getLogger(__name__)
 
@@ -116,7 +109,7 @@ class DistillRecipe(CausalRecipe[DistillConfig, TextProcessing]):
             teacher=self._teacher_on_trial,
         )
         written = [answers] if method.answers == "teacher" else []
-        return [Prepare(self), *written, teacher, train, evaluate]
+        return [Prepare(self), *written, teacher, train, *with_judge(evaluate)]
 
     @property
     def method(self) -> Distill:
@@ -143,13 +136,12 @@ class DistillRecipe(CausalRecipe[DistillConfig, TextProcessing]):
         """The teacher is looked up first, since each row is encoded for it too."""
         recipe = cls(config, store, resolve_model(config.model, store))
         recipe.pins = recipe.resolve_names()
-        recipe.pin_session()
         recipe.check_model()
         return recipe
 
     def resolve_names(self) -> Pins:
-        if self.method.server and not find_spec("openai"):
-            raise InputError("distill.server needs openai: pip install 'vlmflow[server]'")
+        if self.method.server:
+            require_client("distill.server")
         if not self.method.teacher:
             return Pins()
         with resolving(_TEACHER):
@@ -158,18 +150,9 @@ class DistillRecipe(CausalRecipe[DistillConfig, TextProcessing]):
             teacher.require_readable()
         return Pins(models={_TEACHER: teacher})
 
-    def pin_session(self) -> None:
-        """A new one, unless the last run of these settings is still to be finished."""
-        if self.pins.session or not (server := self.method.server) or server.revision:
-            return
-        settings = self.config.model_dump(mode="json", exclude=_MAY_CHANGE_TO_RESUME)
-        name = digest(settings)[:12]
-        self.pins.session = f"{name}-{secrets.token_hex(8)}"
-        for record in reversed(Runs(self.store).all()):
-            if (session := (record.pins or {}).get("session") or "").startswith(name):
-                if record.state == "failed" and not record.made:
-                    self.pins.session = session
-                return
+    @property
+    def servers(self) -> list[Server]:
+        return [*filter(None, [self.method.server]), *super().servers]
 
     def check_model(self) -> None:
         super().check_model()
@@ -230,7 +213,8 @@ class DistillRecipe(CausalRecipe[DistillConfig, TextProcessing]):
     def _writer(self, temperature: float | None = None) -> TeacherAnswers | ServerAnswers:
         method, seed = self.method, self.config.seed
         if method.server:
-            return ServerAnswers(method, seed, self.pins.session)
+            asked = method.max_new_tokens, method.answer_temperature, seed, self.pins.session
+            return ServerAnswers(method.server, "distill.server", *asked)
         temperature = method.answer_temperature if temperature is None else temperature
         own = self._teacher_processing, temperature, method.max_new_tokens
         return TeacherAnswers(Sampler(*own, seed, "distill"))
@@ -292,7 +276,7 @@ class DistillRecipe(CausalRecipe[DistillConfig, TextProcessing]):
         if not (held_out and self.method.generate):
             return False
         lacking = held_out.where(not text.strip() for text in held_out.column("answer"))
-        if not lacking or scoring.own_metric:
+        if not lacking or scoring.own_metric or scoring.judge:
             return True
         if scoring.metric or len(lacking) < len(held_out):
             raise InputError(

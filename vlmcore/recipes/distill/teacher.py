@@ -16,10 +16,10 @@ from vlmcore.models.causal import CausalModel
 from vlmcore.models.text_processing import TextProcessing
 from vlmcore.precompute.computation import PackComputation
 from vlmcore.recipes.distill.config import Distill
-from vlmcore.recipes.distill.server import ANSWER_SCHEMA
 from vlmcore.recipes.dpo.encoder import IDS
 from vlmcore.recipes.dpo.sampler import Prompts
 from vlmcore.recipes.dpo.tables import Generating
+from vlmcore.recipes.server import ANSWER_SCHEMA
 from vlmcore.recipes.sft.scoring import SftPack
 from vlmcore.store.tables import Value
 

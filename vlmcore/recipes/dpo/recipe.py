@@ -25,6 +25,7 @@ from vlmcore.recipes.dpo.objective import DpoObjective, Loss
 from vlmcore.recipes.dpo.rewards import Rewards, best_and_worst
 from vlmcore.recipes.dpo.sampler import Sampler
 from vlmcore.recipes.dpo.tables import Reference, Samples, Trials
+from vlmcore.recipes.judge import with_judge
 from vlmcore.recipes.steps import Evaluate, Precompute, Prepare, Splits, Step, Train
 from vlmcore.recipes.vision import CausalRecipe, ProcessingT, VisionConfigT
 from vlmcore.store.tables import Table
@@ -62,7 +63,8 @@ class PreferenceRecipe(
             rows=self.training_rows,
             settings=self.config.train,
         )
-        return [Prepare(self), *self.ranking_steps(), reference, train, self.evaluation(train)]
+        evaluation = with_judge(self.evaluation(train))
+        return [Prepare(self), *self.ranking_steps(), reference, train, *evaluation]
 
     def ranking_steps(self) -> list[Step]:
         sample = Precompute(

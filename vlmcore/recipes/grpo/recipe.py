@@ -12,6 +12,7 @@ from vlmcore.recipes.grpo.config import GrpoConfig
 from vlmcore.recipes.grpo.rewards import RewardEvaluator, Rewards, as_rewarded
 from vlmcore.recipes.grpo.rollouts import Rollouts
 from vlmcore.recipes.grpo.step import Reinforce
+from vlmcore.recipes.judge import with_judge
 from vlmcore.recipes.steps import Evaluate, Prepare, Splits, Step
 from vlmcore.recipes.vision import CausalRecipe
 
@@ -37,7 +38,7 @@ class GrpoRecipe(CausalRecipe[GrpoConfig, TextProcessing]):
             rows=self.rows,
             evaluator=self._evaluator,
         )
-        return [Prepare(self), train, evaluate]
+        return [Prepare(self), train, *with_judge(evaluate)]
 
     @cached_property
     def encoder(self) -> DpoEncoder:

@@ -21,6 +21,7 @@ from vlmcore.models.source import Source, resolve_model
 from vlmcore.models.towers import tower_of
 from vlmcore.recipes.grpo.rewards import Rewards, as_rewarded
 from vlmcore.recipes.grpo.step import Reinforce
+from vlmcore.recipes.judge import with_judge
 from vlmcore.recipes.monet.config import EPOCHS, VLPO, MonetConfig, Vlpo
 from vlmcore.recipes.monet.encoder import MonetEncoder
 from vlmcore.recipes.monet.evaluation import TABLE, Answers, MonetEvaluator, with_donors
@@ -67,7 +68,7 @@ class MonetRecipe(VisionRecipe[MonetConfig]):
                 with_donors(rows) if table == TABLE else rows.in_canonical_order()
             ),
         )
-        return [Prepare(self), stage1, reps, stage2, latents, *stages, evaluate]
+        return [Prepare(self), stage1, reps, stage2, latents, *stages, *with_judge(evaluate)]
 
     @property
     def lets_references_choose(self) -> bool:

@@ -15,6 +15,7 @@ from vlmcore.models.text_processing import TextProcessing
 from vlmcore.precompute.computation import Computation
 from vlmcore.recipes.base import Recipe
 from vlmcore.recipes.elbo_kto.generation import MaskedAnswerer
+from vlmcore.recipes.judge import with_judge
 from vlmcore.recipes.sft.config import SftConfig
 from vlmcore.recipes.sft.diffusion import DiffusionObjective, DiffusionScores
 from vlmcore.recipes.sft.diffusion_encoder import DiffusionEncoder
@@ -54,7 +55,7 @@ class _Sft(Recipe[SftConfig]):
                 method=method,
             ),
         )
-        return [Prepare(self), train, evaluate]
+        return [Prepare(self), train, *with_judge(evaluate)]
 
     @property
     def lets_references_choose(self) -> bool:

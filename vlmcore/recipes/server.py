@@ -1,4 +1,4 @@
-"""The teacher's answers from an OpenAI-compatible server, such as vLLM's."""
+"""A model's answers from an OpenAI-compatible server, such as vLLM's."""
 
 import io
 import json
@@ -8,17 +8,19 @@ from base64 import b64encode
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any
 
 import pyarrow as pa
 
+from vlmcore.config.server import KEY_VARIABLE, Server
 from vlmcore.data.examples import Example, Examples
 from vlmcore.data.images import StoredImage, load
 from vlmcore.data.rows import Image, Turn
-from vlmcore.errors import RowError, RunError, describe
+from vlmcore.errors import InputError, RowError, RunError, describe
 from vlmcore.hashing import seed_from
 from vlmcore.precompute.computation import RowByRow
-from vlmcore.recipes.distill.config import KEY_VARIABLE, Distill
 from vlmcore.store.tables import Value
 
 ANSWER_SCHEMA = pa.schema([("answer", pa.string()), ("cut", pa.bool_())])
@@ -26,11 +28,16 @@ _OF_THE_ROW = (400, 413, 422)
 _REMEDIES = {
     401: f"Set {KEY_VARIABLE} to its key.",
     403: f"Set {KEY_VARIABLE} to a key that may use this model.",
-    404: "Check distill.server.url, which mostly ends in /v1, and distill.server.model.",
-    429: "Lower distill.server.concurrency, or raise its retries.",
+    404: "Check {0}: its address mostly ends in /v1, and its model must be served.",
+    429: "Lower {0}.concurrency.",
 }
 _LONGEST_CAUSE = 300
 _NO_TEXT = ("content_filter", "tool_calls", "function_call")  # and so it would be the next time
+
+
+def require_client(setting: str) -> None:
+    if not find_spec("openai"):
+        raise InputError(f"{setting} needs openai: pip install 'vlmflow[server]'")
 
 
 def as_messages(turns: Sequence[Turn], system_prompt: str | None) -> str:
@@ -47,6 +54,7 @@ def as_messages(turns: Sequence[Turn], system_prompt: str | None) -> str:
     )
 
 
+@dataclass
 class ServerAnswers(RowByRow):
     """OpenAI's own client tries again after 408, 409, 429, 5xx and a lost connection. It waits
     as `Retry-After` says, or else twice as long each time.
@@ -59,21 +67,26 @@ class ServerAnswers(RowByRow):
     version = 2
     schema = ANSWER_SCHEMA
 
-    def __init__(self, method: Distill, seed: int, session: str | None) -> None:
-        assert method.server
-        self.server, self.method, self.seed = method.server, method, seed
-        self._session, self._is_down = session, False
+    server: Server
+    setting: str  # the section that names it
+    max_new_tokens: int
+    temperature: float
+    seed: int
+    session: str | None  # stands for the weights, where `server.revision` does not
+    needs_text: bool = True  # else an empty or withheld answer is stored as empty
+    _is_down: bool = False
 
     @property
     def settings(self) -> dict[str, Any]:
-        own = {"server.model": self.server.model, "max_new_tokens": self.method.max_new_tokens}
-        own["temperature"] = self.method.answer_temperature
-        own |= {"server.revision": self.server.revision, "server.session": self._session}
-        seed = {"seed": self.seed} if self.method.answer_temperature else {}
-        return seed | {f"distill.{name}": value for name, value in own.items()}
+        server, section = self.server, self.setting.partition(".")[0]
+        own = {"server.model": server.model, "max_new_tokens": self.max_new_tokens}
+        own |= {"temperature": self.temperature, "server.revision": server.revision}
+        own["server.session"] = None if server.revision else self.session
+        seed = {"seed": self.seed} if self.temperature else {}
+        return seed | {f"{section}.{name}": value for name, value in own.items()}
 
     def value_bytes(self, examples: Examples) -> Iterable[int]:
-        return [64 + 4 * self.method.max_new_tokens] * len(examples)
+        return [64 + 4 * self.max_new_tokens] * len(examples)
 
     def each(self, examples: Iterable[Example]) -> Iterator[Value | RowError]:
         import openai
@@ -107,6 +120,8 @@ class ServerAnswers(RowByRow):
                 answer = text.strip().encode(errors="replace").decode()
                 return {"answer": answer, "cut": ending == "length"}
             if ending in ("stop", "length", *_NO_TEXT):
+                if not self.needs_text:
+                    return {"answer": "", "cut": ending == "length"}
                 return RowError(
                     f"the server's answer is empty or withheld (it ended on {ending!r})"
                 )
@@ -120,8 +135,8 @@ class ServerAnswers(RowByRow):
             reply = client.chat.completions.create(
                 model=self.server.model,
                 messages=_with_images(row["messages"], row["images"]),
-                max_tokens=self.method.max_new_tokens,
-                temperature=self.method.answer_temperature,
+                max_tokens=self.max_new_tokens,
+                temperature=self.temperature,
                 seed=seed_from(self.seed, row["key"]) % 2**31,
             )
             text, ending = reply.choices[0].message.content, reply.choices[0].finish_reason
@@ -132,6 +147,7 @@ class ServerAnswers(RowByRow):
                 return RowError(f"the server refused it: {cause}")
             self._is_down = True
             remedy = _REMEDIES.get(status or 0, "Check that it is up, and serves OpenAI's API.")
+            remedy = remedy.format(self.setting)
             raise RunError(f"{self.server.url} gave no answer ({cause}). {remedy}") from None
         self._is_down = False
         return text, ending
@@ -149,8 +165,12 @@ def _text(text: str) -> dict[str, Any]:
     return {"type": "text", "text": text}
 
 
-def _image(image: StoredImage) -> dict[str, Any]:
-    """Upright and in RGB, as the student sees it, whatever the server would make of the file."""
+def as_png(image: StoredImage) -> bytes:
+    """Upright and in RGB, as the run's model sees it, whatever a server would make of the file."""
     load(image).save(content := io.BytesIO(), "PNG", compress_level=1)
-    address = f"data:image/png;base64,{b64encode(content.getvalue()).decode()}"
+    return content.getvalue()
+
+
+def _image(image: StoredImage) -> dict[str, Any]:
+    address = f"data:image/png;base64,{b64encode(as_png(image)).decode()}"
     return {"type": "image_url", "image_url": {"url": address}}
