@@ -114,10 +114,10 @@ def test_lists_and_the_end_of_a_run_name_what_matters(settings, tiny):
     assert (run["name"], run["base"], run["metric"]["name"]) == (
         "mine",
         tiny("llama").name,
-        "accuracy",
+        "correct",
     )
     assert run["bytes"] == model["bytes"] and model["made_by"]["run"] == record.run
-    for words in (f"{record.run}, mine@latest", f"{tiny('llama').name}, accuracy 0.000, 0:0"):
+    for words in (f"{record.run}, mine@latest", f"{tiny('llama').name}, correct 0.000, 0:0"):
         assert words in printed("store", "ls")
     assert printed("--version") == f"vlmflow {version('vlmflow')}"
 

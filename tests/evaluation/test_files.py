@@ -169,7 +169,6 @@ def test_an_own_metrics_fault_is_named(score, tmp_path, code, share, message):
         score(rows, f"{tmp_path}/mine.py:first_letter")
 
 
-@pytest.mark.parametrize("metric", [None, "bleu"])
-def test_the_metric_is_never_guessed(metric):
+def test_an_unknown_metric_is_refused():
     with pytest.raises(InputError, match=r"evaluate\.metric.*relaxed"):
-        build_config({"recipe": "evaluate", "data": {"eval": "a"}, "evaluate": {"metric": metric}})
+        build_config({"recipe": "evaluate", "data": {"eval": "a"}, "evaluate": {"metric": "bleu"}})

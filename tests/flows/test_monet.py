@@ -44,7 +44,7 @@ def test_a_failed_teacher_shard_is_retried_alone_and_the_run_then_finishes(tmp_p
     assert done["model"] == steps(done)["stage3"]["output"]
     assert {"ce", "alignment", "observation_accuracy"} <= set(steps(done)["stage3"]["last"])
     client = mlflow_at(home)
-    assert "eval/accuracy_swapped" in client.get_run(done["mlflow_run"]).data.metrics
+    assert "eval/correct_swapped" in client.get_run(done["mlflow_run"]).data.metrics
     for stage in ("stage2", "stage3"):
         [plot] = client.list_artifacts(done["mlflow_run"], stage)
         assert plot.path == f"{stage}/alignment_by_layer.png"

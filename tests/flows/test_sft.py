@@ -31,10 +31,10 @@ def test_a_table_of_questions_becomes_a_model_with_samples_in_mlflow(tmp_path, v
     }
     done = report("run", write_config(tmp_path, settings))
     assert [step["state"] for step in done["steps"]] == ["completed"] * 3
-    assert steps(done)["evaluate"]["metrics"]["accuracy"] == 1
+    assert steps(done)["evaluate"]["metrics"]["correct"] == 1
 
     client = mlflow_at(home)
-    assert client.get_run(done["mlflow_run"]).data.metrics["eval/accuracy_before"] == 0
+    assert client.get_run(done["mlflow_run"]).data.metrics["eval/correct_before"] == 0
     tags = client.get_run(done["mlflow_run"]).data.tags
     assert tags["vlmflow.verdict"] == done["verdict"] and "within chance" in done["verdict"]
     path = client.download_artifacts(done["mlflow_run"], "evaluate/samples.json", tmp_path)

@@ -58,4 +58,4 @@ def test_a_whole_run_in_bfloat16_follows_float32(tmp_path, model, changes):
         norms = [outcome.curve("grad_norm", stage)[0] for outcome in (found, expected)]
         assert norms[0] == pytest.approx(norms[1], rel=0.2)
         assert found.curve("loss", stage)[-1] < found.curve("loss", stage)[0]
-    assert "accuracy_swapped" in found.recipe.step("evaluate").results().metrics
+    assert "correct_swapped" in found.recipe.step("evaluate").results().metrics

@@ -99,7 +99,7 @@ def test_it_learns_to_answer_and_elbo_kto_goes_on_from_it(tmp_path, request, kin
     changes = f"data.train={rows}", f"data.eval={rows}", "train.epochs=200", "train.eval_every=200"
     outcome = carry_out(settings, *changes, "train.learning_rate=5e-3", "train.global_batch=4")
     metrics, job = outcome.record.steps[-1].metrics, outcome.recipe.step("train").job()
-    assert (metrics["accuracy_before"], metrics["accuracy"]) == (0, 1)
+    assert (metrics["correct_before"], metrics["correct"]) == (0, 1)
     assert job.curves.read()[-1]["eval"]["loss"] == pytest.approx(metrics["loss"], abs=1e-4)
     export = exported(outcome, tmp_path / "export")
     assert invoke("generate", export, "a", "--max-new-tokens", 6)["text"] == "cat"

@@ -139,7 +139,7 @@ def test_each_model_reads_the_images_its_own_way_and_the_student_nears_it(
     assert (rows.column("teacher_tokens") < rows.column("tokens")).any()
     evaluated = outcome.record.step("evaluate")
     assert evaluated.metrics["kl"] < 0.7 * evaluated.metrics["kl_before"]
-    assert 0 < evaluated.metrics["top_k_mass"] < 1 and "accuracy/teacher" in evaluated.metrics
+    assert 0 < evaluated.metrics["top_k_mass"] < 1 and "correct/teacher" in evaluated.metrics
     assert [own["model"] for own in evaluated.scores["models"]] == ["before", "teacher", "after"]
     store = ("--store", settings["store"]["path"])
     assert "text" in invoke("generate", "distill@latest", "Hello", "--max-new-tokens=2", *store)
@@ -230,7 +230,7 @@ def test_another_tokenizer_is_refused_and_its_text_is_learned(tmp_path, tiny, vl
     outcome = carry_out(settings, "distill.answers=teacher", "distill.top_k=0")
     assert (
         outcome.trained == ["train"]
-        and "accuracy/teacher" in outcome.record.step("evaluate").metrics
+        and "correct/teacher" in outcome.record.step("evaluate").metrics
     )
 
 

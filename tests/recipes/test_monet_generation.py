@@ -120,7 +120,7 @@ def test_batched_generation_equals_a_plain_loop(taught, tmp_path, variant, hidde
 def test_evaluation_and_generate_give_what_was_taught(taught):
     _, recipe = taught
     results = recipe.step("evaluate").results()
-    assert results.metrics.items() >= {"accuracy": 1, "latent_share": 1}.items()
+    assert results.metrics.items() >= {"correct": 1, "latent_share": 1}.items()
     assert results.samples[1]["answer"] == f"the {MARK}dog{MARK}\\boxed{{dog}}"
     assert (
         results.metrics["start_probability"]

@@ -192,7 +192,7 @@ def test_the_other_families_go_through_every_step(tmp_path, vlm, family):
     settings["monet"] |= {"stage1": {"model": str(vlm(family))}}
     outcome = carry_out(settings, *LORA, "train.global_batch=3", "monet.max_new_tokens=2")
     assert all(0 < outcome.curve("alignment", stage)[0] < 2 for stage in STAGES[1:])
-    assert "accuracy_swapped" in outcome.recipe.step("evaluate").results().metrics
+    assert "correct_swapped" in outcome.recipe.step("evaluate").results().metrics
 
 
 # Steps of 3 and 1 rows: ranks with unlike numbers of blocks, with none, and with no row at all.

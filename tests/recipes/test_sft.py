@@ -200,7 +200,7 @@ def test_evaluation_shows_what_training_taught(tmp_path, qwen):
     changes += ("sft.max_new_tokens=40", "train.eval_every=40", "compute.loader_workers=0")
     outcome = carry_out(sft_settings(tmp_path, qwen), held_out(tmp_path), *changes)
     found = outcome.recipe.step("evaluate").results()
-    assert (found.metrics["accuracy_before"], found.metrics["accuracy"]) == (0, 1)
+    assert (found.metrics["correct_before"], found.metrics["correct"]) == (0, 1)
     assert found.metrics["loss_before"] == pytest.approx(outcome.curve("loss")[0], abs=1e-4)
     in_training = outcome.recipe.step("train").job().curves.read()[-1]["eval"]
     assert in_training == pytest.approx(

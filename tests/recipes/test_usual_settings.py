@@ -148,7 +148,7 @@ def test_new_tokens_train_under_lora_and_load_in_peft(tmp_path, tiny, kind):
         "train.lora.alpha=2",
         "train.learning_rate=2e-2",
     )
-    assert outcome.record.steps[-1].metrics["accuracy"] == 1
+    assert outcome.record.steps[-1].metrics["correct"] == 1
     row = outcome.recipe.rows()["train"][0]
     assert sum(row["target"]) == 2
     start = starting_weights(outcome.recipe)

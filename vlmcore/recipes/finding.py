@@ -1,17 +1,14 @@
 """From a model's name to its files, and to the recipe that can generate with it."""
 
-import json
 from pathlib import Path
 from typing import Any
 
-from vlmcore.config.loading import build_config, recorded_config
-from vlmcore.config.registry import RECIPES
+from vlmcore.config.loading import recorded_config
 from vlmcore.config.run import ModelSettings
 from vlmcore.models.export import generation_settings
 from vlmcore.models.families import family_of
 from vlmcore.models.masked import MaskedModel
 from vlmcore.models.source import Source, resolve_model, stored_model
-from vlmcore.recipes.base import Recipe
 from vlmcore.recipes.monet.marks import LATENT_START
 from vlmcore.store.names import Names, is_tagged
 from vlmcore.store.root import Store
@@ -51,19 +48,6 @@ def settings_to_generate(source: Source, record: RunRecord | None) -> dict[str, 
     recipe = "sft" if recipe == "distill" else recipe  # whose config would ask for the teacher
     own = recorded_settings(source, record)
     return {"recipe": recipe} | ({recipe: own[recipe]} if recipe in own else {})
-
-
-def pinned_to_answer(store: Store, settings: ModelSettings) -> tuple[Source, bytes]:
-    """A model that only answers, and its `settings_to_generate`, for a run's pins."""
-    source, record = find_model(store, settings)
-    source.require_readable()
-    return source, json.dumps(settings_to_generate(source, record)).encode()
-
-
-def recipe_to_answer(store: Store, source: Source, settings: bytes) -> Recipe[Any]:
-    """That which loads such a model as its training would, and knows its way of answering."""
-    config = build_config(json.loads(settings) | {"model": {"path": "/"}, "data": {"train": "/"}})
-    return RECIPES[config.recipe].recipe_class.of(config, store, source)
 
 
 def _recipe_for(source: Source) -> str:

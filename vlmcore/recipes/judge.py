@@ -29,7 +29,7 @@ from vlmcore.models.source import Source
 from vlmcore.precompute.computation import Computation
 from vlmcore.precompute.job import TableJob
 from vlmcore.recipes.answerer import Answerer
-from vlmcore.recipes.finding import pinned_to_answer, recipe_to_answer
+from vlmcore.recipes.asking import pinned_to_answer, recipe_to_answer
 from vlmcore.recipes.pins import resolving
 from vlmcore.recipes.server import ANSWER_SCHEMA, ServerAnswers, as_png, require_client
 from vlmcore.recipes.steps import Candidate, Precompute, Step, Trials

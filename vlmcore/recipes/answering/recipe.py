@@ -22,8 +22,8 @@ from vlmcore.recipes.answerer import Answerer, VisionAnswerer
 from vlmcore.recipes.answering.config import AnswerConfig, EvaluateConfig, PredictConfig
 from vlmcore.recipes.answering.encoder import CUT, PREDICTION, PromptEncoder, as_read_by
 from vlmcore.recipes.answering.predictions import require_writable, write_predictions
+from vlmcore.recipes.asking import pinned_to_answer, recipe_to_answer
 from vlmcore.recipes.base import Recipe
-from vlmcore.recipes.finding import pinned_to_answer, recipe_to_answer
 from vlmcore.recipes.judge import with_judge
 from vlmcore.recipes.pins import resolving
 from vlmcore.recipes.planning import disk_needed
