@@ -75,7 +75,7 @@ def letters_in(reply: str, options: Mapping[str, str]) -> frozenset[str]:
     same = [letter for letter, own in options.items() if normal(plain(own)) == normal(text)]
     if len(same) == 1 and normal(text).upper() not in letters:
         return frozenset(same)
-    found = [Mention(*x.span(), x[0].upper()) for x in _LETTER.finditer(text)]
+    found = [Mention(x.start(), x.end(), x[0].upper()) for x in _LETTER.finditer(text)]
     found = [mention for mention in found if mention.value in letters]
     for letter, own in options.items():
         found += [Mention(*span, letter) for span in occurrences(text, without_article(own))]
@@ -93,7 +93,8 @@ def letters_in(reply: str, options: Mapping[str, str]) -> frozenset[str]:
 
 def _without_working(reply: str, options: Mapping[str, str]) -> str:
     """Without the boxes that hold no option."""
-    kept, at = [], 0
+    kept: list[str] = []
+    at = 0
     texts = [normal(plain(text)) for text in options.values()]
     for start, end, content in boxes_in(reply):
         text = normal(plain(content))
@@ -107,7 +108,7 @@ def polarity_of(reply: str, question: str = "") -> bool | None:
     final = final_part(reply)
     text = plain(final.text)
     first = regex.split(r"[.!]\s|\n|\bbut\b", text, maxsplit=1)[0]
-    mentions = [Mention(*x.span(), bool(x["yes"])) for x in _POLAR.finditer(text)]
+    mentions = [Mention(x.start(), x.end(), bool(x["yes"])) for x in _POLAR.finditer(text)]
     if said := answer_among(Final(text, final.is_stated), mentions):
         return next(iter(said)) if len(said) == 1 else None
     if _UNSURE.search(first) or "?" in first:

@@ -10,7 +10,7 @@ from vlmcore.evaluation.numerals import is_code, number_in
 from vlmcore.evaluation.parsing import normal
 
 _DECODER = json.JSONDecoder(parse_float=str, parse_int=str, strict=False)
-_START = {dict: re.compile(r'\{\s*+["}]'), list: re.compile(r"\[")}
+_START: dict[type, re.Pattern[str]] = {dict: re.compile(r'\{\s*+["}]'), list: re.compile(r"\[")}
 _MOST_TRIES = 50
 _DEEPEST = 50
 
