@@ -12,6 +12,9 @@ def evaluate(run: Run, name: str) -> None:
     with run.step(name) as step:
         if run.recipe.step(name, Trials).tables():
             fill_tables(run, step)
+            # What those hold may call for more, as a cut answer does.
+            while any(job.missing() for job in run.recipe.step(name, Trials).tables().values()):
+                fill_tables(run, step)
         if "eval" in run.recipe.prepared:
             state, step.state = step.state, "running"  # a failure from here on is this step's
             run.monitor.task("results", partial(_conclude, run, step))

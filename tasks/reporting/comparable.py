@@ -65,6 +65,8 @@ def _basis(store: Store, record: RunRecord, name: str) -> _Basis:
             settings["vocabulary"] = step.keys["vocabulary"]
     stages = {step.name: step for step in record.steps if "rows" in step.keys}
     last = next(reversed(stages.values()), None)
+    if name.endswith("/validation"):
+        return _Basis(frozenset({record.step("evaluate").keys["validation"]}), settings)
     if group == "eval":
         failed = sorted(record.step("evaluate").failed_rows)
         split, trained_on = "eval", last and last.keys.get("held_out")

@@ -145,8 +145,14 @@ def comparison_plot(records: list[RunRecord]) -> bytes | None:
 
 
 def _common_metric(metrics: list[dict[str, float]]) -> str:
-    """The first of the usual held-out metrics among those that the most runs have."""
-    counts = {name: sum(name in found for found in metrics) for name in _RANK_BY}
+    """The first of the usual held-out metrics among those that the most runs have.
+
+    A sweep's runs have them on validation rows too, which rank them, so that the held-out rows
+    choose nothing. One on which all of them tie does not.
+    """
+    of_sweeps = [f"{name}/validation" for name in _RANK_BY]
+    of_sweeps.sort(key=lambda name: len({found[name] for found in metrics if name in found}) < 2)
+    counts = {name: sum(name in found for found in metrics) for name in (*of_sweeps, *_RANK_BY)}
     if any(counts.values()):
         return max(counts, key=counts.__getitem__)
     return "train/reward" if any("train/reward" in found for found in metrics) else "train/loss"

@@ -7,9 +7,16 @@ import pytest
 
 from tests.compatibility.test_format_1 import settings_of
 from tests.support.cli import invoke
-from tests.support.runs import assert_same_training, carry_out, prepared, starting_weights, trainer
+from tests.support.runs import (
+    assert_same_training,
+    carry_out,
+    final_weights,
+    retry,
+    starting_weights,
+    trainer,
+)
 
-RATE = "train.learning_rate=0.3"
+RATE = 0.3
 
 
 @pytest.fixture
@@ -28,8 +35,8 @@ def test_every_file_checks_and_a_pin_finds_its_run(stored):
     assert report["steps"][2]["best"]["last_step"] == 4
 
 
-def test_the_same_configs_compute_nothing(stored):
-    outcome = carry_out(settings := settings_of(stored))
+def test_a_retry_and_the_same_predictions_compute_nothing(stored):
+    outcome, settings = retry(stored / "store", "stored-3a67"), settings_of(stored)
     assert (outcome.computed, outcome.trained) == ({"bref": 0, "evaluate": 0}, [])
     own = {"recipe": "predict", "model": {"path": "stored@v1"}, "store": settings["store"]}
     own |= {"data": {"eval": settings["data"]["eval"]}, "predict": {"max_new_tokens": 3}}
@@ -39,10 +46,13 @@ def test_the_same_configs_compute_nothing(stored):
 
 
 def test_its_checkpoint_resumes_with_its_best_step(stored):
-    settings = settings_of(stored)
-    running = trainer(prepared(settings, RATE))
+    """Its held-out rows chose the step, so only the rows that its run prepared lead to it."""
+    recipe = retry(stored / "store", "stored-3a67").recipe
+    recipe.config.train.learning_rate = RATE
+    running = trainer(recipe)
     assert (running.step, running.best.step) == (3, 2)
-    resumed = carry_out(settings, RATE).weights()
-    shutil.rmtree(stored / "store")
-    unbroken = carry_out(settings, RATE)
-    assert_same_training(resumed, unbroken.weights(), starting_weights(unbroken.recipe), 0.02)
+    running.train()
+    resumed = {name: weight.clone() for name, weight in final_weights(recipe).items()}
+    shutil.rmtree(recipe.step("train").job().entry.folder)
+    trainer(recipe).train()
+    assert_same_training(resumed, final_weights(recipe), starting_weights(recipe), 0.02)

@@ -61,7 +61,7 @@ def test_models_are_scored_once_whatever_the_metric_or_command(taught, vlm, tmp_
     others = f"evaluate.models=[{vlm('idefics3')}, tuned@latest, {record.run}]"
     first = answering("evaluate", folder, data, base, others, "evaluate.metric=exact")
     found = first.record.step("evaluate").scores
-    assert first.computed == {"evaluate": 3 * 16}
+    assert first.computed == {"evaluate": 16}  # the run has answered for the other two
     assert [model["score"] for model in found["models"]] == [0, 0, 1, 1]
     assert [d["against"] for d in found["differences"]] == [str(base)] * 3
     again = answering("evaluate", folder, data, "tuned@latest", "evaluate.metric=contains")

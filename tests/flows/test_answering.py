@@ -39,4 +39,4 @@ def test_two_workers_predict_and_evaluate_reuses_their_answers(tmp_path, vlm, ho
     assert "is within chance." in logged.tags["vlmflow.verdict"]
 
     shown = cli.vlmflow("evaluate", "known.jsonl", "--metric=exact").stdout
-    assert shown.splitlines()[-1].startswith("exact on 16 rows: 0.500 (95% interval 0.")
+    assert shown.splitlines()[-1].startswith("exact on 16 rows in 11 groups: 0.500 (95% ")

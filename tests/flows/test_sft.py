@@ -36,9 +36,9 @@ def test_a_table_of_questions_becomes_a_model_with_samples_in_mlflow(tmp_path, v
     client = mlflow_at(home)
     assert client.get_run(done["mlflow_run"]).data.metrics["eval/correct_before"] == 0
     tags = client.get_run(done["mlflow_run"]).data.tags
-    assert tags["vlmflow.verdict"] == done["verdict"] and "within chance" in done["verdict"]
+    assert tags["vlmflow.verdict"] == done["verdict"] and "No row counts" in done["verdict"]
     path = client.download_artifacts(done["mlflow_run"], "evaluate/samples.json", tmp_path)
     table = json.loads(Path(path).read_text())
     assert [row[table["columns"].index("after")] for row in table["data"]] == ["cat", "dog", "fish"]
     asked = invoke("generate", done["run"], "What is it?", "--image", tmp_path / "pictures/1.png")
-    assert asked == {"text": "dog"}
+    assert asked == {"text": "dog", "cut": False}

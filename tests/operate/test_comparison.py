@@ -10,6 +10,7 @@ from tests.support.cli import invoke
 from tests.support.monet import monet_settings
 from tests.support.runs import carry_out, kto_rows, kto_settings, write_rows
 from tests.support.vision import chat_rows, picture, sft_settings
+from vlmcore.config.grid import SWEEP_TAG
 from vlmcore.config.registry import RECIPES
 from vlmcore.metrics import declared
 from vlmcore.store.root import Store
@@ -136,3 +137,31 @@ def test_every_metric_that_a_recipe_reports_is_declared(tmp_path, vlm, bert, rec
 def test_a_tasks_rows_are_given_as_ranges():
     rows = [{"file": "a.csv", "row": n} for n in (5, 1, 2, 3)] + [{"file": "b.csv", "row": 9}]
     assert describe_rows(rows) == "a.csv rows 1-3, 5; b.csv row 9"
+
+
+@pytest.mark.parametrize("recipe", sorted(set(RECIPES) - {"predict", "evaluate"}))
+def test_a_sweeps_run_is_also_scored_on_rows_that_it_sets_aside(tmp_path, vlm, bert, recipe):
+    settings = getattr(subjects, recipe)(tmp_path, vlm if recipe != "elbo_kto" else lambda _: bert)
+    settings |= {"tracking": {"tags": {SWEEP_TAG: "a"}}, "store": {"path": str(tmp_path / "store")}}
+    settings["train"]["max_steps"] = 1
+    outcome = carry_out(settings, f"data.eval={settings['data']['train']}")
+    rows, scores = outcome.recipe.rows(), outcome.record.step("evaluate").scores
+    assert scores["left_out"] == len(rows["eval"]) == len(rows["train"]) + len(rows["validation"])
+    trained = outcome.recipe.training_steps[-1].job().examples
+    assert set(trained.column("row")).isdisjoint(rows["validation"].column("row"))
+    assert f"eval/{scores['metric']}/validation" in final_metrics(outcome.record)
+
+
+def test_a_sweep_is_ranked_by_its_validation_rows(tmp_path, bert):
+    settings = kto_settings(tmp_path, bert, kto_rows(40)) | {"tracking": {"tags": {SWEEP_TAG: "a"}}}
+    settings["data"]["eval"] = str(write_rows(tmp_path / "eval.jsonl", kto_rows(8, seed=1)))
+    for name, change in {
+        "a": "seed=1",
+        "b": "train.learning_rate=3e-2",
+        "c": "data.limit=20",
+    }.items():
+        carry_out(settings, f"name={name}", change)
+    found = invoke("compare", "a", "--store", tmp_path / "store")
+    assert found["by"] == "eval/auc/validation"
+    assert [run["rank"] for run in found["runs"]] == [1, 2, None]
+    assert "was scored on other rows" in found["runs"][2]["left_out"]

@@ -244,7 +244,7 @@ def test_rows_that_tie_are_left_out_and_counted(tmp_path, tiny):
     metrics = outcome.record.step("score").metrics
     assert (metrics["rows_kept"], metrics["tie_share"]) == (4, pytest.approx(1 / 3))
     held_out = write_rows(tmp_path / "tied.jsonl", [{"question": "Hi.", "weight_of_row": 0}])
-    changes = f"data.eval={held_out}", "train.keep_best=loss"
+    changes = f"data.eval={held_out}", "train.eval_every=epoch"
     with pytest.raises(InputError, match="tie in all held-out rows"):
         carry_out(with_reward(tmp_path, tiny("llama"), code), *changes)
     rows = [{"question": word, "answer": "never said"} for word in WORDS[:3]]

@@ -143,7 +143,7 @@ def test_a_run_shows_its_groups_and_each_reward_before_and_after(tmp_path, tiny)
     best = trained.samples[0]
     assert best["reward"] == pytest.approx(total(best["answer"], 1)) and best["advantage"] > 0
     found = evaluated.metrics
-    assert found["reward"] == pytest.approx(trained.best["value"]) and "reward_before" in found
+    assert trained.best["figure"] == "reward" and "reward_before" in found
     assert found["reward"] == pytest.approx(found["score"] - 0.5 * found["reward/is_even"])
     store = settings["store"]["path"]
     assert "text" in invoke("generate", "grpo@latest", "Say it.", "--store", store)

@@ -20,14 +20,16 @@ from vlmcore.store.files import remove
 from vlmcore.store.garbage import collect_garbage
 
 STEPS, PATIENCE = 40, "train.patience=2"
+VALIDATES = "the cat"  # of these questions, the one with the highest lot
 
 
 @pytest.fixture
 def settings(tmp_path, vlm):
     def at(name):
         rows = [{"question": word, "answer": f"the red {word}"} for word in ("cat", "dog", "fish")]
+        rows.append({"question": VALIDATES, "answer": "the red tall tree"})
         found = sft_settings(tmp_path / name, vlm("own:qwen3_vl"), rows)
-        held_out = [{"question": "cat", "answer": "the red tall tree"}]
+        held_out = [{"question": "green", "answer": "the red tall tree"}]
         found["data"]["eval"] = str(write_rows(tmp_path / name / "eval.jsonl", held_out))
         more = write_rows(tmp_path / name / "more.jsonl", [{"question": "a", "answer": "the a"}])
         found["data"]["train"] = [found["data"]["train"], {"path": str(more), "weight": 2}]
@@ -50,8 +52,12 @@ def test_the_model_is_the_best_steps(settings, lora):
     losses, step = held_out_losses(outcome.recipe), outcome.record.step
     best = min(losses, key=losses.get)
     assert best < max(losses) == STEPS and step("train").best["step"] == best
-    assert step("evaluate").metrics["loss"] == pytest.approx(losses[best], abs=1e-4)
-    stopped = carry_out(own, f"train.max_steps={best}", "train.learning_rate=3e-2", lora)
+    job = outcome.recipe.step("train").job()
+    assert job.held_out.column("question").tolist() == [VALIDATES] and len(job.examples) == 4
+    assert (step("evaluate").scores["rows"], step("evaluate").scores["warnings"]) == (1, [])
+    assert step("evaluate").metrics["loss"] != pytest.approx(losses[best], abs=1e-4)
+    changes = "train.keep_best=loss", "train.learning_rate=3e-2", f"train.eval_every={best}"
+    stopped = carry_out(own, f"train.max_steps={best}", *changes, lora)
     torch.testing.assert_close(outcome.weights(), stopped.weights(), atol=0, rtol=0)
 
 
@@ -78,14 +84,14 @@ def test_a_stopped_runs_model_is_written_again_without_a_step(settings):
     assert carry_out(own, PATIENCE).computed == {"evaluate": 0} and job.curves.read() == curves
 
 
-def test_the_held_out_rows_are_part_of_a_chosen_models_key(settings):
+def test_the_held_out_rows_are_no_part_of_a_chosen_models_key(settings):
     own = settings("one")
 
     def keys(*overrides):
         changes = ("seed=42", f"data.eval={own['data']['train'][0]}", "train.eval_every=4")
         return {prepared(own, *overrides, x).step("train").job().entry.key for x in changes}
 
-    assert (len(keys()), len(keys(PATIENCE))) == (1, 3)
+    assert (len(keys()), len(keys(PATIENCE))) == (1, 2)
 
 
 @pytest.mark.slow

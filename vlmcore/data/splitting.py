@@ -10,6 +10,8 @@ from vlmcore.data.examples import Example, Examples
 from vlmcore.data.rows import Row, media_of
 from vlmcore.hashing import seed_from
 
+_FEW_TO_CHOOSE, _MOST_TO_CHOOSE = 20, 1000
+
 
 def lot_of(row: Row, example: Example) -> float:
     """A number in [0, 1) that all rows of one image have, or without an image, of one prompt."""
@@ -23,6 +25,18 @@ def lot_of(row: Row, example: Example) -> float:
 
 def side_of(rows: Examples, split: str, eval_share: float) -> Examples:
     return rows.select((rows.column("lot") < eval_share) == (split == "eval"))
+
+
+def validation_of(rows: Examples) -> np.ndarray:
+    """Which training rows choose between models, and do not train: those of the highest lots.
+
+    A tenth of the rows, but up to a quarter of few. Rows of one image or prompt stay together,
+    unless there are no others.
+    """
+    if (lots := rows.column("lot")).min() == lots.max():
+        lots = np.array([seed_from("eval_share", key) / 2**64 for key in rows.column("key")])
+    count = max(1, len(lots) // 10, min(_FEW_TO_CHOOSE, len(lots) // 4))
+    return (lots >= np.sort(lots)[-min(count, _MOST_TO_CHOOSE)]) & (lots > lots.min())
 
 
 def image_digests(rows: Examples) -> tuple[pa.Array, np.ndarray]:

@@ -32,6 +32,11 @@ class Computation(ABC):
         """The settings that affect its values, beyond those that are in a row's key."""
         return {}
 
+    @property
+    def answer_limit(self) -> int | None:
+        """If its values hold a causal model's greedy `answer`, the tokens at which it is `cut`."""
+        return None
+
     def tokens(self, example: Example) -> int:
         """The tokens that pass through the model for this row."""
         return example["tokens"] * self.depth

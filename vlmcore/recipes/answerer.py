@@ -129,6 +129,10 @@ class VisionAnswerer(Answerer):
         return self.encoder.processing.takes_videos
 
     @property
+    def answer_limit(self) -> int | None:
+        return self.decoding.max_new_tokens
+
+    @property
     def is_staged(self) -> bool:
         """Whether its images' features can be stored."""
         return isinstance(self.encoder.processing, Processing)

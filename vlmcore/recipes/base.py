@@ -33,7 +33,7 @@ from vlmcore.models.source import Source, resolve_model
 from vlmcore.models.spreading import place
 from vlmcore.recipes.answerer import Answerer
 from vlmcore.recipes.pins import Pins
-from vlmcore.recipes.steps import Splits, Step, Train
+from vlmcore.recipes.steps import Splits, Step, Train, with_validation
 from vlmcore.store.root import Store
 from vlmcore.store.runs import Runs, StepRecord
 from vlmcore.store.tables import Value
@@ -249,7 +249,8 @@ class Recipe(ABC, Generic[ConfigT]):
 
     def rows(self) -> Splits:
         """The prepared rows."""
-        return {split: found.examples for split, found in self.prepared.items()}
+        splits = {split: found.examples for split, found in self.prepared.items()}
+        return with_validation(splits, self)
 
     def resolve_names(self) -> Pins:
         """Look up and check the models and files that the config names, besides `model.path`."""

@@ -13,15 +13,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
+import pyarrow as pa
 
+from vlmcore.config.evaluation import Evaluation as Scoring
+from vlmcore.config.grid import SWEEP_TAG
 from vlmcore.config.train import LARGE_WIDTH, Scale
 from vlmcore.config.train import Train as TrainSettings
 from vlmcore.data.examples import Examples
 from vlmcore.data.overlap import Overlap
 from vlmcore.data.schedule import Schedule
+from vlmcore.data.splitting import validation_of
 from vlmcore.errors import InputError
+from vlmcore.evaluation.answers import AnswerEvaluator
 from vlmcore.evaluation.evaluator import BEFORE, Evaluation, Evaluator, Trial
 from vlmcore.hardware import GIB, Hardware
+from vlmcore.hashing import digest
 from vlmcore.models.families import family_of
 from vlmcore.models.features import Features
 from vlmcore.models.overlays import DORA_MAGNITUDE, inject_lora
@@ -29,6 +35,7 @@ from vlmcore.models.source import Source
 from vlmcore.models.tuning import adapter_to_continue, trainable, tune
 from vlmcore.precompute.computation import Computation
 from vlmcore.precompute.job import TableJob
+from vlmcore.recipes.finishing import Answers
 from vlmcore.recipes.lineage import overlap_with_training
 from vlmcore.store.tables import Table
 from vlmcore.train.batches import Batches
@@ -41,15 +48,32 @@ if TYPE_CHECKING:
 
 StepKind = Literal["prepare", "precompute", "train", "evaluate"]
 Splits = dict[str, Examples]
-"""The rows of `train` and, if the run has any, of `eval`."""
+"""The rows of `train` and, if the run has any, of `eval` and `validation`."""
 TRIAL_STEPS = 2
 _WIDTHS = ("hidden_size", "d_model", "n_embd", "dim")
 _AS_A_TRIAL: dict[str, Any] = {"max_steps": TRIAL_STEPS, "save_every": TRIAL_STEPS}
 _AS_A_TRIAL |= dict.fromkeys(("epochs", "eval_every", "keep_best", "patience"))
+_VALIDATES = "validates"  # the column that marks such rows among those that `Evaluate` scores
 _CHOSEN_ON_THESE_ROWS = (
-    "These rows also chose the step that was kept (train.keep_best), which favours the gain. For "
-    "a figure to publish, score other rows with `vlmflow evaluate`."
+    "This run began without a validation split, so these rows also chose the step that was kept. "
+    "`vlmflow run` chooses on other rows."
 )
+
+
+def with_validation(splits: Splits, recipe: "Recipe[Any]") -> Splits:
+    """A run that chooses a step, or is one of a sweep, sets training rows aside to choose by."""
+    chooses = any(step.settings.chooses_by for step in recipe.training_steps)
+    if not ({"train", "eval"} <= splits.keys() and (chooses or _is_of_a_sweep(recipe))):
+        return splits
+    if "wording" not in (rows := splits["train"]).table.column_names:
+        return splits  # an earlier release prepared them, and its run goes on as it began
+    if not (chosen := validation_of(rows)).any():
+        raise InputError("one training row is too few to set a validation split aside")
+    return splits | {"train": rows.select(~chosen), "validation": rows.select(chosen)}
+
+
+def _is_of_a_sweep(recipe: "Recipe[Any]") -> bool:
+    return SWEEP_TAG in recipe.config.tracking.tags
 
 
 @dataclass
@@ -188,8 +212,17 @@ class Trials(TableStep):
         """Write the file that the user asked for, if any, once the tables are filled."""
         return None
 
+    def asked(self) -> Examples:
+        """The held-out rows and, in a sweep, those by which its runs are ranked."""
+        splits = self.usable(self.rows())
+        held_out, ranking = splits["eval"], splits.get("validation")
+        if not (held_out and ranking and _is_of_a_sweep(self.recipe)):
+            return held_out
+        marks = {_VALIDATES: [False] * len(held_out) + [True] * len(ranking)}
+        return Examples.joined([held_out, ranking]).with_columns({_VALIDATES: pa.bool_()}, **marks)
+
     def _jobs(self) -> dict[str, TableJob]:
-        if "eval" not in self.recipe.prepared or not (rows := self.usable(self.rows())["eval"]):
+        if "eval" not in self.recipe.prepared or not (rows := self.asked()):
             return {}
         recipe, candidates = self.recipe, self.candidates()
         views = {name: candidate.keyed(rows) for name, candidate in candidates.items()}
@@ -233,17 +266,56 @@ class Evaluate(Trials):
         between = {name: on_trial(name, *own()) for name, own in self.between.items()}
         return {BEFORE: on_trial(BEFORE, self.against(), compute())} | between | after
 
+    def tables(self) -> dict[str, TableJob]:
+        """Once those of the candidates are filled, also those that finish their cut answers."""
+        tables = super().tables()
+        if not any(job.missing() for job in tables.values()):
+            longer = {name: own.longer for name, own in self._answers(tables).items()}
+            tables |= {f"{name}_finished": job for name, job in longer.items() if job}
+        return tables
+
+    def trials(self) -> dict[str, Trial]:
+        answers = self._answers(jobs := self._jobs())
+        return {n: answers[n].finished() if n in answers else Trial.of(x) for n, x in jobs.items()}
+
+    def deliver(self) -> None:
+        for answers in self._answers(self._jobs()).values():
+            answers.share()
+
+    def _answers(self, jobs: Mapping[str, TableJob]) -> dict[str, Answers]:
+        greedy = {name: job for name, job in jobs.items() if job.computation.answer_limit}
+        return {name: Answers(self.recipe, job, self.failed_keys()) for name, job in greedy.items()}
+
     def check_rows(self) -> None:
         if held_out := self.recipe.rows().get("eval"):
             with suppress(NotYetError):  # this evaluator reads what earlier steps find
                 self.evaluator().check(held_out)
 
     def results(self) -> Evaluation | None:
-        is_chosen = any(step.settings.chooses_by for step in self.recipe.training_steps)
-        doubts = [_CHOSEN_ON_THESE_ROWS] * is_chosen
         if not (trials := self.trials()):
             return None
-        return self.evaluator().judge(trials, doubts=doubts, overlap=self.overlap(trials))
+        is_chosen = any(step.settings.chooses_by for step in self.recipe.training_steps)
+        doubts = [_CHOSEN_ON_THESE_ROWS] * (is_chosen and "validation" not in self.recipe.rows())
+        validation = None
+        if _VALIDATES in (last := trials[self.table]).rows.table.column_names:
+            validates = last.rows.column(_VALIDATES).astype(bool)
+            validation = last.select(validates)
+            trials = {name: trial.select(~validates) for name, trial in trials.items()}
+        found = self.evaluator().judge(trials, doubts=doubts, overlap=self.overlap(trials))
+        if validation and validation.rows:
+            found.metrics.update(self._validated(validation))
+            found.keys["validation"] = digest(sorted(validation.rows.column("lot").tolist()))
+        return found
+
+    def _validated(self, trial: Trial) -> dict[str, float]:
+        evaluator = self.evaluator()
+        try:
+            evaluator.check(trial.rows)
+        except InputError:  # training rows need not suit the held-out rows' metric
+            if not isinstance(evaluator, AnswerEvaluator):
+                raise
+            evaluator = replace(evaluator, settings=Scoring(metric="correct"), own=None)
+        return {f"{name}/validation": x for name, x in evaluator.mark(*trial).metrics.items()}
 
 
 @dataclass
@@ -269,6 +341,9 @@ class Train(Step):
         recipe, rows = self.recipe, self.usable(self.rows())
         if not rows["train"]:
             raise InputError(f"no rows are left for {self.name}")
+        validates = bool(self.settings.chooses_by) and "validation" in rows
+        if validates and not rows["validation"]:
+            raise InputError(f"no validation rows are left for {self.name} to choose a step by")
         examples = rows["train"].in_canonical_order()
         return TrainJob(
             name=self.name,
@@ -280,7 +355,7 @@ class Train(Step):
             objective=self.objective(),
             examples=examples,
             weights=self._weights(examples),
-            held_out=rows.get("eval") or None,
+            held_out=rows.get("validation" if validates else "eval") or None,
             given=self.given,
             features=recipe.features,
             generation=self.generation or recipe.config.generation_settings(),

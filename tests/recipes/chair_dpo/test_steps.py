@@ -187,3 +187,13 @@ def test_the_examples_have_the_published_settings():
     paths = sorted((Path(__file__).parents[3] / "examples").glob("chair-dpo-llava*.yaml"))
     found = {(c.train.lora.r, c.data.max_length, c.chair_dpo.beta) for c in map(load_config, paths)}
     assert found == {(128, 2048, 0.2)}
+
+
+def test_saying_less_is_no_gain(settings):
+    step = carry_out(settings(held_out=preference_rows(4))).recipe.step("evaluate")
+    evaluator, [(rows, values), _] = step.evaluator(), step.trials().values()
+    talks = evaluator.mark(rows, values)
+    silent = evaluator.mark(rows, [value | {"answer": ""} for value in values])
+    assert silent.measure.value == 0 < talks.measure.value
+    assert "says less" in evaluator.objection(talks, silent)
+    assert evaluator.objection(talks, talks) is None

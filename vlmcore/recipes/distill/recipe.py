@@ -249,7 +249,7 @@ class DistillRecipe(CausalRecipe[DistillConfig, TextProcessing]):
 
     def _to_store(self) -> Splits:
         """An online teacher's held-out rows are stored too, since evaluation reads them."""
-        kept = (split for split in self._answered if split == "eval" or not self.method.online)
+        kept = (split for split in self._answered if split != "train" or not self.method.online)
         none = self._answered["train"].select(slice(0))
         return {"train": as_teacher(none)} | {x: as_teacher(self._answered[x]) for x in kept}
 
@@ -258,7 +258,9 @@ class DistillRecipe(CausalRecipe[DistillConfig, TextProcessing]):
         if not self.method.top_k:
             return 0
         stored = (
-            rows for split, rows in self.rows().items() if split == "eval" or not self.method.online
+            rows
+            for split, rows in self.rows().items()
+            if split != "train" or not self.method.online
         )
         return (
             sum(map(len, stored)) * self.method.max_new_tokens * self._top_tokens().target_bytes()

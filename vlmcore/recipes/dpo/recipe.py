@@ -218,15 +218,17 @@ class DpoRecipe(PreferenceRecipe[DpoConfig, TextProcessing]):
         found = {}
         for split, rows in self.scored.items():
             rows = preferences.answers_dropped(rows, tied := preferences.ties(rows))
-            found[split] = preferences.by_answers(rows.select(~tied | (split == "eval")), False)
+            found[split] = preferences.by_answers(rows.select(~tied | (split != "train")), False)
         return found
 
     def training_rows(self) -> Splits:
         rows = each(preferences.with_answers, super().training_rows())
-        if self.config.train.eval_every and "eval" in rows and not rows["eval"]:
+        validates = self.config.train.chooses_by and "validation" in rows
+        split, kind = ("validation",) * 2 if validates else ("eval", "held-out")
+        if self.config.train.eval_every and split in rows and not rows[split]:
             raise InputError(
-                "the answers tie in all held-out rows, so train.eval_every, keep_best and patience "
-                f"have no loss to go by. Hold out more rows. {self.against_ties}"
+                f"the answers tie in all {kind} rows, so train.eval_every, keep_best and patience "
+                f"have no loss to go by. Add more rows. {self.against_ties}"
             )
         return rows
 

@@ -80,6 +80,10 @@ class Trials(Generating):
     version = 1
     schema = pa.schema([("answer", pa.string()), ("cut", pa.bool_()), ("log_probs", NUMBERS)])
 
+    @property
+    def answer_limit(self) -> int | None:
+        return None if self.sampler.temperature else self.sampler.max_new_tokens
+
     def tokens(self, example: Example) -> int:
         return example["tokens"] + self.sampler.max_new_tokens
 

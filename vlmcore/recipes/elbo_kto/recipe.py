@@ -68,7 +68,7 @@ class ElboKtoRecipe(Recipe[ElboKtoConfig]):
 
     def _kept(self) -> Splits:
         """Each class's share of the training rows, chosen by the seed and not by their order."""
-        rows, method = self.prepared["train"].examples, self.config.elbo_kto
+        rows, method = self.rows()["train"], self.config.elbo_kto
         by_content = rows.canonical_order()
         desirable = rows.column("desirable")[by_content]
         kept = []

@@ -52,7 +52,7 @@ class MonetRecipe(VisionRecipe[MonetConfig]):
         evaluate: Evaluate = Evaluate(
             self,
             model=stages[-1].model,
-            compute=lambda: self._answers(evaluate.usable(stage3.rows())["eval"], self._last_view),
+            compute=lambda: self._answers(evaluate.asked(), self._last_view),
             against=stage1.start,
             compute_before=lambda: self._answers(None, self._first_view),
             between={"stage3": lambda: self._before_vlpo(stage3)} if vlpo else {},

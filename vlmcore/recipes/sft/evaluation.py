@@ -40,6 +40,10 @@ class Scores(PackComputation):
     def settings(self) -> dict[str, Any]:
         return {"sft.max_new_tokens": self.max_new_tokens}
 
+    @property
+    def answer_limit(self) -> int | None:
+        return self.max_new_tokens
+
     def collate(self, rows: list[Example]) -> SftPack:
         return SftPack.of(self.processing, rows)
 
