@@ -44,7 +44,7 @@ def _train(run: Run, step: StepRecord) -> None:
             log.info("%s: this model is stored", step.name)
         else:
             with holding_devices(run, step), launched(run, step, model=job.entry.folder) as launch:
-                _Following(launch, stage, job).until_trained()
+                _Following(launch, job).until_trained()
         if not job.given:
             write_generation_config(job.source, job.model_folder, answer_limit(run.record.config))
     entries = job.curves.read()
@@ -66,8 +66,8 @@ def _samples_in(entries: list[Entry]) -> list[dict[str, Any]]:
 
 
 class _Following:
-    def __init__(self, launch: Launch, stage: Train, job: TrainJob) -> None:
-        self._launch, self._stage, self._job = launch, stage, job
+    def __init__(self, launch: Launch, job: TrainJob) -> None:
+        self._launch, self._job = launch, job
         self._curves, self._lines = job.curves, CurveLines(job.name, job.schedule)
         # The ranks rewrite the file as they start, and it is then read again.
         self._earlier = {entry["time"] for entry in self._curves.read_new()}
@@ -129,6 +129,3 @@ class _Following:
     def _warn_of(self, entry: Entry) -> None:
         if rows := entry.get("skipped_rows"):
             log.warning("step %d was not finite and is skipped: %s", entry["step"], ", ".join(rows))
-        is_first = entry["step"] == 1 and "train" in entry
-        if is_first and (warning := self._stage.first_step_warning(entry["train"])):
-            log.warning("%s", warning)

@@ -19,7 +19,7 @@ ANSWER_METRICS = (
 )
 OWN_METRIC = "score"  # what a user's function is reported as
 _OF_ANOTHER_ANSWER = re.compile("_(swapped|forced|banned)$")  # than the model's own
-_LOSS = ("recipe", "loss_average")
+_LOSS = ("recipe", "loss_average", "tokenizer")
 _ANSWER = ("match",)
 _OBJECTS = ("vocabulary", "objects", "detector", "detector_revision", "detector_threshold")
 _TEACHER = ("teacher", "top_k", "temperature", "answers")
@@ -28,7 +28,7 @@ _HEADLINE = ("recipe", "generate", "metric", "reward", *_ANSWER, *_OBJECTS)
 METRICS = {
     **dict.fromkeys(("loss", "ce", "xe", "xe_loss", "dpo_loss"), Metric("lowest", _LOSS)),
     **dict.fromkeys(("router_loss", "alignment", "alignment_by_layer"), Metric("lowest")),
-    **dict.fromkeys(("token_accuracy", "observation_accuracy"), Metric("highest")),
+    **dict.fromkeys(("token_accuracy", "observation_accuracy"), Metric("highest", ("tokenizer",))),
     "accuracy": Metric("highest", _ANSWER),
     **dict.fromkeys((*ANSWER_METRICS, "precision", "f1"), Metric("highest")),
     "judge": Metric("highest", ("model", "rubric")),

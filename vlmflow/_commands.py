@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vlmcore.config.loading import build_config
+from vlmcore.config.loading import build_config, recorded_config
 from vlmcore.config.run import Config
 from vlmcore.data.sources import find_files
 from vlmcore.errors import InputError
@@ -41,7 +41,7 @@ def _run(config: Config, until: str | None) -> str:
 
 def retry(store: Store, run: str, task: str | None, overrides: Sequence[str]) -> Report:
     record = Names(store).find(run)
-    run, config = record.run, build_config(record.config, overrides, run)
+    run, config = record.run, recorded_config(record.config, overrides, run)
     on_one_copy(store, config.compute, lambda: _retry(store, config, run, task, overrides))
     return run_report(store, run)
 

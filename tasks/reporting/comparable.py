@@ -1,8 +1,10 @@
 """Which runs' values of a metric can be ranked together, and why the others' cannot."""
 
+import json
 import math
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from vlmcore.errors import DamagedError
@@ -14,6 +16,7 @@ from vlmcore.store.runs import RunRecord
 from vlmflow.tasks.reporting.results import final_metrics, flat_settings
 
 _CHOOSE_THE_LAST_BATCH = ("seed", "global_batch", "epochs", "max_steps")
+_SCALE_A_LOSS = ("beta", "loss", "sft_weight")
 _KEEP_A_SHARE = ("keep_desirable", "keep_undesirable", "weights")
 
 
@@ -32,12 +35,17 @@ class _Basis:
         return next((f"was scored with another {name}" for name in changed), None)
 
 
-def left_out(store: Store, records: list[RunRecord], metric: str) -> dict[str, str]:
-    """The reason for each run that is not in the largest set of comparable ones."""
+def left_out(store: Store, records: list[RunRecord], metric: str, is_asked: bool) -> dict[str, str]:
+    """The reason for each run that is not in the largest set of comparable ones.
+
+    A higher beta lowers a preference loss by itself, so that ranks such runs only if it `is_asked`.
+    """
     reasons, bases = {}, {}
     for record in records:
         if math.isfinite(final_metrics(record).get(metric, math.nan)):
-            bases[record.run] = _basis(store, record, metric)
+            bases[record.run] = basis = _basis(store, record, metric)
+            if not is_asked and metric.split("/")[1] == "loss":
+                basis.settings.update(_by_name(record, _SCALE_A_LOSS))
         else:
             reasons[record.run] = f"has no {metric}"
     if len(bases) < 2:
@@ -58,8 +66,9 @@ def _basis(store: Store, record: RunRecord, name: str) -> _Basis:
     metric, group = declared(name) or Metric(None), name.partition("/")[0]
     if not metric.of_rows:
         return _Basis(frozenset({"any"}), {})
-    # Without their sections, so that `sft.match` meets `monet.match`.
-    settings = {k.rpartition(".")[2]: v for k, v in _settings(record, metric.judged_by).items()}
+    settings = _by_name(record, metric.judged_by)
+    if "tokenizer" in metric.judged_by:
+        settings["tokenizer"] = _tokenizer(record)
     if "vocabulary" in metric.judged_by:  # by its content, where a step has recorded that
         for step in (step for step in record.steps if "vocabulary" in step.keys):
             settings["vocabulary"] = step.keys["vocabulary"]
@@ -107,6 +116,19 @@ def _origins(store: Store, record: RunRecord, split: str) -> str:
         chosen = None
     columns = {role: name for role, name in description["columns"].items() if name}
     return digest([places, sorted(images), sorted(failed), columns, chosen])
+
+
+def _tokenizer(record: RunRecord) -> str | None:
+    """A digest of its vocabulary, which a model's sizes and exports share."""
+    with suppress(KeyError, OSError):
+        text = Path(record.source["folder"], "tokenizer.json").read_bytes()
+        return digest(json.loads(text)["model"]["vocab"])
+    return record.source.get("processing")
+
+
+def _by_name(record: RunRecord, names: tuple[str, ...]) -> dict[str, Any]:
+    """Without their sections, so that `sft.match` meets `monet.match`."""
+    return {key.rpartition(".")[2]: value for key, value in _settings(record, names).items()}
 
 
 def _settings(record: RunRecord, names: tuple[str, ...]) -> dict[str, Any]:

@@ -58,7 +58,7 @@ def compare(
     if by and by not in known:
         hint = "".join(f" Did you mean {name}?" for name in get_close_matches(by, known, 1, 0.4))
         raise InputError(f"none of these runs has the metric {by!r}.{hint}")
-    by = by or _common_metric(list(metrics.values()))
+    is_asked, by = bool(by), by or _common_metric(list(metrics.values()))
     metric = declared(by)
     if not (best := best or (metric.best if metric else None)):
         raise InputError(
@@ -66,7 +66,7 @@ def compare(
         )
     lower_is_better = (best == "lowest") != reverse
     sign = 1 if lower_is_better else -1
-    reasons = left_out(store, records, by)
+    reasons = left_out(store, records, by, is_asked)
     scores = {run: sign * found[by] for run, found in metrics.items() if run not in reasons}
     settings = {record.run: flat_settings(record) for record in records}
     differing = [key for key in _differing(list(settings.values())) if key != "name"]

@@ -1,10 +1,12 @@
 """Boxes reach the model in its family's own convention."""
 
+import json
+
 import pytest
 
 from tests.data.test_layouts import assistant, chat, user
 from tests.support.reading import read_rows
-from tests.support.runs import prepared, write_rows
+from tests.support.runs import carry_out, prepared, write_rows
 from tests.support.vision import picture
 from vlmcore.data.images import load
 from vlmcore.errors import InputError
@@ -232,6 +234,28 @@ def test_evaluate_converts_its_reference_and_predict_needs_none(tmp_path, vlm):
     with pytest.raises(InputError, match="does not show"):
         reference("[0, 0, 9, 9]", "evaluate", metric="iou")
     assert reference("[0, 0, 9, 9]", "predict", out=str(tmp_path / "out.csv")) == "[0, 0, 9, 9]"
+
+
+def test_predicted_boxes_are_not_scored_against_references_in_other_units(tmp_path, vlm):
+    picture(224, 112).save(tmp_path / "b.png")
+    rows = write_rows(tmp_path / "rows.jsonl", [located("[0, 0, 112, 28]", images=["b.png"])])
+    out, store = tmp_path / "out.jsonl", {"store": {"path": str(tmp_path / "store")}}
+    settings = {"recipe": "predict", "predict": {"out": str(out)}, "data": {"eval": str(rows)}}
+    settings |= {"model": {"path": str(vlm("own:qwen3_vl"))}} | store
+    [job] = prepared(settings).step("predict").tables().values()
+    right = {"answer": "[0, 0, 500, 250]", "cut": False}
+    job.table.write({job.examples[0]["key"]: right}, job.computation.schema)
+    carry_out(settings)
+    assert json.loads(out.read_text())["prediction_units"] == "model"
+
+    def score(*changes):
+        own = {"recipe": "evaluate", "evaluate": {"metric": "iou"}, "data": {"eval": str(out)}}
+        return carry_out(own | store, *changes).record.step("evaluate").metrics["iou"]
+
+    with pytest.raises(InputError, match="count in its model's units"):
+        score()
+    assert score(f"model.path={vlm('own:qwen3_vl')}", "data.boxes=pixels") == 1
+    assert score("data.boxes=as_written") == 0
 
 
 def test_a_box_in_a_tool_call_is_rescaled_too(read):

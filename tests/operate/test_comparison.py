@@ -87,6 +87,26 @@ def test_runs_that_are_not_comparable_are_named_and_not_ranked(tmp_path, stored)
     assert "Not ranked: d was scored on other rows than a." in shown
 
 
+def test_beta_does_not_win_a_ranking_by_lowering_its_own_loss(tmp_path, stored):
+    for run, beta, loss in (("a", 0.1, 0.3), ("b", 0.1, 0.2), ("c", 0.5, 0.1)):
+        stored(run, beta, last_loss=loss)
+    assert ranks(tmp_path, *"abc") == [
+        *(("b", 1), ("a", 2)),
+        ("c", "was scored with another beta than a"),
+    ]
+
+
+def test_a_loss_per_token_ranks_only_models_of_one_vocabulary(tmp_path, vlm):
+    settings = sft_settings(tmp_path, vlm("own:qwen3_vl"), chat_rows()[:1])
+    settings["data"]["eval"] = str(write_rows(tmp_path / "eval.jsonl", chat_rows()[1:2]))
+    copy = shutil.copytree(vlm("own:qwen3_vl"), tmp_path / "copy")
+    changes = "seed=1", f"model.path={copy}", f"model.path={vlm('idefics3')}"
+    first, same, other = (carry_out(settings, change).record.run for change in changes)
+    found = dict(ranks(tmp_path, first, same, other, "--by=eval/loss"))
+    assert found.pop(other) == f"was scored with another tokenizer than {first}"
+    assert set(found.values()) <= {1, 2}
+
+
 def test_rows_are_the_same_in_any_order_and_for_any_model(tmp_path, bert, llada):
     settings, rows = kto_settings(tmp_path, bert, kto_rows(5)), kto_rows(7, seed=1)
 

@@ -81,7 +81,7 @@ FROZEN: dict[str, dict[str, Any]] = {
         "max_new_tokens": 256,
         "generate": True,
     },
-    "Server": {"concurrency": 16, "retries": 6, "seconds": 600},
+    "Server": {"revision": None, "concurrency": 16, "retries": 6, "seconds": 600},
     "Dpo": {
         "beta": 0.1,
         "loss": "sigmoid",

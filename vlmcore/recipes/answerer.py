@@ -52,6 +52,11 @@ class Answerer(Generation):
         return False
 
     @property
+    def has_box_units(self) -> bool:
+        """Whether its boxes count in units of the model's own."""
+        return False
+
+    @property
     def settings(self) -> dict[str, Any]:
         return {"max_new_tokens": self.decoding.max_new_tokens or list(self.rooms)}
 
@@ -127,6 +132,10 @@ class VisionAnswerer(Answerer):
     @property
     def takes_videos(self) -> bool:
         return self.encoder.processing.takes_videos
+
+    @property
+    def has_box_units(self) -> bool:
+        return self.encoder.processing.box_convention is not None
 
     @property
     def answer_limit(self) -> int | None:

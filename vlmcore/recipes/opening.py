@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vlmcore.config.keys import lasting
-from vlmcore.config.loading import build_config
+from vlmcore.config.loading import recorded_config
 from vlmcore.config.registry import RECIPES
 from vlmcore.config.run import Config
 from vlmcore.data.prepare import reopen
@@ -38,7 +38,7 @@ def build_recipe(config: Config, store: Store, source: Source) -> Recipe[Any]:
 
 def recipe_of(record: RunRecord, store: Store) -> Recipe[Any]:
     """The recipe as the run began it. All that it reads in the store is leased."""
-    config = build_config(record.config, origin=record.run)
+    config = recorded_config(record.config, origin=record.run)
     recipe = build_recipe(config, store, Source.model_validate(record.source))
     recipe.prepared = reopen(store, record.prepared, config.data.eval_share)
     recipe.failed_rows = {step.name: set(step.failed_rows) for step in record.steps}

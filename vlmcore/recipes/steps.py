@@ -334,7 +334,6 @@ class Train(Step):
     generation: dict[str, Any] | None = None  # in place of the config's `generation_settings`
     given: Source | None = None  # a finished model that stands for this step
     teacher_bytes: Callable[[], int] | None = None  # of a frozen model that each rank holds too
-    warn: Callable[[dict[str, float]], str | None] | None = None
     summarise: Callable[[TrainJob], Evaluation | None] | None = None
 
     def job(self) -> TrainJob:
@@ -413,10 +412,6 @@ class Train(Step):
         )
         why = f"beside {self.whose_bytes} {teacher / GIB:.1f} GiB, " if teacher else ""
         return replace(choice, bytes_needed=choice.bytes_needed + teacher, why=why + choice.why)
-
-    def first_step_warning(self, metrics: dict[str, float]) -> str | None:
-        """A warning, if the first step's metrics show that the run is not what was meant."""
-        return self.warn(metrics) if self.warn else None
 
     def results(self) -> Evaluation | None:
         """What the finished training shows besides its curves."""

@@ -24,6 +24,7 @@ from vlmcore.recipes.monet.marks import without_tags
 
 PREDICTION = "prediction"
 CUT = "prediction_cut"
+UNITS = "prediction_units"  # marks one whose boxes count in its model's units
 _OWN_COLUMNS = [
     *(("prompt_ids", pa.list_(pa.int32())), ("images", IMAGES_TYPE), (PREDICTION, pa.string())),
     *JUDGED_COLUMNS,
@@ -45,6 +46,7 @@ class PromptEncoder:
     judging: Judging
     needs_answer: bool
     reader: ImageReader | None = None  # under a judge, which sees the images even if no model does
+    boxes: str | None = None  # `data.boxes`
 
     @property
     def takes_images(self) -> bool:
@@ -66,19 +68,24 @@ class PromptEncoder:
 
     @property
     def description(self) -> dict[str, Any]:
-        version = 1 if self.answerers else 2
+        version = 1 if self.answerers else 3
         own = {"recipe": "answering", "version": version, "needs_answer": self.needs_answer}
         own |= {"images": vars(self.reader)} if self.reader else {}
         return own | {"models": [a.description for a in self.answerers]} | self.judging.description
 
     def reading(self, data: Data) -> Self:
-        return self
+        return replace(self, boxes=data.boxes)
 
     def encode(self, row: Row, place: Place) -> list[Example]:
         row = replace(row, turns=self._with_plain_reference(row))
         is_scored = self.needs_answer or self.judging.keeps_record or self.reader
         if not (is_scored or written_in(before_the_answer(row.turns))):
             row = replace(row, box_units=None, box_signs={})  # nothing reads its answer's boxes
+        if not self.answerers and row.fields.get(UNITS, None) and self.boxes != "as_written":
+            raise RowError(
+                "its prediction's boxes count in its model's units. Name that model, whose stored "
+                "answers then serve, or set data.boxes to as_written if the references count so too"
+            )
         first, *others = [a.prompt(row, place) for a in self.answerers] or [_predicted(row)]
         note_own_function(row, self.judging)
         if self.reader and not self.answerers:

@@ -5,15 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from vlmcore.config.data import Data
-from vlmcore.data.prepare import Encoder, Prepared, numbered_records
+from vlmcore.data.prepare import Prepared, numbered_records
+from vlmcore.data.rows import Turn
 from vlmcore.data.sources import DataFile
 from vlmcore.data.writing import write_records
+from vlmcore.data.written_boxes import written_in
 from vlmcore.errors import ChangedError, InputError
-from vlmcore.recipes.answering.encoder import CUT, PREDICTION
+from vlmcore.recipes.answering.encoder import CUT, PREDICTION, UNITS, PromptEncoder
 from vlmcore.store.root import Store
 from vlmcore.store.tables import Value
 
 ERROR = "prediction_error"
+_WRITTEN = (PREDICTION, CUT, UNITS, ERROR)
 _Place = tuple[str, int]  # a row's file and number
 
 
@@ -29,7 +32,7 @@ def write_predictions(
     answers: Mapping[_Place, Value],
     prepared: Prepared,
     data: Data,
-    encoder: Encoder,
+    encoder: PromptEncoder,
     store: Store,
 ) -> None:
     files = [DataFile(Path(path), name) for path, name, _ in prepared.files]
@@ -44,11 +47,17 @@ def write_predictions(
     def records() -> Iterator[dict[str, Any]]:
         for place, record in numbered_records(files, data, encoder):
             own = record if isinstance(record, dict) else {}
-            own = {key: value for key, value in own.items() if key not in (PREDICTION, CUT, ERROR)}
+            own = {key: value for key, value in own.items() if key not in _WRITTEN}
             if (where := (place.file.name, place.row)) in answers:
-                found = answers[where]
-                yield own | {PREDICTION: found["answer"]} | ({CUT: True} if found["cut"] else {})
+                yield own | _columns(answers[where], encoder)
             else:
                 yield own | {PREDICTION: None, ERROR: reasons.get(where, "the model failed on it")}
 
     write_records(out, records())
+
+
+def _columns(value: Value, encoder: PromptEncoder) -> dict[str, Any]:
+    has_boxes = encoder.answerers[0].has_box_units and value["sees"]
+    has_boxes = has_boxes and written_in([Turn("assistant", (value["answer"],))])
+    marks = {CUT: value["cut"] or None, UNITS: "model" if has_boxes else None}
+    return {PREDICTION: value["answer"]} | {key: mark for key, mark in marks.items() if mark}

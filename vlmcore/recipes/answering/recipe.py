@@ -141,7 +141,10 @@ class _Predict(_Answer):
         recipe = self.recipe
         [(rows, values)] = recipe.plain_trials(self).values()
         places = zip(rows.column("file"), rows.column("row").tolist(), strict=True)
-        answers = dict(zip(places, values, strict=True))
+        sees = (
+            value | {"sees": bool(row["images"])} for row, value in zip(rows, values, strict=True)
+        )
+        answers = dict(zip(places, sees, strict=True))
         out, prepared = Path(recipe.config.predict.out), recipe.prepared["eval"]
         write_predictions(out, answers, prepared, recipe.config.data, recipe.encoder, recipe.store)
         return out
