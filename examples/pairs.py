@@ -10,7 +10,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-_ASKED = "Review: {}\nIs this review positive or negative?"
+_ASKED = "Is this review positive or negative?\n{}"  # of four, the best for SmolLM2-135M
 
 
 def is_right(answer: str, row: dict[str, Any]) -> float:

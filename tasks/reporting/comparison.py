@@ -58,7 +58,7 @@ def compare(
     if by and by not in known:
         hint = "".join(f" Did you mean {name}?" for name in get_close_matches(by, known, 1, 0.4))
         raise InputError(f"none of these runs has the metric {by!r}.{hint}")
-    is_asked, by = bool(by), by or _common_metric(list(metrics.values()))
+    is_asked, by = bool(by), by or _common_metric(records, list(metrics.values()))
     metric = declared(by)
     if not (best := best or (metric.best if metric else None)):
         raise InputError(
@@ -144,15 +144,17 @@ def comparison_plot(records: list[RunRecord]) -> bytes | None:
     return plot_curves(panels) if panels else None
 
 
-def _common_metric(metrics: list[dict[str, float]]) -> str:
-    """The first of the usual held-out metrics among those that the most runs have.
+def _common_metric(records: list[RunRecord], metrics: list[dict[str, float]]) -> str:
+    """Of the held-out metrics that the most runs have, a verdict's or else the first usual one.
 
     A sweep's runs have them on validation rows too, which rank them, so that the held-out rows
     choose nothing. One on which all of them tie does not.
     """
-    of_sweeps = [f"{name}/validation" for name in _RANK_BY]
+    of_verdicts = {f"eval/{scores_of(record).get('metric')}" for record in records}
+    names = sorted(_RANK_BY, key=lambda name: name not in of_verdicts)
+    of_sweeps = [f"{name}/validation" for name in names]
     of_sweeps.sort(key=lambda name: len({found[name] for found in metrics if name in found}) < 2)
-    counts = {name: sum(name in found for found in metrics) for name in (*of_sweeps, *_RANK_BY)}
+    counts = {name: sum(name in found for found in metrics) for name in (*of_sweeps, *names)}
     if any(counts.values()):
         return max(counts, key=counts.__getitem__)
     return "train/reward" if any("train/reward" in found for found in metrics) else "train/loss"

@@ -124,6 +124,7 @@ def test_rows_are_the_same_in_any_order_and_for_any_model(tmp_path, bert, llada)
 def test_other_images_or_another_judge_are_not_comparable(tmp_path, vlm):
     settings = sft_settings(tmp_path, vlm("own:qwen3_vl"), chat_rows()[:1])
     settings["data"]["eval"] = str(write_rows(tmp_path / "eval.jsonl", chat_rows()[1:2]))
+    settings["sft"]["match"] = "exact"
     changes = "seed=1", "model.max_pixels=4096", "sft.match=boxed"
     first, smaller, boxed = (carry_out(settings, change).record.run for change in changes)
     picture(130, 130, seed=9).save(tmp_path / "0.png")

@@ -11,6 +11,7 @@ from tests.support.runs import carry_out, fill, prepared, write_rows
 from tests.support.vision import turn
 from vlmcore.kernels.latent_visibility import Role, Visibility
 from vlmcore.models.stages import Inputs
+from vlmcore.recipes import finishing
 from vlmcore.recipes.base import Request
 from vlmcore.recipes.monet.generation import LatentDecoder, as_text
 from vlmcore.recipes.monet.marks import TOKENS
@@ -133,6 +134,22 @@ def test_evaluation_and_generate_give_what_was_taught(taught):
     trained = type(recipe)(recipe.config, recipe.store, recipe.step("stage3").job().trained())
     request = Request("What is it?", [recipe.store.root.parent / "1.png"])
     assert trained.generate(request) == results.samples[1]["answer"]
+
+
+def test_cut_answers_are_finished_with_their_variants(taught, monkeypatch):
+    monkeypatch.setattr(finishing, "_PLAIN", 48)  # the untrained model never ends
+    settings, recipe = taught
+    folder = recipe.store.root.parent
+    rows = [row((n, asked), MARK, 1, "cat") for n in range(3) for asked in ("What ?", "Which ?")]
+    changes = [f"data.eval={write_rows(folder / 'new.jsonl', rows)}"]
+
+    def samples(limit):
+        return (
+            carry_out(settings, *changes, f"monet.max_new_tokens={limit}").record.steps[-1].samples
+        )
+
+    finished = samples(2)
+    assert finished == samples(48) and all(MARK in own["forced"] for own in finished)
 
 
 def test_predict_thinks_in_latents_and_writes_plain_text(taught, tmp_path):

@@ -137,9 +137,9 @@ class Train(Section):
     eval_every: Inert[Interval | None] = None
     """Steps between held-out losses during training, or `epoch`."""
     keep_best: Keyed[str | None] = None
-    """The run's model is the one with the best held-out value of this figure, such as `loss`."""
+    """The run's model is the one that is best on validation rows by this figure, such as `loss`."""
     patience: Keyed[PositiveInt | None] = None
-    """Stops after this many held-out evaluations without a gain, and keeps the best model."""
+    """Stops after this many evaluations without a gain, and keeps the best model."""
     keep_checkpoints: Inert[PositiveInt] = 2
     """How many checkpoints to keep. The newest two keep optimizer state."""
     max_skipped_steps: Inert[PositiveInt] = 3

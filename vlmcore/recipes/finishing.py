@@ -13,6 +13,7 @@ from vlmcore.data.examples import Example, Examples
 from vlmcore.data.images import identities
 from vlmcore.evaluation.evaluator import Trial
 from vlmcore.hashing import digest
+from vlmcore.precompute.computation import Computation
 from vlmcore.precompute.job import TableJob
 from vlmcore.recipes.answerer import Answerer, VisionAnswerer
 
@@ -24,8 +25,8 @@ _FEWEST_ROWS = 6  # that can show a change
 
 
 @dataclass(frozen=True)
-class Answers:
-    """One model's, in a filled table whose computation has an `answer_limit`."""
+class Finishing:
+    """Of one model's answers, in a filled table whose computation has an `answer_limit`."""
 
     recipe: "Recipe[Any]"
     job: TableJob
@@ -36,12 +37,12 @@ class Answers:
         """The rows whose answers were cut, under a limit that suits them and the model."""
         rows, values = self._trial
         cut = [(rows[n], own["answer"]) for n, own in enumerate(values) if own.get("cut")]
-        cut = [(row, text) for row, text in cut if _key(row) not in self.failed]
+        cut = [(row, text) for row, text in cut if self._key(row) not in self.failed]
         if not (cut and self._could_turn_the_verdict):
             return None
         answerer = self._answerer(None)
         # A template may open the thought itself, at the end of the prompt.
-        said = (answerer.preview(_prompt(row)[-8:]) + text for row, text in cut)
+        said = (answerer.preview(self._prompt(row)[-8:]) + text for row, text in cut)
         limit = _THINKING if any("<think>" in text for text in said) else _PLAIN
         tokenizer = answerer.encoder.processing.tokenizer
         longest = max(len(tokenizer.encode(row["answer"])) for row, _ in cut)
@@ -55,7 +56,7 @@ class Answers:
         rows, values = self._trial
         if not (longer := self.longer):
             return self._trial
-        keys = (own.get("cut") and _key(rows[n]) for n, own in enumerate(values))
+        keys = (own.get("cut") and self._key(rows[n]) for n, own in enumerate(values))
         return Trial(
             rows,
             [
@@ -69,7 +70,7 @@ class Answers:
         longest = int(self._trial.rows.column("prompt_length").max())
         if self._answerer(self._limit).room(longest) < self._limit:
             return  # the model's last position may have ended an answer, which `cut` does not say
-        keys = list(map(_key, self._trial.rows))
+        keys = list(map(self._key, self._trial.rows))
         first = dict(zip(keys, self._trial.values, strict=True))
         whole = zip(keys, self.finished().values, strict=True)
         ended = {key: own for key, own in whole if own.get("cut") is False}
@@ -99,28 +100,29 @@ class Answers:
         return found.reading(self.job.features) if self.job.features else found
 
     def _job(self, limit: int | None, rows: Iterable[Example]) -> TableJob:
-        own, answerer, prompts = self.job, self._answerer(limit), self._prompts(rows)
-        model = own.source, own.dtype
+        return self._job_of(self._answerer(limit), self._prompts(rows))
+
+    def _job_of(self, computation: Computation, rows: Examples) -> TableJob:
+        own, recipe = self.job, self.recipe
         found = TableJob.of(
-            self.recipe.store, answerer, *model, prompts, own.merge, self.recipe.code
+            recipe.store, computation, own.source, own.dtype, rows, own.merge, recipe.code
         )
-        return replace(own, computation=answerer, examples=prompts, table=found.table)
+        return replace(own, computation=computation, examples=rows, table=found.table)
 
     def _prompts(self, rows: Iterable[Example]) -> Examples:
         known = self.job.examples.table.schema
         columns = [*map(known.field, ("key", "tokens", "file", "row", "images"))]
         schema = pa.schema([*columns, ("prompt_ids", pa.list_(pa.int32()))])
         prompts = [
-            row | {"key": _key(row), "tokens": len(ids := _prompt(row)), "prompt_ids": ids}
+            row
+            | {"key": self._key(row), "tokens": len(ids := self._prompt(row)), "prompt_ids": ids}
             for row in rows
         ]
         return Examples.of(pa.Table.from_pylist(prompts, schema))
 
+    def _prompt(self, row: Example) -> list[int]:
+        return row.get("prompt_ids") or row["input_ids"][: row["prompt_length"]]
 
-def _prompt(row: Example) -> list[int]:
-    return row.get("prompt_ids") or row["input_ids"][: row["prompt_length"]]
-
-
-def _key(row: Example) -> str:
-    """As `asking` has it."""
-    return digest([_prompt(row), identities(row["images"])])
+    def _key(self, row: Example) -> str:
+        """As `asking` has it."""
+        return digest([self._prompt(row), identities(row["images"])])

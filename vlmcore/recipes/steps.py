@@ -35,7 +35,7 @@ from vlmcore.models.source import Source
 from vlmcore.models.tuning import adapter_to_continue, trainable, tune
 from vlmcore.precompute.computation import Computation
 from vlmcore.precompute.job import TableJob
-from vlmcore.recipes.finishing import Answers
+from vlmcore.recipes.finishing import Finishing
 from vlmcore.recipes.lineage import overlap_with_training
 from vlmcore.store.tables import Table
 from vlmcore.train.batches import Batches
@@ -253,6 +253,7 @@ class Evaluate(Trials):
     between: Mapping[str, Callable[[], tuple[Source, Computation]]] = field(default_factory=dict)
     table: str = "after"  # the name of `model`'s
     keyed: Callable[[Examples, str], Examples] = lambda rows, _table: rows
+    finishing: type[Finishing] = Finishing
 
     def candidates(self) -> dict[str, Candidate]:
         def on_trial(table: str, model: Source, computation: Computation) -> Candidate:
@@ -282,9 +283,11 @@ class Evaluate(Trials):
         for answers in self._answers(self._jobs()).values():
             answers.share()
 
-    def _answers(self, jobs: Mapping[str, TableJob]) -> dict[str, Answers]:
+    def _answers(self, jobs: Mapping[str, TableJob]) -> dict[str, Finishing]:
         greedy = {name: job for name, job in jobs.items() if job.computation.answer_limit}
-        return {name: Answers(self.recipe, job, self.failed_keys()) for name, job in greedy.items()}
+        return {
+            n: self.finishing(self.recipe, job, self.failed_keys()) for n, job in greedy.items()
+        }
 
     def check_rows(self) -> None:
         if held_out := self.recipe.rows().get("eval"):

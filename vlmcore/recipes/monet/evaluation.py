@@ -1,7 +1,7 @@
 """Held-out answers: with the latent block free, with another row's latents, forced and banned."""
 
 from bisect import bisect_right
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, ClassVar
@@ -23,6 +23,8 @@ from vlmcore.models.packs import VisionPack
 from vlmcore.models.stages import Inputs
 from vlmcore.models.vision import VisionModel
 from vlmcore.precompute.computation import Computation, packs_ahead
+from vlmcore.precompute.job import TableJob
+from vlmcore.recipes.finishing import Finishing
 from vlmcore.recipes.monet.generation import LatentDecoder, as_text, uses_latents
 from vlmcore.recipes.monet.marks import without_tags
 from vlmcore.recipes.monet.rollout import Rollout
@@ -77,6 +79,10 @@ class Answers(Computation):
     def settings(self) -> dict[str, Any]:
         own = {"monet.processing": self.fingerprint, "monet.max_new_tokens": self.max_new_tokens}
         return self.view.settings | own | {"variants": self.held_out is not None}
+
+    @property
+    def answer_limit(self) -> int:
+        return self.max_new_tokens
 
     def compute(self, model: Any, examples: Sequence[Example], pack_tokens: int) -> list[Value]:
         rows = [*examples, *self._absent_donors(examples)]
@@ -153,6 +159,30 @@ class Answers(Computation):
             | {"uses_latents": uses_latents(processing, own[row])}
             for row, example in asked.items()
         }
+
+
+class LatentFinishing(Finishing):
+    """Cut answers are written again with their variants, which no other command's table has."""
+
+    @property
+    def _own(self) -> Answers:
+        assert isinstance(self.job.computation, Answers)
+        return self.job.computation
+
+    def share(self) -> None:
+        pass
+
+    def _job(self, limit: int | None, rows: Iterable[Example]) -> TableJob:
+        assert limit
+        cut = self.job.examples.with_keys([*map(self._key, rows)])
+        return self._job_of(replace(self._own, max_new_tokens=limit), cut)
+
+    def _prompt(self, row: Example) -> list[int]:
+        layout = self._own.view.layout(row)
+        return layout.ids[: layout.prompt_length].tolist()
+
+    def _key(self, row: Example) -> str:
+        return row["key"]
 
 
 def _tokens_before_a_block(layout: Layout) -> int | None:

@@ -24,7 +24,13 @@ from vlmcore.recipes.grpo.step import Reinforce
 from vlmcore.recipes.judge import with_judge
 from vlmcore.recipes.monet.config import EPOCHS, VLPO, MonetConfig, Vlpo
 from vlmcore.recipes.monet.encoder import MonetEncoder
-from vlmcore.recipes.monet.evaluation import TABLE, Answers, MonetEvaluator, with_donors
+from vlmcore.recipes.monet.evaluation import (
+    TABLE,
+    Answers,
+    LatentFinishing,
+    MonetEvaluator,
+    with_donors,
+)
 from vlmcore.recipes.monet.generation import MonetAnswerer
 from vlmcore.recipes.monet.gradient import Aligning, target_roles
 from vlmcore.recipes.monet.marks import TOKENS, without_tags
@@ -64,6 +70,7 @@ class MonetRecipe(VisionRecipe[MonetConfig]):
                 suited=self.suited_metric,
             ),
             table=TABLE,
+            finishing=LatentFinishing,
             keyed=lambda rows, table: (
                 with_donors(rows) if table == TABLE else rows.in_canonical_order()
             ),
