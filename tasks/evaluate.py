@@ -6,6 +6,7 @@ from vlmcore.recipes.steps import Trials
 from vlmcore.store.runs import StepRecord
 from vlmflow.tasks.precompute import fill_tables
 from vlmflow.tasks.runs.run import Run
+from vlmflow.tasks.train import write_decoding
 
 
 def evaluate(run: Run, name: str) -> None:
@@ -26,3 +27,5 @@ def _conclude(run: Run, step: StepRecord) -> None:
     if written := trials.deliver():
         step.written = str(written)
     run.record_results(step.name, trials.results())
+    for stage in run.recipe.training_steps[-1:]:  # only now is it known where answers were cut
+        write_decoding(run, stage.job())

@@ -28,6 +28,11 @@ def train(run: Run, name: str) -> None:
         run.monitor.task(name, partial(_train, run, step))
 
 
+def write_decoding(run: Run, job: TrainJob) -> None:
+    if not job.given:
+        write_generation_config(job.source, job.model_folder, answer_limit(run.record))
+
+
 def _train(run: Run, step: StepRecord) -> None:
     stage = run.recipe.step(step.name, Train)
     job = stage.job()
@@ -45,8 +50,7 @@ def _train(run: Run, step: StepRecord) -> None:
         else:
             with holding_devices(run, step), launched(run, step, model=job.entry.folder) as launch:
                 _Following(launch, job).until_trained()
-        if not job.given:
-            write_generation_config(job.source, job.model_folder, answer_limit(run.record.config))
+        write_decoding(run, job)
     entries = job.curves.read()
     if points := [entry["train"] for entry in entries if "train" in entry]:
         step.first, step.last = points[0], points[-1]

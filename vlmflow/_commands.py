@@ -121,7 +121,7 @@ def export(
         repository = repository and open_repository(repository, public)
         scored, _ = _find_model(store, model, [x for x in overrides if x.startswith("model.path")])
         card = model_card(source, record, repository or folder.name, adapter, dtype, scored)
-        limit = answer_limit(record.config) if record else None
+        limit = answer_limit(record) if record else None
         write(source, folder, dtype, recorded_settings(source, record), adapter, card, limit)
     return {"model": str(folder), "url": push(folder, repository) if repository else None}
 

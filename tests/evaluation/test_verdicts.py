@@ -80,6 +80,13 @@ def test_evaluate_knows_a_models_own_training_file(run, folder, vlm, change):
     assert scores["differences"][0]["outcome"] == "chance"
 
 
+def test_an_export_is_known_for_what_trained_it(run, folder):
+    invoke("export", run(NEW)["run"], folder / "export", "--store", folder / "store")
+    own = write_rows(folder / "one.jsonl", NEW[:1])
+    report = run(ROWS, f"model.path={folder}/export", f"data.train={own}", "train.epochs=1")
+    assert counts(report)[:2] == (15, 17)
+
+
 def test_cut_answers_are_finished_and_then_serve_evaluate(tmp_path, vlm):
     """The model says the whole answer before and after, and the limit hides that."""
     rows = [row | {"answer": "the red tall cat"} for row in ROWS]

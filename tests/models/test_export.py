@@ -11,9 +11,11 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 
 from tests.support.any_model import exported, settings_for, stock_answer, text_rows
 from tests.support.cli import invoke
-from tests.support.runs import carry_out, prepared
+from tests.support.models import WORDS
+from tests.support.runs import carry_out, prepared, write_rows
 from vlmcore.errors import InputError
 from vlmcore.models.families import family_of
+from vlmcore.recipes import finishing
 from vlmcore.store.files import MANIFEST, check, read_manifest, seal
 
 IDS = torch.arange(40, 60)[None]
@@ -132,6 +134,18 @@ def test_a_run_is_exported_with_its_own_limit_whatever_its_folder_says(tmp_path,
     update(Path(outcome.record.model) / "generation_config.json", WILD | {"max_new_tokens": 2})
     invoke("export", outcome.record.run, tmp_path / "out")
     assert_answers_as_scored(outcome, tmp_path / "out")
+
+
+def test_an_export_has_room_for_the_answers_that_were_finished(tmp_path, base, monkeypatch):
+    monkeypatch.setattr(finishing, "_PLAIN", 24)
+    held_out = write_rows(tmp_path / "new.jsonl", [{"question": x, "answer": x} for x in WORDS[:6]])
+    outcome = carry_out(settings_for(tmp_path, base) | {"store": {}}, f"data.eval={held_out}")
+    invoke("export", outcome.record.run, tmp_path / "out")
+    rows, values = outcome.recipe.step("evaluate").trials()["after"]
+    assert outcome.record.steps[-1].scores["max_new_tokens"] == 24
+    for folder in (tmp_path / "out", Path(outcome.record.model)):
+        found = [stock_answer(folder, question) for question in rows.column("question")]
+        assert found == [value["answer"] for value in values]
 
 
 def test_a_card_gives_no_score_of_other_weights(tmp_path, base):

@@ -15,14 +15,15 @@ from vlmcore.models.adapters import as_one_adapter
 from vlmcore.models.families import family_of
 from vlmcore.models.nf4 import Nf4Linear
 from vlmcore.models.overlays import is_adapter, merge_lora
-from vlmcore.models.source import ADAPTER_NOTES, Source, adapter_notes, read_json
+from vlmcore.models.source import EXPORT_NOTES, Source, export_notes, read_json
 from vlmcore.models.weights import cast_later
 from vlmcore.store.checkpoints import WEIGHTS, Checkpoint
 from vlmcore.store.files import MANIFEST, read_manifest, seal, staged, write_manifest
+from vlmcore.store.runs import RunRecord
 
 _OWN_KEY = "vlmflow"  # in an export's config.json
 _GENERATION = "generation_config.json"
-_LONGEST_ANSWER = 4096  # where no run has set a limit. transformers' own is 20.
+_LONGEST_ANSWER = 4096  # transformers' own limit is 20
 
 
 def export(
@@ -39,11 +40,14 @@ def export(
     with staged(destination) as draft:
         draft.mkdir()
         settings = {**generation_settings(source), **(generation or {})}
+        notes: dict[str, Any] = {"trained_as": source.entries} if source.entries else {}
         if adapter:
-            _write_adapter_alone(source, draft, settings)
+            notes |= _write_adapter_alone(source, draft) | {"generation": settings}
         else:
             _write_merged(source, draft, exact_dtype(source) if dtype == "auto" else dtype)
             _set_own_key(draft, settings)
+        if notes:
+            (draft / EXPORT_NOTES).write_text(json.dumps(notes, indent=2))
         if not max_new_tokens and (own := source.last_folder / _GENERATION).exists():
             max_new_tokens = read_json(own).get("max_new_tokens")
         write_generation_config(source, draft, max_new_tokens or _LONGEST_ANSWER)
@@ -51,9 +55,12 @@ def export(
             (draft / "README.md").write_text(card, "utf-8")
 
 
-def answer_limit(config: Mapping[str, Any]) -> int:
-    """Of the answers that a run with these settings scores."""
-    return config.get(config["recipe"], {}).get("max_new_tokens") or _LONGEST_ANSWER
+def answer_limit(record: RunRecord) -> int:
+    """That at which its scored answers were cut. If none was, they may run to their end."""
+    config, last = record.config, record.steps[-1]
+    given = config.get(config["recipe"], {}).get("max_new_tokens")
+    limit = (last.scores or {}).get("max_new_tokens") or given or _LONGEST_ANSWER
+    return limit if (last.metrics or {}).get("cut_share") else max(limit, _LONGEST_ANSWER)
 
 
 def write_generation_config(source: Source, folder: Path, max_new_tokens: int) -> None:
@@ -82,7 +89,8 @@ def require_free(source: Source, destination: Path) -> None:
         raise InputError(f"{destination} exists and is not an empty folder. Choose another.")
 
 
-def _write_adapter_alone(source: Source, folder: Path, generation: dict[str, Any]) -> None:
+def _write_adapter_alone(source: Source, folder: Path) -> dict[str, Any]:
+    """Returns what it must be run with."""
     family = family_of(source)
     if family.read_config(source).model_type != source.model_type:
         raise InputError(
@@ -93,8 +101,7 @@ def _write_adapter_alone(source: Source, folder: Path, generation: dict[str, Any
     adapter.write(source, folder)
     family.write_processor(source, folder)
     notes = source.model_dump(include={"settings", "added_tokens"})
-    notes |= {"dtype": trained_dtype(source), "generation": generation}
-    (folder / ADAPTER_NOTES).write_text(json.dumps(notes, indent=2))
+    return notes | {"dtype": trained_dtype(source)}
 
 
 def write_trained(checkpoint: Checkpoint, base: Source, dtype: str, folder: Path) -> None:
@@ -116,7 +123,7 @@ def generation_settings(source: Source) -> dict[str, Any]:
     """What the model's folders record of `Config.generation_settings`. The last to train wins."""
     settings = dict(source.raw_config.get(_OWN_KEY, {}))
     for folder in (source.folder, *source.overlays):
-        settings |= adapter_notes(folder).get("generation", {})
+        settings |= export_notes(folder).get("generation", {})
         with suppress(DamagedError):  # it has no manifest, or some other tool's
             settings |= read_manifest(folder / MANIFEST).get("generation", {})
     return settings
@@ -177,4 +184,4 @@ def trained_dtype(source: Source) -> str:
         return source.raw_config.get("dtype") or source.raw_config.get("torch_dtype") or "float32"
     if (manifest := source.last_folder / MANIFEST).exists():
         return read_manifest(manifest)["dtype"]
-    return adapter_notes(source.last_folder).get("dtype", "float32")
+    return export_notes(source.last_folder).get("dtype", "float32")

@@ -23,13 +23,13 @@ from vlmcore.errors import DamagedError, InputError, describe
 from vlmcore.hashing import digest
 from vlmcore.store.downloads import fetch_folder
 from vlmcore.store.files import MANIFEST, read_manifest
-from vlmcore.store.moving import hub_name, possible_places
+from vlmcore.store.moving import entry_of, hub_name, possible_places
 from vlmcore.store.names import Names, is_tagged
 from vlmcore.store.root import Store
 from vlmcore.store.runs import RunRecord
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-ADAPTER_NOTES = "vlmflow_config.json"
+EXPORT_NOTES = "vlmflow_config.json"
 PROCESSOR_FILES = (
     *("tokenizer*", "vocab*", "merges.txt", "*.model", "special_tokens_map.json"),
     *("added_tokens.json", "chat_template*", "*processor_config.json", "*.py"),
@@ -90,6 +90,13 @@ class Source(BaseModel):
     @property
     def last_folder(self) -> Path:
         return [self.folder, *self.overlays][-1]
+
+    @property
+    def entries(self) -> list[str]:
+        """Those of a store that hold its weights, or held them before it was exported."""
+        folders = self.folder, *self.overlays
+        exported = (x for folder in folders for x in export_notes(folder).get("trained_as", ()))
+        return sorted({*filter(None, map(entry_of, folders)), *exported})
 
     @property
     def processor_folder(self) -> Path:
@@ -291,7 +298,7 @@ def _with_base(folder: Path, store: Store, moved_to: Path | None = None) -> Sour
             raise InputError(f"{folder / ADAPTER_CONFIG} names no base_model_name_or_path")
         below = ModelSettings(path=adapter["base_model_name_or_path"]).path
         base = _with_base(_locate(below, adapter.get("revision"), store), store)
-        own = adapter_notes(folder)
+        own = export_notes(folder)
         if tokens := [AddedToken(**token) for token in own.get("added_tokens", ())]:
             base = base.with_tokens(tokens, store)
         update = {
@@ -304,9 +311,9 @@ def _with_base(folder: Path, store: Store, moved_to: Path | None = None) -> Sour
     return Source(folder=folder)
 
 
-def adapter_notes(folder: Path) -> dict[str, Any]:
-    """What an exported adapter must be run with, for which PEFT's files have no place."""
-    return read_json(folder / ADAPTER_NOTES) if (folder / ADAPTER_NOTES).exists() else {}
+def export_notes(folder: Path) -> dict[str, Any]:
+    """Where an export comes from and, for an adapter, what PEFT's files have no place for."""
+    return read_json(folder / EXPORT_NOTES) if (folder / EXPORT_NOTES).exists() else {}
 
 
 def weight_files(folder: Path) -> list[Path]:

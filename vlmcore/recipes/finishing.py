@@ -52,6 +52,10 @@ class Finishing:
             return None
         return self._job(limit, [row for row, _ in cut])
 
+    @property
+    def final_limit(self) -> int | None:
+        return (self.longer or self.job).computation.answer_limit
+
     def finished(self) -> Trial:
         rows, values = self._trial
         if not (longer := self.longer):

@@ -12,7 +12,6 @@ from vlmcore.data.prepare import Prepared, reopen
 from vlmcore.errors import DamagedError
 from vlmcore.models.source import Source
 from vlmcore.store.garbage import models_of
-from vlmcore.store.moving import entry_of
 from vlmcore.store.root import Store
 from vlmcore.store.runs import Runs
 
@@ -34,7 +33,7 @@ def _rows_behind(models: Iterable[Source], store: Store) -> Iterator[Prepared]:
     waiting, records = list(models), Runs(store).all()
     while waiting:
         model = waiting.pop()
-        entries = set(map(entry_of, (model.folder, *model.overlays)))
+        entries = set(model.entries)
         for record in [own for own in records if not entries.isdisjoint(models_of(own))]:
             records.remove(record)
             named = (record.pins or {}).get("models", {}).values()

@@ -305,6 +305,8 @@ class Evaluate(Trials):
             validation = last.select(validates)
             trials = {name: trial.select(~validates) for name, trial in trials.items()}
         found = self.evaluator().judge(trials, doubts=doubts, overlap=self.overlap(trials))
+        if found.scores and (last_answers := self._answers(self._jobs()).get(self.table)):
+            found.scores["max_new_tokens"] = last_answers.final_limit
         if validation and validation.rows:
             found.metrics.update(self._validated(validation))
             found.keys["validation"] = digest(sorted(validation.rows.column("lot").tolist()))
