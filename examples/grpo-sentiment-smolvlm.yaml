@@ -2,16 +2,14 @@
 # `python examples/pairs.py` makes the rows.
 recipe: grpo
 name: reinforced
-model: {path: HuggingFaceTB/SmolVLM-256M-Instruct}
+model: {path: HuggingFaceTB/SmolVLM-256M-Instruct, dtype: bfloat16}
 data:
   train: sentiment/pairs-train.jsonl
   eval: sentiment/pairs-test.jsonl
-  prompt: "{prompt} Answer in one word."
+  prompt: "{prompt}\nAnswer in one word."
   limit: 800
-train:
-  global_batch: 8
-  learning_rate: 2e-4
-  lora: {r: 16, alpha: 32}
+evaluate: {metric: correct}
+train: {lora: {r: 16}}
 grpo:
   reward:
     - {metric: "pairs.py:is_right", weight: 0.9}

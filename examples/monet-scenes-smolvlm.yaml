@@ -3,7 +3,7 @@
 recipe: monet
 name: scenes
 model: {path: HuggingFaceTB/SmolVLM-256M-Instruct, image_splitting: false, dtype: bfloat16}
-data: {train: scenes/train.jsonl, eval_share: 0.15}
+data: {train: scenes/train.jsonl, eval: scenes/test.jsonl}
 evaluate: {metric: "scenes.py:names_the_shade"}
 train:
   global_batch: 4

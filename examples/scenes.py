@@ -19,7 +19,7 @@ import PIL.ImageDraw
 
 SHADES = ("red", "maroon", "blue", "navy", "green", "olive", "teal", "purple")
 CORNERS = {"triangle": 3, "square": 4, "circle": 64}
-QUESTION = f"Which color is the shape that is not gray: {', '.join(SHADES)}? Answer briefly."
+QUESTION = "What color is the shape that is not gray?"  # of three, the best for SmolVLM-256M
 SCENES = {"train": 150, "test": 72}
 SIDE = 256  # of a quarter
 

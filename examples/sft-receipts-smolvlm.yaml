@@ -2,7 +2,6 @@
 # `python examples/receipts.py examples/receipts` draws the receipts and writes the rows.
 recipe: sft
 name: receipts
-model: {path: HuggingFaceTB/SmolVLM-256M-Instruct, image_splitting: false}
+model: {path: HuggingFaceTB/SmolVLM-256M-Instruct, image_splitting: false, dtype: bfloat16}
 data: {train: receipts/train.jsonl, eval: receipts/test.jsonl}
-train:
-  lora: {r: 16}
+train: {lora: {r: 16}}

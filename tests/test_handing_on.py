@@ -43,7 +43,7 @@ def test_the_card_tells_all_without_a_path_and_its_code_runs(tmp_path, outcome, 
         "| train | train.jsonl | 7 |",
         "| train.lora.r | 2 |",
         f"| {after:.4f} |",
-        "held-out rows",
+        "No row counts",
     ):
         assert words in card.text
     assert r"a \| \<b\>\[c\](d)" in card.text and str(tmp_path.parent) not in card.content

@@ -72,7 +72,7 @@ def _foreseen(whole: Recipe[Any], run: Run, plan: dict[str, Any]) -> dict[str, A
         return None
     job = step.job()
     taken = [entry for entry in job.curves.read() if "train" in entry]
-    schedule = whole.step(name, Train).schedule(every)
+    schedule = whole.step(name, Train).schedule(whole.rows()["train"])
     # The first step also warms up the kernels and the allocator.
     each_row = taken[-1]["busy_seconds"] / len(job.schedule.rows_of(len(taken))) * shorter
     passes = 0 if plan["action"] == "reuse" else schedule.passes

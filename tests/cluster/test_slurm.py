@@ -88,9 +88,13 @@ def test_jobs_outlive_a_lost_node_their_submitter_and_a_time_limit(
     [saved] = Checkpoints(next(store.glob("models/*"))).all()
     assert saved.step == max(steps_taken(store)) < 100
 
+    [rank] = watch_for(lambda: slurm.processes("n2", "vlmflow.tasks.compute.rank"))
+    rank.suspend()  # or the job might end before the command has started
     with started(config, "again", cwd=tmp_path) as run:
+        run.until(lambda: f"attached to job {job}" in run.stderr)
+        rank.resume()
         done = run.report()
-    assert done["run"] == name and f"attached to job {job}" in run.stderr
+    assert done["run"] == name
     train = steps(done)["train"]
     assert nodes_that_computed(store, "bref") == set(NODES) and states_on("n2")[-1] == "running"
     assert train["job"]["id"] == job and slurm.field(job, "RestartCnt") == "1"

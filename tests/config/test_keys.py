@@ -59,7 +59,8 @@ def test_a_setting_that_declares_nothing_is_found():
 def test_the_first_releases_settings_hash_as_they_did(recipe):
     names = "global_batch", "learning_rate", "epochs"
     given = dict(zip(names, FIRST_DEFAULTS[recipe], strict=True))
-    config = build_config(BARE | {"recipe": recipe, "train": given})
+    match = {"sft": ["sft.match=exact"], "monet": ["monet.match=boxed"]}.get(recipe, [])
+    config = build_config(BARE | {"recipe": recipe, "train": given}, match)
     fixed = lasting(config)
     for section in ("compute", "precompute", "schedule", "notify"):
         fixed.pop(section, None)

@@ -136,7 +136,7 @@ def share_of_verdicts(trial, trials):
 
 @pytest.mark.parametrize("case", EQUAL_MODELS)
 def test_equal_models_differ_in_at_most_one_verdict_of_twenty(case):
-    trials = 400
+    trials = 4000
     assert share_of_verdicts(EQUAL_MODELS[case], trials) <= 0.05 + 2 * (0.05 * 0.95 / trials) ** 0.5
 
 

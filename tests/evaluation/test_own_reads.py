@@ -40,7 +40,7 @@ def function(folder, top, body, project="project", cwd="cwd"):
 def night(*arguments, **places):
     """A run's key and version, and what it gives the last of two rows."""
     own = function(*arguments, **places)
-    return own.key, own.reads.version, [own("", {"n": n}) for n in (0, 1)][-1]
+    return own.key, own.reads.version, [own("", {"n": n})[0] for n in (0, 1)][-1]
 
 
 @pytest.mark.parametrize(
@@ -158,13 +158,13 @@ def test_a_copy_elsewhere_shares_the_key_only_with_the_same_files(tmp_path):
 def test_an_edit_in_the_middle_of_a_run_stops_it(tmp_path, mode):
     put(tmp_path, {"cwd/x": "1"})
     own = function(tmp_path, "", f"return int(open('x', {mode!r}).read())")
-    assert own("", {}) == 1
+    assert own("", {}) == (1, {})
     put(tmp_path, {"cwd/x": "22"})
     for _ in range(2):
         with pytest.raises(ChangedError, match="reads the file x, which has changed"):
             own("", {})
     put(tmp_path, {"cwd/x": "1"})
-    assert own("", {}) == 1
+    assert own("", {}) == (1, {})
 
 
 HELPED = "import helper\ndef reward(answer, row):\n    return helper.X * sum(answer.encode())\n"

@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 
 from tests.support.browser import choose, look_away, open_summary
 from tests.support.cli import descendants, invoke, is_gone, steps, vlmflow, wait_for, write_config
-from tests.support.runs import kto_settings
+from tests.support.runs import kto_rows, kto_settings
 from tests.support.servers import free_ports
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("serve")]
@@ -16,7 +16,7 @@ def test_a_cancel_a_kill_and_a_stall_each_leave_no_process_and_a_run_that_resume
     serving, page, llada
 ):
     prefect, folder = serving.prefect, serving.folder / "stopping"
-    settings = kto_settings(folder, llada) | {"store": {}}
+    settings = kto_settings(folder, llada, kto_rows(12, seed=5)) | {"store": {}}
     settings["train"] |= {"max_steps": 100_000, "save_every": 10}
     config = str(write_config(folder, settings))
 

@@ -218,7 +218,7 @@ def test_a_row_whose_written_answer_is_empty_is_left_out_by_name(tmp_path, tiny,
     outcome = carry_out(settings)
     assert outcome.record.step("answers").metrics["rows_kept"] == 6
     assert "train.jsonl row 3: it is empty" in caplog.text
-    assert outcome.record.step("evaluate").scores["rows"] == 6
+    assert outcome.record.step("evaluate").scores["left_out"] == 6
 
 
 def test_another_tokenizer_is_refused_and_its_text_is_learned(tmp_path, tiny, vlm):

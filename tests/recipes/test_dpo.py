@@ -299,7 +299,7 @@ def test_a_function_may_give_any_librarys_number():
         "True",
         "__import__('fractions').Fraction(1, 4)",
     ]
-    assert [own(answer, {}) for answer in given] == [1, 0.5, 1, 0.25]
+    assert [own(answer, {})[0] for answer in given] == [1, 0.5, 1, 0.25]
 
 
 @pytest.mark.slow

@@ -159,7 +159,7 @@ def test_the_plan_knows_what_depends_on_an_earlier_step(settings, detector):
 
 def test_evaluation_judges_each_answer_and_shows_text_as_text(settings):
     typed = {"id": 0, "image": "0.png", "question": "<script>alert(1)</script>"}
-    held_out = [typed, *preference_rows(4)]
+    held_out = [typed, *preference_rows(11)[7:]]
     outcome = carry_out(settings(held_out=held_out), "train.eval_every=epoch")
     results = outcome.recipe.step("evaluate").results()
     for when, suffix in (("before", "_before"), ("after", "")):

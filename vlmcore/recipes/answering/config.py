@@ -109,9 +109,7 @@ class EvaluateConfig(AnswerConfig):
         return ({"model.path": self.model.path} if self.model.path else {}) | others
 
     @model_validator(mode="after")
-    def _check_metric(self) -> Self:
+    def _check_revision(self) -> Self:
         if self.model.revision and not self.model.path:
             raise ValueError("model.revision is that of model.path, which is not set")
-        if self.evaluate.metric == "iou" and not self.models:  # no model's convention applies
-            self.data.boxes = "as_written"
         return self
