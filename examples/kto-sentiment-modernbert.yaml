@@ -10,5 +10,5 @@ data:
 train:
   global_batch: 32
   learning_rate: 5e-5
-  epochs: 2
+  epochs: 1
 elbo_kto: {draws: 2}

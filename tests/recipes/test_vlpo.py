@@ -132,7 +132,7 @@ def test_it_is_off_unless_given_and_changes_no_earlier_stage(taught, tmp_path): 
     assert with_it.step("stage3").job().is_finished()
     with_lora = "train.lora={}", f"monet.vlpo.reward={tmp_path}/own.py:size"
     planned = steps(invoke("plan", write_config(tmp_path, settings), *with_lora))["vlpo"]
-    assert not planned["warnings"] and planned["learning_rate"] == pytest.approx(1e-4)
+    assert not planned["warnings"] and planned["training"]["learning_rate"] == pytest.approx(1e-4)
     config = build_config(settings, ["monet.vlpo={}", "train.keep_best=ce"])
     own, vlpo = config.stage_settings("vlpo"), config.monet.vlpo
     assert (own.learning_rate, own.global_batch, own.keep_best) == (1e-6, 16, "reward")

@@ -16,11 +16,8 @@ def verdict(scores: Scores, is_training: bool) -> str:
     """About the last model: its figures, the outcome, and what the outcome rests on."""
     names = [model["model"] for model in scores["models"]]
     when = ["before", "after"] if is_training else [f"for {name}" for name in (names[0], names[-1])]
-    rows, left_out, row = (
-        scores["rows"],
-        scores.get("left_out", 0),
-        "held-out " * is_training + "row",
-    )
+    rows: int = scores["rows"]
+    left_out, row = scores.get("left_out", 0), "held-out " * is_training + "row"
     metric = scores["metric"] + " (lower is better)" * scores["lower_is_better"]
     if not rows:
         return (

@@ -92,7 +92,8 @@ class KtoObjective(Objective, Evaluator):
     def _marks(self, values: list[float], examples: Sequence[Example]) -> Marks:
         bounds = torch.tensor(values, dtype=torch.float64)
         metrics = self._held_out_metrics(bounds, examples)
-        measure = Auc(*(x.numpy() for x in self._margins(bounds, examples)))
+        margins, desirable = self._margins(bounds, examples)
+        measure = Auc(margins.numpy(), desirable.numpy())
         return Marks(metrics, "auc", measure if "auc" in metrics else None)
 
     def _held_out_metrics(self, bounds: Tensor, examples: Sequence[Example]) -> dict[str, float]:
