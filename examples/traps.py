@@ -51,8 +51,10 @@ def form() -> None:
 
 def collapse() -> None:
     """Plain DPO at a high rate widens the margin while both answers become less likely."""
-    train = {"lora": {"r": 16}, "learning_rate": 6e-4, "epochs": 2}
-    rows, held_out = read("train", 200), read("test", 200)
+    rows, held_out = read("train", 200), read("test", 100)
+    for row in (*rows, *held_out):  # too long to be scored, so the verdict is on the pairs
+        row |= {side: f"I would say it is {row[side].lower()}." for side in ("chosen", "rejected")}
+    train = {"lora": {"r": 16}, "learning_rate": 6e-4}
     run("collapse", rows, held_out, recipe="dpo", train=train, dpo={"loss": "sigmoid"})
 
 

@@ -29,7 +29,7 @@ def test_the_rate_follows_the_method_and_not_the_rank(recipe):
         stages(recipe, change)[0].learning_rate
         for change in ("train.lora=null", "train.lora.r=4", "train.lora.r=64")
     )
-    assert low == high == pytest.approx(full * (2 if recipe == "chair_dpo" else 20))
+    assert low == high == pytest.approx(full * {"chair_dpo": 2, "dpo": 100}.get(recipe, 20))
     assert stages(recipe, "train.lora.r=4", "train.learning_rate=1e-5")[0].learning_rate == 1e-5
 
 
@@ -51,6 +51,12 @@ def test_a_part_that_trains_in_full_beside_lora_keeps_a_full_fine_tunes_rate():
     [found] = stages("sft", *both, "train.part_learning_rates.projector=1e-4")
     assert found.part_learning_rates == {"vision_tower": 1e-5, "projector": 1e-4}
     assert stages("sft", *both, "train.learning_rate=1e-4")[0].part_learning_rates == {}
+
+
+def test_only_dpos_own_loss_learns_the_chosen_answer_unasked():
+    changes = [], ["dpo.loss=sigmoid"], ["dpo.sft_weight=0"]
+    found = [build_config(BARE | {"recipe": "dpo"}, own).dpo.sft_weight for own in changes]
+    assert found == [0.2, 0, 0]
 
 
 def test_the_batch_follows_few_rows():

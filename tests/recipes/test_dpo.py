@@ -137,8 +137,8 @@ def test_pairs_show_a_gain_unless_the_chosen_answers_collapse(tmp_path, tiny):
     rows = [
         {
             "prompt": f"{one} {other}",
-            "chosen": "red tall green cat",
-            "rejected": "red tall green dog",
+            "chosen": "the red tall green red tall cat",
+            "rejected": "the red tall green red tall dog",
         }
         for one in WORDS[:8]
         for other in WORDS[:3]
@@ -157,6 +157,17 @@ def test_pairs_show_a_gain_unless_the_chosen_answers_collapse(tmp_path, tiny):
     scores = step.evaluator().judge({"after": Trial(held_out, lowered)}).scores
     assert (scores["models"][1]["score"], scores["differences"][0]["outcome"]) == (1, "form")
     assert "became less likely too" in scores["verdict"]
+
+
+@pytest.mark.parametrize(
+    ("rejected", "metric"), [("dog", "correct"), ("It is a cat.", "preference_accuracy")]
+)
+def test_own_answers_give_the_verdict_if_a_metric_tells_a_pair_apart(
+    tmp_path, tiny, rejected, metric
+):
+    rows = [{"prompt": word, "chosen": "cat", "rejected": rejected} for word in WORDS[:4]]
+    settings = dpo_settings(tmp_path, tiny("llama"), rows)
+    assert carry_out(settings).record.step("evaluate").scores["metric"] == metric
 
 
 def test_other_trainers_forms_give_the_same_pair(tmp_path, tiny):

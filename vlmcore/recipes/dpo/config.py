@@ -13,11 +13,12 @@ from vlmcore.config.vision import VisionConfig
 MAX_ANSWERS = 64
 REWARD = "dpo.reward"
 DPOP_PENALTY = 5.0
+_DPOP_SFT_WEIGHT = 0.2
 
 
 class DpoTrain(Train):
     figures = ("loss", "reward_accuracy")
-    usual = Usual(batch=64, full_rate=1e-6, lora_rate=2e-5)
+    usual = Usual(batch=64, full_rate=1e-6, lora_rate=1e-4)
 
 
 class Dpo(Section):
@@ -25,8 +26,8 @@ class Dpo(Section):
     """Scales the margin. A larger one keeps the model nearer to where it started."""
     loss: Keyed[Literal["dpop", "sigmoid", "ipo"]] = "dpop"
     """`sigmoid` is plain DPO, and `dpop` adds a penalty if the chosen answer gets less likely."""
-    sft_weight: Keyed[NonNegativeFloat] = 0.0
-    """The weight of the chosen answer's mean cross-entropy."""
+    sft_weight: Keyed[NonNegativeFloat | None] = None
+    """The weight of the chosen answer's mean cross-entropy: 0.2 under `dpop`, and else 0."""
     reward: Indirect[MetricName | None] = None
     """A metric, or `file.py:function`, that ranks sampled answers. Without it, rows are pairs."""
     answers: Indirect[int] = Field(4, ge=2, le=MAX_ANSWERS)
@@ -35,6 +36,13 @@ class Dpo(Section):
     """With `reward`: the temperature of those samples. Evaluation is greedy."""
     max_new_tokens: Indirect[PositiveInt] = 256
     """The longest answer, in `sample` and in evaluation."""
+
+    @model_validator(mode="after")
+    def _resolve_sft_weight(self) -> Self:
+        """A margin alone may be met while the model goes on to say neither answer."""
+        if self.sft_weight is None:
+            self.sft_weight = _DPOP_SFT_WEIGHT * (self.loss == "dpop")
+        return self
 
 
 class DpoConfig(VisionConfig):

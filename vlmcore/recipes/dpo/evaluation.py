@@ -1,4 +1,4 @@
-"""Held-out pairs' margins and, where a metric or a reward is set, the model's own answers."""
+"""Held-out pairs' margins and, where they can be scored, the model's own answers."""
 
 import math
 from collections.abc import Mapping, Sequence

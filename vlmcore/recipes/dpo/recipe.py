@@ -5,6 +5,7 @@ import logging
 from abc import abstractmethod
 from collections.abc import Callable
 from functools import cached_property
+from statistics import fmean
 from typing import ClassVar, Generic
 
 from vlmcore.config.evaluation import Evaluation as Scoring
@@ -30,6 +31,8 @@ from vlmcore.recipes.steps import Evaluate, Precompute, Prepare, Splits, Step, T
 from vlmcore.recipes.vision import CausalRecipe, ProcessingT, VisionConfigT
 from vlmcore.store.tables import Table
 from vlmcore.train.job import NotYetError
+
+_TOLD_APART = 0.75  # of the pairs
 
 log = logging.getLogger(__name__)
 
@@ -161,6 +164,19 @@ class DpoRecipe(PreferenceRecipe[DpoConfig, TextProcessing]):
         if (held_out := self.rows().get("eval")) and (judge := self._judge(None)):
             judge.check(held_out)
 
+    @property
+    def lets_references_choose(self) -> bool:
+        return not self.config.dpo.reward
+
+    @cached_property
+    def suited_metric(self) -> str | None:
+        """Only if it tells the chosen answers from the rejected ones, as none does for a style."""
+        if (suited := super().suited_metric) in (None, "rouge_l"):
+            return None
+        rows, evaluator = self.rows()["eval"], AnswerEvaluator(Scoring(metric=suited))
+        rejected = evaluator.scores(rows, [pair[1] for pair in rows.column("answers")])
+        return suited if fmean(score != 1 for score in rejected) >= _TOLD_APART else None
+
     def samples(self) -> Samples:
         return Samples(self._sampler(self.config.dpo.temperature), self.config.dpo.answers)
 
@@ -170,11 +186,12 @@ class DpoRecipe(PreferenceRecipe[DpoConfig, TextProcessing]):
     def objective(self, reference: Table) -> DpoObjective:
         method = self.config.dpo
         is_ipo, penalty = method.loss == "ipo", DPOP_PENALTY * (method.loss == "dpop")
-        loss = Loss(method.beta, is_ipo=is_ipo, penalty=penalty, xe_weight=method.sft_weight)
+        loss = Loss(method.beta, is_ipo=is_ipo, penalty=penalty, xe_weight=method.sft_weight or 0)
         return DpoObjective(loss, keyed(method, "dpo."), self.packing, reference)
 
     def evaluation(self, train: Train) -> Evaluate:
-        answers = bool(self.config.evaluate.metric or self.config.dpo.reward)
+        def answers() -> bool:
+            return bool(self.config.evaluate.metric or self.config.dpo.reward or self.suited_metric)
 
         def evaluator() -> AnswersEvaluator | PairEvaluator:
             objective = train.objective()
@@ -184,8 +201,8 @@ class DpoRecipe(PreferenceRecipe[DpoConfig, TextProcessing]):
         return Evaluate(
             self,
             model=train.model,
-            against=train.start if answers else None,
-            compute=lambda: Trials(self._sampler(0)) if answers else Reference(self.packing),
+            against=lambda: train.start() if answers() else None,
+            compute=lambda: Trials(self._sampler(0)) if answers() else Reference(self.packing),
             rows=lambda: self.ranked,
             evaluator=evaluator,
             keyed=preferences.by_replies,
@@ -250,9 +267,11 @@ class DpoRecipe(PreferenceRecipe[DpoConfig, TextProcessing]):
         return AnswerEvaluator(Scoring(metric=self.config.dpo.reward), self.functions.get(REWARD))
 
     def _judge(self, objective: DpoObjective | None) -> AnswersEvaluator | None:
-        """By `evaluate.metric`, or else by the reward."""
+        """By `evaluate.metric`, or else the reward, or else the metric that suits the pairs."""
         settings, reward = self.config.evaluate, self.config.dpo.reward
         if settings.metric:
             return AnswersEvaluator(settings, self.own_metric, objective)
-        settings = settings.model_copy(update={"metric": reward})
-        return AnswersEvaluator(settings, self.functions.get(REWARD), objective) if reward else None
+        if not (metric := reward or self.suited_metric):
+            return None
+        settings = settings.model_copy(update={"metric": metric})
+        return AnswersEvaluator(settings, self.functions.get(REWARD), objective)

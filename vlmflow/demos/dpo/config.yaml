@@ -9,4 +9,3 @@ train:
   learning_rate: 2e-4
   epochs: 2
   lora: {r: 16, alpha: 32}
-dpo: {sft_weight: 0.2}
