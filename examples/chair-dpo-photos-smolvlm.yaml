@@ -1,5 +1,5 @@
 # Teaches SmolVLM to name fewer absent objects in COCO's photos. It runs on a CPU.
-# A row has an `image` and a `question`, such as "Describe this image in detail.", and
+# A row has an `image` and the `question` "Describe this image in detail.", and
 # instances.json holds COCO's annotations of all the photos.
 recipe: chair_dpo
 name: photos

@@ -2,5 +2,5 @@
 recipe: dpo
 name: pairs
 model: {path: HuggingFaceTB/SmolLM2-135M-Instruct, dtype: bfloat16}
-data: {train: sentiment/pairs-train.jsonl, eval: sentiment/pairs-test.jsonl}
+data: {train: sentiment/pairs-train.jsonl, eval: sentiment/pairs-test.jsonl, limit: 400}
 train: {lora: {r: 16}}

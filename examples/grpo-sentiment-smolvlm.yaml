@@ -7,7 +7,7 @@ data:
   train: sentiment/pairs-train.jsonl
   eval: sentiment/pairs-test.jsonl
   prompt: "{prompt}\nAnswer in one word."
-  limit: 800
+  limit: 400
 evaluate: {metric: correct}
 train: {lora: {r: 16}}
 grpo:

@@ -55,7 +55,8 @@ def test_a_part_that_trains_in_full_beside_lora_keeps_a_full_fine_tunes_rate():
 
 def test_only_dpos_own_loss_learns_the_chosen_answer_unasked():
     changes = [], ["dpo.loss=sigmoid"], ["dpo.sft_weight=0"]
-    found = [build_config(BARE | {"recipe": "dpo"}, own).dpo.sft_weight for own in changes]
+    dumped = build_config(BARE | {"recipe": "dpo"}).model_dump(mode="json")
+    found = [build_config(dumped, own).resolved(LARGE).dpo.sft_weight for own in changes]
     assert found == [0.2, 0, 0]
 
 

@@ -104,7 +104,7 @@ def test_its_steps_are_those_of_a_plain_loop(tmp_path, model, method):
     outcome = carry_out(
         settings, "train.schedule=constant", "train.weight_decay=0", "train.epochs=2"
     )
-    recipe, own = outcome.recipe, outcome.recipe.config.dpo
+    recipe, own = outcome.recipe, outcome.recipe.config.dpo.resolved()
     job = recipe.step("train").job()
     policy, reference = (recipe.family.read_network(recipe.source, "float32") for _ in range(2))
     trained = [x for name, x in policy.named_parameters() if name in outcome.weights()]
@@ -153,7 +153,7 @@ def test_pairs_show_a_gain_unless_the_chosen_answers_collapse(tmp_path, tiny):
         .startswith("preference_accuracy on 12 held-out rows: 0.000 before, 1.000 after. A gain")
     )
     [(held_out, values)] = step.trials().values()
-    lowered = [{"log_probs": [x - 100 for x in value["log_probs"]]} for value in values]
+    lowered = [{"log_probs": [x - 1000 for x in value["log_probs"]]} for value in values]
     scores = step.evaluator().judge({"after": Trial(held_out, lowered)}).scores
     assert (scores["models"][1]["score"], scores["differences"][0]["outcome"]) == (1, "form")
     assert "became less likely too" in scores["verdict"]

@@ -135,7 +135,7 @@ def test_it_is_off_unless_given_and_changes_no_earlier_stage(taught, tmp_path): 
     assert not planned["warnings"] and planned["training"]["learning_rate"] == pytest.approx(1e-4)
     config = build_config(settings, ["monet.vlpo={}", "train.keep_best=ce"])
     own, vlpo = config.stage_settings("vlpo"), config.monet.vlpo
-    assert (own.learning_rate, own.global_batch, own.keep_best) == (1e-6, 16, "reward")
+    assert (own.rate, own.batch, own.keep_best) == (1e-6, 16, "reward")
     assert (vlpo.latent_size, vlpo.sigma, vlpo.max_accuracy, vlpo.weights) == (
         10,
         10,

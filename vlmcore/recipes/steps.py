@@ -248,7 +248,7 @@ class Evaluate(Trials):
     model: Callable[[], Source]
     compute: Callable[[], Computation]
     evaluator: Callable[[], Evaluator]
-    against: Callable[[], Source | None] = lambda: None
+    against: Callable[[], Source | None] | None = None
     compute_before: Callable[[], Computation] | None = None  # if `against` needs another
     between: Mapping[str, Callable[[], tuple[Source, Computation]]] = field(default_factory=dict)
     table: str = "after"  # the name of `model`'s
@@ -261,7 +261,7 @@ class Evaluate(Trials):
             return Candidate(model, computation, lambda x: self.keyed(x, table), features, merge)
 
         after = {self.table: on_trial(self.table, self.model(), self.compute())}
-        if not (against := self.against()):
+        if not (against := self.against and self.against()):
             return after
         compute = self.compute_before or self.compute
         between = {name: on_trial(name, *own()) for name, own in self.between.items()}

@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 from vlmcore.config.evaluation import Evaluation, MetricName, own_function
 from vlmcore.config.fields import Section
 from vlmcore.config.keys import Indirect, Keyed
-from vlmcore.config.train import Train, Usual
+from vlmcore.config.train import Scale, Train, Usual
 from vlmcore.config.vision import VisionConfig
 
 MAX_ANSWERS = 64
@@ -37,12 +37,10 @@ class Dpo(Section):
     max_new_tokens: Indirect[PositiveInt] = 256
     """The longest answer, in `sample` and in evaluation."""
 
-    @model_validator(mode="after")
-    def _resolve_sft_weight(self) -> Self:
+    def resolved(self) -> Self:
         """A margin alone may be met while the model goes on to say neither answer."""
-        if self.sft_weight is None:
-            self.sft_weight = _DPOP_SFT_WEIGHT * (self.loss == "dpop")
-        return self
+        usual = {"sft_weight": _DPOP_SFT_WEIGHT * (self.loss == "dpop")}
+        return self.model_copy(update=usual) if self.sft_weight is None else self
 
 
 class DpoConfig(VisionConfig):
@@ -57,6 +55,9 @@ class DpoConfig(VisionConfig):
     def own_functions(self) -> dict[str, tuple[str, str]]:
         reward = own_function(self.dpo.reward)
         return super().own_functions | ({REWARD: reward} if reward else {})
+
+    def resolved(self, scale: Scale) -> Self:
+        return super().resolved(scale).model_copy(update={"dpo": self.dpo.resolved()})
 
     @model_validator(mode="after")
     def _check_by(self) -> Self:

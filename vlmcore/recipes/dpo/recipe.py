@@ -184,7 +184,7 @@ class DpoRecipe(PreferenceRecipe[DpoConfig, TextProcessing]):
         return Rewards(self._reward)
 
     def objective(self, reference: Table) -> DpoObjective:
-        method = self.config.dpo
+        method = self.config.dpo.resolved()
         is_ipo, penalty = method.loss == "ipo", DPOP_PENALTY * (method.loss == "dpop")
         loss = Loss(method.beta, is_ipo=is_ipo, penalty=penalty, xe_weight=method.sft_weight or 0)
         return DpoObjective(loss, keyed(method, "dpo."), self.packing, reference)
