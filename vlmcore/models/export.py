@@ -23,6 +23,7 @@ from vlmcore.store.runs import RunRecord
 
 _OWN_KEY = "vlmflow"  # in an export's config.json
 _GENERATION = "generation_config.json"
+_LOWEST_DEFAULT = 128  # of the recipes' `max_new_tokens`
 _LONGEST_ANSWER = 4096  # transformers' own limit is 20
 
 
@@ -56,11 +57,12 @@ def export(
 
 
 def answer_limit(record: RunRecord) -> int:
-    """That at which its scored answers were cut. If none was, they may run to their end."""
+    """That at which its scored answers were cut, or a low one that its user set. Else ample."""
     config, last = record.config, record.steps[-1]
     given = config.get(config["recipe"], {}).get("max_new_tokens")
     limit = (last.scores or {}).get("max_new_tokens") or given or _LONGEST_ANSWER
-    return limit if (last.metrics or {}).get("cut_share") else max(limit, _LONGEST_ANSWER)
+    binds = limit < _LOWEST_DEFAULT or (last.metrics or {}).get("cut_share")
+    return limit if binds else max(limit, _LONGEST_ANSWER)
 
 
 def write_generation_config(source: Source, folder: Path, max_new_tokens: int) -> None:
