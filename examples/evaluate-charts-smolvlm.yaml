@@ -1,4 +1,4 @@
-# Scores the model of sft-charts-smolvlm.yaml against its base, on rows that chose no setting.
+# Scores the model of sft-charts-smolvlm.yaml against its base, on all test rows and by ChartQA's rule.
 recipe: evaluate
 model: {path: HuggingFaceTB/SmolVLM-256M-Instruct, image_splitting: false, dtype: bfloat16}
 data:
@@ -6,4 +6,4 @@ data:
   image_root: charts/png
   prompt: "{query}\nAnswer the question using a single word or phrase."
   columns: {answer: label, image: imgname}
-evaluate: {models: [charts@latest], metric: relaxed, max_new_tokens: 40}
+evaluate: {models: [charts@latest], metric: relaxed}
