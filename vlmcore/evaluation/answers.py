@@ -205,9 +205,9 @@ class AnswerEvaluator(Evaluator):
         if self.grades:
             return self.grades(row, reply) if reply else None, {}
         if self.rule == "fields":
-            right, given, wanted = best_match(reply or "", _references(row))
+            right, given, wanted = best_match(reply or "", right_replies(row))
             parts = {name: (right[name], max(n, given[name])) for name, n in wanted.items() if name}
-        score = RULES[self.rule](reply or "", _references(row), row["question"])
+        score = RULES[self.rule](reply or "", right_replies(row), row["question"])
         return None if score is None or reply is None else self._turned(float(score)), parts
 
     def _turned(self, score: float) -> float:
@@ -216,7 +216,7 @@ class AnswerEvaluator(Evaluator):
     def _content(self, score: float | None, reply: str, row: Example) -> float:
         """By `correct`, with all that the metric itself allows, such as a number within 5%."""
         rules = ("correct", "numeric") if self.rule == "relaxed" else ("correct",)
-        loose = (RULES[name](reply, _references(row), row["question"]) or 0 for name in rules)
+        loose = (RULES[name](reply, right_replies(row), row["question"]) or 0 for name in rules)
         return 1.0 if score == 1 else max(score or 0, *loose)
 
 
@@ -226,7 +226,8 @@ def _asked(rows: Examples) -> list[Example]:
     return rows.table.select(names).take(rows.positions).to_pylist()
 
 
-def _references(row: Example) -> list[str]:
+def right_replies(row: Example) -> list[str]:
+    """Its references without their reasoning, as answers are compared with them."""
     return [reply_in(text) or text for text in references_of(row)]
 
 
@@ -242,7 +243,7 @@ def _commonest(parts: Sequence[Parts]) -> dict[str, Ratio]:
 
 
 def _of_yes(replies: Sequence[str], asked: Sequence[Example]) -> dict[str, float]:
-    references = [_references(row)[0] for row in asked]
+    references = [right_replies(row)[0] for row in asked]
     said = np.array([bool(says_yes(*pair)) for pair in zip(replies, references, strict=True)])
     wanted = np.array(list(map(is_yes, references)))
     hits, yeses, positives = (int(x.sum()) for x in (said & wanted, said, wanted))

@@ -20,10 +20,9 @@ from vlmcore.data.prepare import Place
 from vlmcore.data.rows import Image, Row, Turn
 from vlmcore.data.sources import DataFile
 from vlmcore.errors import InputError, RowError
-from vlmcore.evaluation.answers import references_of
+from vlmcore.evaluation.answers import references_of, right_replies
 from vlmcore.evaluation.evaluator import Trial
 from vlmcore.evaluation.grading import grade_in, grading_prompt
-from vlmcore.evaluation.parsing import reply_in
 from vlmcore.hashing import digest
 from vlmcore.models.source import Source
 from vlmcore.precompute.computation import Computation
@@ -150,8 +149,8 @@ class _Grades:
             raise NotYetError("it depends on the answers")
         found = {}
         for row, reply in self._answers():
-            images, references = row.get("images") or [], references_of(row)
-            own = row["question"], [reply_in(x) or x for x in references], reply, bool(images)
+            images = row.get("images") or []
+            own = row["question"], right_replies(row), reply, bool(images)
             prompt = grading_prompt(self.judge.rubric, *own)
             found[_place(row, reply)] = {
                 "key": digest([prompt, identities(images)]),

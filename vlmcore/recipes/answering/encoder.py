@@ -12,7 +12,7 @@ from vlmcore.data.images import IMAGES_TYPE, ImageReader
 from vlmcore.data.layouts.unread import refuse_undesirable
 from vlmcore.data.prepare import Place
 from vlmcore.data.rows import Row, Turn
-from vlmcore.data.values import to_text
+from vlmcore.data.values import to_flag, to_text
 from vlmcore.data.writing import as_json
 from vlmcore.data.written_boxes import written_in
 from vlmcore.errors import RowError
@@ -124,6 +124,6 @@ def _predicted(row: Row) -> Example:
         | {"path": x if isinstance(x, str) and len(x) < 1000 else None}
         for x in names
     ]
-    is_cut = str(row.fields.get(CUT, "")).strip().lower() in ("true", "1", "1.0")
+    is_cut = to_flag(row.fields.get(CUT))
     own = {PREDICTION: to_text(text, f"its {PREDICTION}"), CUT: is_cut or None}
     return asking(row.turns, [], images) | own
