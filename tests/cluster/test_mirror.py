@@ -55,7 +55,7 @@ def test_a_run_outlives_an_outage_and_the_loss_of_its_disk(
         first.until(lambda: len(s3.files.glob(f"{bucket}/mirror/tables/*/shards/*/manif*")) == 12)
         s3.stop()
         rank.resume()
-        wait_for(lambda: len(steps_taken(store)) > 40)
+        wait_for(lambda: 40 in here())
         rank.suspend()
         first.until(lambda: "an upload failed, and will be tried again" in first.stderr)
         # Without a mirror, two would be kept.
