@@ -24,13 +24,13 @@ from benchmarks.features import with_stored_features
 from benchmarks.harness import Case, GradientsOnly, Work, checkpointed, random_network, twin
 from benchmarks.shapes import IMAGE_ID, LLAVA_IMAGE_SIDE
 from vlmcore.data.packing import pack_for_ranks
-from vlmcore.models.llava import Llava
-from vlmcore.models.overlays import inject_lora
-from vlmcore.models.packs import VisionPack
+from vlmcore.models.causal import CausalModel
+from vlmcore.models.families.llava import Llava
+from vlmcore.models.loading.overlays import inject_lora
+from vlmcore.models.processing.packs import PackedRows, ReplyPack
 from vlmcore.recipes.chair_dpo.config import ChairDpo
 from vlmcore.recipes.chair_dpo.objective import loss_of
-from vlmcore.recipes.dpo.objective import Labels
-from vlmcore.recipes.dpo.replies import ReplyPack, log_probs
+from vlmcore.steps.preference.objective import Labels
 
 IMAGE_TOKENS, PROMPT_TOKENS, ANSWER_TOKENS, PLAIN_BATCH = 576, 636, 150, 4
 METHOD = ChairDpo()
@@ -82,7 +82,10 @@ def dpo(device: torch.device) -> Case:
             packs = [replace(p, pack=x) for p, x in zip(packs, stored_packs, strict=True)]
 
         def reference_pass() -> list[Tensor]:
-            found = [_without_adapters(model, partial(log_probs, model), p) for p in with_pixels]
+            found = [
+                _without_adapters(model, partial(CausalModel.reply_log_probs, model), p)
+                for p in with_pixels
+            ]
             return [each[:, 1:].double().cpu() for each in found]
 
         def run(stored: list[Tensor]) -> None:
@@ -90,7 +93,7 @@ def dpo(device: torch.device) -> Case:
             for pack, reference in zip(packs, stored, strict=True):
                 score = torch.tensor([[0.0, 1.0]] * len(reference), dtype=torch.float64)
                 labels = Labels(reference, score, pack.counts)
-                terms = loss_of(METHOD).terms(engine.run(log_probs, pack), labels)
+                terms = loss_of(METHOD).terms(engine.run(CausalModel.reply_log_probs, pack), labels)
                 engine.backward(terms["loss"].sum().float() / len(rows))
 
         if with_reference:
@@ -159,5 +162,5 @@ def _packed(rows: list[Row]) -> ReplyPack:
     lengths = [len(row.prompt) for row in rows]
     positions = torch.cat([torch.arange(length) for length in lengths])[None]
     pixels = {"pixel_values": torch.stack([row.pixels for row in rows])}
-    prompts = VisionPack(ids, positions, lengths, (ids == IMAGE_ID).nonzero()[:, 0], pixels)
+    prompts = PackedRows(ids, positions, lengths, (ids == IMAGE_ID).nonzero()[:, 0], pixels)
     return ReplyPack.behind(prompts, [[[], *row.answers] for row in rows])

@@ -20,7 +20,7 @@ from vlmcore.config.compute import Compute
 from vlmcore.data.examples import Example, Examples
 from vlmcore.kernels.kto import kto_loss
 from vlmcore.kernels.masks import mask_count, mask_positions
-from vlmcore.models.llada import Llada
+from vlmcore.models.families.llada import Llada
 from vlmcore.recipes.elbo_kto.config import ElboKto
 from vlmcore.recipes.elbo_kto.estimates import Estimates
 from vlmcore.recipes.elbo_kto.objective import KtoObjective

@@ -14,11 +14,11 @@ from benchmarks.harness import random_network, twin
 from benchmarks.shapes import IMAGE_ID, LLAVA_IMAGE_SIDE
 from benchmarks.timing import Stopwatch
 from vlmcore.hardware import local_device
-from vlmcore.models.llava import Llava
-from vlmcore.models.packs import Batch, Batches, VisionPack
+from vlmcore.models.families.llava import Llava
+from vlmcore.models.processing.packs import Batch, PackedRows, PaddedRows
 from vlmcore.models.route import Route
 from vlmcore.models.stock import StockVisionModel
-from vlmcore.recipes.sft.scoring import SftPack, score
+from vlmcore.steps.imitation.objective import SftPack, score
 
 _IMAGE_TOKENS = (LLAVA_IMAGE_SIDE // 14) ** 2
 _ANSWERS = (40, 150, 300, 700)
@@ -52,7 +52,7 @@ def _packs() -> tuple[SftPack, SftPack]:
     pixels = {"pixel_values": torch.randn(len(rows), 3, LLAVA_IMAGE_SIDE, LLAVA_IMAGE_SIDE)}
     positions = torch.cat([torch.arange(length) for length in lengths])
     targets = (positions >= 30 + _IMAGE_TOKENS).nonzero()[:, 0], torch.tensor(_ANSWERS)
-    staged = VisionPack(ids, positions[None], lengths, (ids == IMAGE_ID).nonzero()[:, 0], pixels)
+    staged = PackedRows(ids, positions[None], lengths, (ids == IMAGE_ID).nonzero()[:, 0], pixels)
     inputs = {"input_ids": padded, "attention_mask": (padded != 0).long(), **pixels}
-    stock = Batches(ids, lengths, [Batch("image", list(range(len(rows))), inputs)])
+    stock = PaddedRows(ids, lengths, [Batch("image", list(range(len(rows))), inputs)])
     return SftPack(staged, *targets), SftPack(stock, *targets)

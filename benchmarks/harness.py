@@ -14,7 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.timing import Stopwatch
 from vlmcore.config.compute import Compute
-from vlmcore.config.train import Train
+from vlmcore.config.train import TrainSettings
 from vlmcore.hardware import find_hardware, local_device
 from vlmcore.models.base import Model
 from vlmcore.train.engine import Engine
@@ -185,7 +185,7 @@ class GradientsOnly(Engine):
         wanted = Compute(devices=1, offload=True, **compute)  # the estimate leaves that state out
         footprint, hardware = Footprint.of(model, dtype), find_hardware(wanted)
         choice = choose_for_training(footprint, wanted, hardware, longest, images=False)
-        super().__init__(model.to(device), Train(), choice.compute, device)
+        super().__init__(model.to(device), TrainSettings(), choice.compute, device)
         self._wrapped = model
         model.set_up(choice.compute, device)
         model.start_training(dropout)

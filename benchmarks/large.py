@@ -22,7 +22,7 @@ from benchmarks.runs import SMOLLM, opened, write_rows
 from benchmarks.timing import in_fresh_process
 from vlmcore.data.sources import find_files
 from vlmcore.hardware import Hardware
-from vlmcore.recipes.steps import Train
+from vlmcore.steps.train import Train
 from vlmcore.store.files import remove, size_of
 from vlmcore.train.loop import Trainer
 

@@ -23,10 +23,10 @@ from benchmarks.shapes import IMAGE_ID
 from vlmcore.data.packing import pack_for_ranks
 from vlmcore.kernels.latent_visibility import Role, Visibility
 from vlmcore.kernels.visibility import visible
-from vlmcore.models.packs import VisionPack
-from vlmcore.models.qwen import QwenVl, rotary_positions
+from vlmcore.models.families.qwen import QwenVl, rotary_positions
+from vlmcore.models.processing.packs import PackedRows
 from vlmcore.recipes.monet.config import Monet
-from vlmcore.recipes.monet.gradient import Aligning, Batch, pack_sums
+from vlmcore.recipes.monet.gradient import Aligning, MonetBatch, pack_sums
 from vlmcore.recipes.monet.structure import Structure
 from vlmcore.recipes.monet.teachers import ALIGNED
 
@@ -89,7 +89,7 @@ def _case(shape: shapes.Shape, device: torch.device) -> Case:
     return Case(network, work, max(lengths), tuned, gains)
 
 
-def _plain_loss(network: Any, stock: Any, batch: Batch, all_logits: bool) -> Tensor:
+def _plain_loss(network: Any, stock: Any, batch: MonetBatch, all_logits: bool) -> Tensor:
     """`network` rolls out, since a cache allows no checkpointing. `stock` has the same weights."""
     pack, structure, device = batch.pack, batch.structure, network.device
     assert pack.pixels and batch.teacher is not None
@@ -170,7 +170,7 @@ def _rows(count: int, network: Any) -> list[Row]:
     return rows
 
 
-def _batch(rows: list[Row]) -> Batch:
+def _batch(rows: list[Row]) -> MonetBatch:
     ids, lengths = torch.cat([row.ids for row in rows]), [len(row.ids) for row in rows]
     grids = [grid for row in rows for grid in row.grids]
     positions = rotary_positions([(row.ids == IMAGE_ID).numpy() for row in rows], grids)
@@ -179,8 +179,8 @@ def _batch(rows: list[Row]) -> Batch:
         "image_grid_thw": torch.tensor([[1, 2 * height, 2 * width] for height, width in grids]),
     }
     places = (ids == IMAGE_ID).nonzero()[:, 0]
-    pack = VisionPack(ids, torch.from_numpy(positions), lengths, places, pixels)
+    pack = PackedRows(ids, torch.from_numpy(positions), lengths, places, pixels)
     roles, groups = torch.cat([row.roles for row in rows]), torch.cat([row.groups for row in rows])
     structure = Structure(lengths, roles, groups, Visibility(helper_images_visible=False))
-    batch = Batch.of(pack, structure, EMPHASIS, Monet())
+    batch = MonetBatch.of(pack, structure, EMPHASIS, Monet())
     return replace(batch, teacher=torch.cat([row.teacher for row in rows], 1))

@@ -15,7 +15,7 @@ import transformers
 from benchmarks.runs import SMOLVLM, sentence, stock_prompts, trained, write_picture, write_rows
 from benchmarks.timing import Stopwatch
 from vlmcore.hardware import local_device
-from vlmcore.models.text_processing import TextProcessing
+from vlmcore.models.processing.text import TextProcessing
 
 IMAGES, QUESTIONS, WORDS, NEW_TOKENS = 4, 4, 12, 16
 

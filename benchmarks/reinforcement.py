@@ -25,9 +25,9 @@ from benchmarks.runs import (
 from benchmarks.timing import Stopwatch, in_fresh_process
 from vlmcore.data.sources import find_files
 from vlmcore.hardware import local_device
-from vlmcore.models.generation import Decoder, Sampling
-from vlmcore.models.text_processing import TextProcessing
-from vlmcore.recipes.dpo.replies import prompt_pack
+from vlmcore.models.decoding.decoder import Decoder
+from vlmcore.models.decoding.sampling import Sampling
+from vlmcore.models.processing.text import TextProcessing
 
 PROMPTS, GROUP, NEW_TOKENS, TOP_P, KL_WEIGHT = 2, 8, 64, 0.99, 0.01
 _REWARD = "def reward(answer, row):\n    return sum(answer.encode()) % 97\n"
@@ -51,7 +51,7 @@ def _decoder(folder: Path, words: int) -> dict[str, Any]:
 
     def ours() -> int:
         own = Decoder(model, _NEVER, NEW_TOKENS, Sampling(1.0, top_p=TOP_P))
-        pack = prompt_pack(recipe.processing, examples)
+        pack = recipe.processing.prompts(examples)
         prompts = own.read(model.embed(pack), pack.lengths)
         return sum(map(len, own.generate(prompts, range(PROMPTS * GROUP))))
 

@@ -13,8 +13,8 @@ import numpy as np
 import PIL.Image
 
 from vlmcore.config.loading import build_config
-from vlmcore.recipes.base import Recipe
-from vlmcore.recipes.opening import open_recipe
+from vlmcore.steps.opening import open_recipe
+from vlmcore.steps.recipe import Recipe
 from vlmcore.store.journal import Journal
 from vlmcore.store.root import Store
 
@@ -75,11 +75,11 @@ def opened(settings: dict[str, Any]) -> Recipe[Any]:
 
 def trained(settings: dict[str, Any]) -> Any:
     """The recipe, after a whole run in this process and with no server."""
-    from vlmflow.tasks.runs.executor import carry_out
-    from vlmflow.tasks.runs.opened import Opened
+    from vlmflow.tasks.executor import carry_out
+    from vlmflow.tasks.runs.inputs import RunInputs
     from vlmflow.tasks.runs.run import Run
 
-    run = Run.start(Opened.of(build_config(settings)))
+    run = Run.start(RunInputs.of(build_config(settings)))
     run.in_process = True
     carry_out(run)
     return run.recipe

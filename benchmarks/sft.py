@@ -19,9 +19,9 @@ from benchmarks import shapes
 from benchmarks.harness import Case, GradientsOnly, Work, checkpointed, random_network, twin
 from benchmarks.shapes import IMAGE_ID
 from vlmcore.data.packing import pack_for_ranks
-from vlmcore.models.packs import Pixels, VisionPack
-from vlmcore.models.qwen import QwenVl, rotary_positions
-from vlmcore.recipes.sft.scoring import SftPack, score
+from vlmcore.models.families.qwen import QwenVl, rotary_positions
+from vlmcore.models.processing.packs import PackedRows, Pixels
+from vlmcore.steps.imitation.objective import SftPack, score
 
 PLAIN_BATCH = 4
 _PATCH_NUMBERS = 3 * 2 * 14 * 14
@@ -117,7 +117,7 @@ def _packed(rows: list[Row]) -> SftPack:
     is_image = [(row.ids == IMAGE_ID).numpy() for row in rows]
     positions = torch.from_numpy(rotary_positions(is_image, [row.grid for row in rows]))
     return SftPack(
-        VisionPack(ids, positions, lengths, (ids == IMAGE_ID).nonzero()[:, 0], _pixels(rows)),
+        PackedRows(ids, positions, lengths, (ids == IMAGE_ID).nonzero()[:, 0], _pixels(rows)),
         torch.cat([_is_target(row) for row in rows]).nonzero()[:, 0],
         torch.tensor([row.answer_tokens for row in rows]),
     )

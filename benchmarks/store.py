@@ -20,7 +20,7 @@ from benchmarks.timing import Stopwatch, in_fresh_process
 from vlmcore.data.sources import find_files
 from vlmcore.hashing import digest
 from vlmcore.recipes.elbo_kto.estimates import Estimates
-from vlmcore.recipes.steps import Precompute
+from vlmcore.steps.precompute import Precompute
 from vlmcore.store.root import Store
 from vlmcore.store.tables import TENSORS, Table
 

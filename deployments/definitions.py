@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vlmcore.config.loading import load_config
-from vlmcore.config.operation import Schedule
+from vlmcore.config.operation import CronSchedule
 from vlmcore.config.registry import RECIPES
 from vlmcore.errors import InputError
 from vlmflow.deployments import forms
@@ -22,13 +22,15 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Deployment:
+    """What is registered with Prefect under one name."""
+
     flow: str
     name: str
     entrypoint: str
     description: str
     form: forms.Schema
     parameters: dict[str, Any] = field(default_factory=dict)
-    schedule: Schedule | None = None
+    schedule: CronSchedule | None = None
     allows: tuple[str, ...] = ()  # the files of Python and the servers that its config names
 
 
@@ -88,20 +90,20 @@ def _tools() -> list[Deployment]:
             "run-a-file",
             "vlmflow.flows.config_file.config_file",
             "Runs a YAML config that is on the worker's machine. It is read afresh for each run.",
-            forms.of(forms.ConfigFile),
+            forms.of(forms.ConfigFileForm),
         ),
         Deployment(
             "sweep",
             "sweep",
             "vlmflow.flows.sweep.sweep",
             "Runs a YAML config for each combination of some settings' values, and ranks the runs.",
-            forms.of(forms.Sweep),
+            forms.of(forms.SweepForm),
         ),
         Deployment(
             "retry",
             "retry",
             "vlmflow.flows.retry.retry",
             "Finishes a failed run, or runs one of its tasks alone. That run's page links here.",
-            forms.of(forms.Retry),
+            forms.of(forms.RetryForm),
         ),
     ]

@@ -32,18 +32,24 @@ class _FileForm(_Form):
     """A YAML config on the worker's machine."""
 
 
-class ConfigFile(_FileForm):
+class ConfigFileForm(_FileForm):
+    """Runs a config file."""
+
     overrides: list[str] = Field(default_factory=list)
     """Settings to change, each as `KEY=VALUE`, such as `train.epochs=2`."""
     until: str | None = Field(None, description=_UNTIL)
 
 
-class Sweep(_FileForm):
+class SweepForm(_FileForm):
+    """Runs a config once for each combination of some values."""
+
     grid: list[str] = Field(min_length=1)
     """Each as `KEY=a,b,c`, such as `elbo_kto.beta=0.05,0.1,0.2`."""
 
 
-class Retry(_Form):
+class RetryForm(_Form):
+    """Finishes a run, or runs one of its tasks alone."""
+
     run: str
     """The run's name, such as `kto-mix-3f9a`."""
     task: str | None = None
@@ -88,11 +94,11 @@ def as_parameters(config: Config) -> dict[str, Any]:
 def _plain(schema: Schema, definitions: Schema, key: str, about: dict[str, str]) -> Schema:
     """Without references, with each field titled by its key, and with no needless choices."""
     schema = {name: value for name, value in schema.items() if name != "$defs"}
+    if key in about:  # which says more than its section's own docstring
+        schema.setdefault("description", about[key])
     if reference := schema.pop("$ref", None):
         schema = definitions[reference.rpartition("/")[2]] | schema
     schema["title"] = key
-    if key in about and "description" not in schema:
-        schema["description"] = about[key]
     if fields := schema.get("properties"):
         schema["properties"] = _in_order(
             {

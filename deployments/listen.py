@@ -11,6 +11,8 @@ from vlmflow.tasks.services.access import listen_on
 
 @dataclass(frozen=True)
 class Listen:
+    """The host, and the two servers' ports."""
+
     host: str
     prefect_port: int
     mlflow_port: int

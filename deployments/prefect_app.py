@@ -4,7 +4,6 @@ Prefect reads and then writes in one SQLite transaction, which fails at once, as
 write came in between. Its Python client sends the request again, but its UI does not.
 """
 
-import asyncio
 import socket
 import sys
 from collections import deque
@@ -13,9 +12,9 @@ import uvicorn
 from prefect.server.api.server import create_app
 from prefect.settings import get_current_settings
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from tenacity import AsyncRetrying, retry_if_exception, stop_after_delay, wait_fixed
 
 from vlmflow.deployments.password import guard_prefect
-from vlmflow.tasks.services.deadline import Deadline
 
 _PATIENCE_SECONDS = 30  # half of what Prefect's client waits for an answer
 _PAUSE_SECONDS = 0.05
@@ -24,16 +23,19 @@ _PAUSE_SECONDS = 0.05
 def retry_when_busy(app: ASGIApp) -> ASGIApp:
     async def patient(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            return await app(scope, receive, send)
-        exchange, deadline = _Exchange(receive, send), Deadline(_PATIENCE_SECONDS)
-        while True:
-            try:
-                return await app(dict(scope), exchange.receive, exchange.send)
-            except Exception as error:
-                if exchange.answered or not _is_busy(error) or deadline.passed:
-                    raise
-            exchange.rewind()
-            await asyncio.sleep(_PAUSE_SECONDS)
+            await app(scope, receive, send)
+            return
+        exchange = _Exchange(receive, send)
+        trying = AsyncRetrying(
+            retry=retry_if_exception(lambda error: _is_busy(error) and not exchange.answered),
+            stop=stop_after_delay(_PATIENCE_SECONDS),
+            wait=wait_fixed(_PAUSE_SECONDS),
+            before=lambda _: exchange.rewind(),
+            reraise=True,
+        )
+        async for attempt in trying:
+            with attempt:
+                await app(dict(scope), exchange.receive, exchange.send)
 
     return patient
 
@@ -61,7 +63,7 @@ class _Exchange:
         self._unread = deque(self._received)
 
 
-def _is_busy(error: Exception) -> bool:
+def _is_busy(error: BaseException) -> bool:
     cause = getattr(error, "orig", None)  # where SQLAlchemy keeps the driver's error
     return getattr(cause, "sqlite_errorname", "").startswith("SQLITE_BUSY")
 

@@ -18,7 +18,6 @@ from vlmcore.config.store import home
 from vlmcore.errors import InputError
 from vlmflow.deployments.definitions import POOL
 from vlmflow.deployments.listen import Listen
-from vlmflow.tasks.compute.processes import Child
 from vlmflow.tasks.runs.notes import abandoned_notes
 from vlmflow.tasks.services import access, addresses
 from vlmflow.tasks.services.access import PASSWORD_VARIABLE, USER
@@ -26,6 +25,7 @@ from vlmflow.tasks.services.addresses import SIGN_IN, TOKEN_VARIABLE, Served
 from vlmflow.tasks.services.deadline import Deadline
 from vlmflow.tasks.services.mlflow_database import follow_moved_home
 from vlmflow.tasks.services.prefect_server import starting_lease, use_server, wait_until_up
+from vlmflow.tasks.services.processes import Child
 
 _RUNS_AT_ONCE = 8  # each is a process of about 1 GB, even while it waits for a GPU
 _SECONDS_TO_STOP = 20
@@ -119,7 +119,7 @@ class Services:
             reconciler = self._children.get("reconcile")
             if (not reconciler or reconciler.process.poll() is not None) and any(abandoned_notes()):
                 self._children["reconcile"] = Child(
-                    "vlmflow.tasks.runs.reconcile",
+                    "vlmflow.tasks.reporting.reconcile",
                     [],
                     _log_of("reconcile"),
                     pass_fds=self._prefect_sockets,

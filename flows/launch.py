@@ -12,18 +12,18 @@ from prefect.states import Completed
 from vlmcore.config.run import Config
 from vlmcore.store.root import Store
 from vlmcore.store.runs import RunRecord, Runs
+from vlmflow.tasks.executor import carry_out
 from vlmflow.tasks.reporting.flow_monitor import FlowMonitor
 from vlmflow.tasks.reporting.logs import logging_to_prefect
 from vlmflow.tasks.reporting.notify import notifying
 from vlmflow.tasks.reporting.page import Page, name_page
-from vlmflow.tasks.runs.executor import carry_out
-from vlmflow.tasks.runs.opened import Opened
-from vlmflow.tasks.runs.reconcile import reconcile_all
+from vlmflow.tasks.reporting.reconcile import reconcile_all
+from vlmflow.tasks.runs.inputs import RunInputs
 from vlmflow.tasks.runs.repeats import is_whole, settings_lease, unchanged_since
 from vlmflow.tasks.runs.run import Run
 
 # A flow's parameters are plain settings, so what its caller has opened reaches it this way.
-already_opened: ContextVar[Opened | None] = ContextVar("already_opened", default=None)
+resolved_inputs: ContextVar[RunInputs | None] = ContextVar("already_opened", default=None)
 
 log = logging.getLogger(__name__)
 
@@ -39,11 +39,11 @@ def launch(config: Config, until: str | None) -> str | State:
     with notifying(config.notify), settings_lease(config, alone=scheduled) as lease:
         if not lease.acquire_unless_kept() and scheduled:
             return Completed(name="Skipped", message="A run of these settings is still going.")
-        opened = already_opened.get() or Opened.of(config, until)
-        with opened.recipe.store:
-            if scheduled and (latest := unchanged_since(opened)):
+        inputs = resolved_inputs.get() or RunInputs.of(config, until)
+        with inputs.recipe.store:
+            if scheduled and (latest := unchanged_since(inputs)):
                 return Completed(name="Unchanged", message=f"Nothing is new since {latest.run}.")
-            return carry_out(Run.start(opened), FlowMonitor())
+            return carry_out(Run.start(inputs), FlowMonitor())
 
 
 def leave_untouched(record: RunRecord, store: Store) -> State:

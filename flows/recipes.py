@@ -9,8 +9,8 @@ from prefect.runtime import deployment
 
 from vlmcore.config.loading import build_config
 from vlmcore.config.registry import RECIPES
-from vlmflow.flows.launch import already_opened, is_scheduled, launch
-from vlmflow.tasks.runs.opened import Opened
+from vlmflow.flows.launch import is_scheduled, launch, resolved_inputs
+from vlmflow.tasks.runs.inputs import RunInputs
 
 
 @cache
@@ -30,13 +30,13 @@ def recipe_flow(recipe: str) -> Flow[..., str | State]:
     return flow(name=recipe, persist_result=False, validate_parameters=False)(start)
 
 
-def start_opened(opened: Opened) -> Any:
+def start_resolved(inputs: RunInputs) -> Any:
     """Run a recipe's flow from here, on what this process has opened."""
-    config, token = opened.recipe.config, already_opened.set(opened)
+    config, token = inputs.recipe.config, resolved_inputs.set(inputs)
     try:
-        return recipe_flow(config.recipe)(**config.model_dump(mode="json"), until=opened.until)
+        return recipe_flow(config.recipe)(**config.model_dump(mode="json"), until=inputs.until)
     finally:
-        already_opened.reset(token)
+        resolved_inputs.reset(token)
 
 
 def __getattr__(name: str) -> Flow[..., str | State]:

@@ -8,11 +8,11 @@ from vlmcore.config.store import default_store
 from vlmcore.store.names import Names
 from vlmcore.store.root import Store
 from vlmflow.flows.launch import leave_untouched
+from vlmflow.tasks.executor import carry_out
 from vlmflow.tasks.reporting.flow_monitor import FlowMonitor
 from vlmflow.tasks.reporting.notify import notifying
 from vlmflow.tasks.reporting.page import RETRY_FLOW
-from vlmflow.tasks.runs.executor import carry_out
-from vlmflow.tasks.runs.opened import replayable
+from vlmflow.tasks.runs.inputs import replayable
 from vlmflow.tasks.runs.repeats import is_whole
 from vlmflow.tasks.runs.run import Run
 

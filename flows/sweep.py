@@ -9,9 +9,9 @@ from prefect.states import Completed, Failed
 from vlmcore.config.grid import load_sweep
 from vlmcore.config.run import Config
 from vlmcore.errors import VlmflowError, describe
-from vlmflow.flows.recipes import start_opened
+from vlmflow.flows.recipes import start_resolved
 from vlmflow.tasks.reporting.sweep_page import draw_sweep
-from vlmflow.tasks.runs.opened import Opened
+from vlmflow.tasks.runs.inputs import RunInputs
 from vlmflow.tasks.runs.repeats import unchanged_since
 
 
@@ -33,8 +33,8 @@ def sweep(path: str, grid: list[str]) -> State[dict[str, Any]]:
 def _run(config: Config) -> dict[str, Any]:
     """One run's failure does not stop the others."""
     try:
-        with (opened := Opened.of(config)).recipe.store:
-            run = done.run if (done := unchanged_since(opened)) else start_opened(opened)
+        with (inputs := RunInputs.of(config)).recipe.store:
+            run = done.run if (done := unchanged_since(inputs)) else start_resolved(inputs)
     except VlmflowError as error:
         return {"run": error.run, "error": describe(error)}
     return {"run": run, "error": None}

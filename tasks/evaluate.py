@@ -2,7 +2,8 @@
 
 from functools import partial
 
-from vlmcore.recipes.steps import Trials
+from vlmcore.steps.evaluate import EvalStep
+from vlmcore.steps.train import Train
 from vlmcore.store.runs import StepRecord
 from vlmflow.tasks.precompute import fill_tables
 from vlmflow.tasks.runs.run import Run
@@ -11,10 +12,10 @@ from vlmflow.tasks.train import write_decoding
 
 def evaluate(run: Run, name: str) -> None:
     with run.step(name) as step:
-        if run.recipe.step(name, Trials).tables():
+        if run.recipe.step(name, EvalStep).tables():
             fill_tables(run, step)
             # What those hold may call for more, as a cut answer does.
-            while any(job.missing() for job in run.recipe.step(name, Trials).tables().values()):
+            while any(job.missing() for job in run.recipe.step(name, EvalStep).tables().values()):
                 fill_tables(run, step)
         if "eval" in run.recipe.prepared:
             state, step.state = step.state, "running"  # a failure from here on is this step's
@@ -23,9 +24,9 @@ def evaluate(run: Run, name: str) -> None:
 
 
 def _conclude(run: Run, step: StepRecord) -> None:
-    trials = run.recipe.step(step.name, Trials)
+    trials = run.recipe.step(step.name, EvalStep)
     if written := trials.deliver():
         step.written = str(written)
     run.record_results(step.name, trials.results())
-    for stage in run.recipe.training_steps[-1:]:  # only now is it known where answers were cut
+    for stage in run.recipe.steps_of(Train)[-1:]:  # only now is it known where answers were cut
         write_decoding(run, stage.job())

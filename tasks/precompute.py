@@ -9,22 +9,23 @@ from dataclasses import dataclass
 from vlmcore.errors import RunError
 from vlmcore.precompute.job import TableJob
 from vlmcore.precompute.shards import too_many_failed
-from vlmcore.recipes.steps import TableStep
+from vlmcore.steps.precompute import TableStep
 from vlmcore.store.files import entries, refresh_listing
 from vlmcore.store.journal import Entry
 from vlmcore.store.runs import INTERRUPTED, UNFINISHED, StepRecord
-from vlmflow.tasks.compute.launches import Launch
-from vlmflow.tasks.compute.placing import holding_devices, launched
-from vlmflow.tasks.compute.work import Claim
-from vlmflow.tasks.reporting.progress import Bar, progress
-from vlmflow.tasks.runs.monitor import ShowShard
-from vlmflow.tasks.runs.run import Run
+from vlmflow.tasks.compute.workload import ShardClaim
+from vlmflow.tasks.launchers.launcher import Launcher
+from vlmflow.tasks.launchers.placing import holding_devices, launched
+from vlmflow.tasks.runs.run import Run, ShowShard
+from vlmflow.tasks.services.progress import Bar, progress
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Shard:
+    """The keys of the rows that one task computes."""
+
     name: str
     table: str
     keys: list[str]
@@ -115,16 +116,18 @@ def _compute(
     with (
         progress(step.name, "row", sum(len(shard.keys) for shard in shards)) as bar,
         run.monitor.shard_tasks(step.name, at_once=2 * run.hardware.count) as show,
-        launched(run, step, names, on_devices=on_devices, weight_bytes=size) as launch,
+        launched(run, step, names, on_devices=on_devices, weight_bytes=size) as launcher,
     ):
-        tasks = _Tasks(launch, shards, bar, show)
+        tasks = _Tasks(launcher, shards, bar, show)
         cause = INTERRUPTED
         try:
-            while not launch.has_ended():
+            while not launcher.has_ended():
                 tasks.update()
             tasks.update()
             if tasks.open:
-                cause = launch.cause() or f"its node was killed. See {launch.work.log('job')}"
+                cause = (
+                    launcher.cause() or f"its node was killed. See {launcher.workload.log('job')}"
+                )
         finally:
             tasks.abandon(cause)
     if failed := sorted(tasks.errors):
@@ -137,12 +140,12 @@ def _compute(
 class _Tasks:
     """Takes what workers say of their shards to the record, the progress bar and the monitor."""
 
-    def __init__(self, launch: Launch, shards: list[Shard], bar: Bar, show: ShowShard) -> None:
-        self._run, self._step, self._bar, self._show = launch.run, launch.step, bar, show
-        self._folder = launch.work.folder / "shards"
+    def __init__(self, launcher: Launcher, shards: list[Shard], bar: Bar, show: ShowShard) -> None:
+        self._run, self._step, self._bar, self._show = launcher.run, launcher.step, bar, show
+        self._folder = launcher.workload.folder / "shards"
         self._rows = {shard.name: len(shard.keys) for shard in shards}
         self._begun: dict[str, tuple[Future[None], Entry]] = {}  # each task, and how far it is
-        self.open = {shard.name: Claim(launch.work, shard.name) for shard in shards}
+        self.open = {shard.name: ShardClaim(launcher.workload, shard.name) for shard in shards}
         self.errors: dict[str, str] = {}
 
     def update(self) -> None:

@@ -6,9 +6,10 @@ from functools import partial
 from vlmcore.data import prepare as rows
 from vlmcore.data.sources import find_files
 from vlmcore.errors import InputError
-from vlmcore.recipes.planning import plan_steps, require_disk, require_host
-from vlmflow.tasks.reporting.progress import progress
+from vlmcore.steps.planning import plan_steps, require_disk, require_host
+from vlmcore.steps.train import Train
 from vlmflow.tasks.runs.run import Run
+from vlmflow.tasks.services.progress import progress
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ def _prepare(run: Run) -> bool:
         rows.require_usable(prepared, config.data)
         lengths = {split: found.examples.lengths() for split, found in prepared.items()}
         run.record.data_report["lengths"] = lengths
-        if stages := run.recipe.training_steps:
+        if stages := run.recipe.steps_of(Train):
             resolved = config.resolved(stages[0].scale).model_dump(mode="json", exclude={"model"})
             run.record.config = run.record.config | resolved
         root = run.store.root

@@ -6,19 +6,19 @@ from functools import partial
 from typing import Any
 
 from vlmcore.errors import RunError
-from vlmcore.models.export import answer_limit, write_generation_config
-from vlmcore.recipes.steps import Train
+from vlmcore.models.export.folder import answer_limit, write_generation_config
+from vlmcore.steps.train import Train
 from vlmcore.store.files import refresh_listing
 from vlmcore.store.journal import Entry
 from vlmcore.store.runs import StepRecord
 from vlmcore.train.job import TrainJob
 from vlmcore.train.lines import CurveLines
-from vlmflow.tasks.compute.launches import Launch
-from vlmflow.tasks.compute.placing import holding, holding_devices, launched
 from vlmflow.tasks.compute.ranks import RANK_LOST
+from vlmflow.tasks.launchers.launcher import Launcher
+from vlmflow.tasks.launchers.placing import holding, holding_devices, launched
 from vlmflow.tasks.reporting.plots import main_figure
-from vlmflow.tasks.reporting.progress import Bar, progress
 from vlmflow.tasks.runs.run import Run
+from vlmflow.tasks.services.progress import Bar, progress
 
 log = logging.getLogger(__name__)
 
@@ -48,8 +48,11 @@ def _train(run: Run, step: StepRecord) -> None:
         if reused := job.is_finished():
             log.info("%s: this model is stored", step.name)
         else:
-            with holding_devices(run, step), launched(run, step, model=job.entry.folder) as launch:
-                _Following(launch, job).until_trained()
+            with (
+                holding_devices(run, step),
+                launched(run, step, model=job.entry.folder) as launcher,
+            ):
+                _Following(launcher, job).until_trained()
         write_decoding(run, job)
     entries = job.curves.read()
     if points := [entry["train"] for entry in entries if "train" in entry]:
@@ -70,49 +73,53 @@ def _samples_in(entries: list[Entry]) -> list[dict[str, Any]]:
 
 
 class _Following:
-    def __init__(self, launch: Launch, job: TrainJob) -> None:
-        self._launch, self._job = launch, job
+    def __init__(self, launcher: Launcher, job: TrainJob) -> None:
+        self._launcher, self._job = launcher, job
         self._curves, self._lines = job.curves, CurveLines(job.name, job.schedule)
         # The ranks rewrite the file as they start, and it is then read again.
         self._earlier = {entry["time"] for entry in self._curves.read_new()}
 
     def until_trained(self) -> None:
-        launch, job = self._launch, self._job
+        launcher, job = self._launcher, self._job
         with progress(job.name, "step", job.schedule.steps) as bar:
             try:
-                while not launch.has_ended():
+                while not launcher.has_ended():
                     self._show(bar)
             except BaseException as error:
-                if not isinstance(error, Exception) and bar.done and launch.step.state == "running":
+                if (
+                    not isinstance(error, Exception)
+                    and bar.done
+                    and launcher.step.state == "running"
+                ):
                     self._save_before_leaving()
                 raise
             self._show(bar)
         refresh_listing(job.checkpoints.folder)
         if not job.is_finished():
             cause, path = (
-                launch.cause() or RANK_LOST,
-                launch.training_log() or launch.work.log("job"),
+                launcher.cause() or RANK_LOST,
+                launcher.training_log() or launcher.workload.log("job"),
             )
             raise RunError(f"{job.name} failed: {cause.rstrip('.')}. The log is {path}")
 
     def _save_before_leaving(self) -> None:
         log.warning("saving a checkpoint. Interrupt again to leave without it.")
         with suppress(RunError, OSError):  # the interruption is the cause to give
-            self._launch.work.request("save")
-            while not self._launch.has_ended():
+            self._launcher.workload.request("save")
+            while not self._launcher.has_ended():
                 pass
 
     def _show(self, bar: Bar) -> None:
-        step, schedule = self._launch.step, self._job.schedule
-        for chosen in self._launch.start.training.read() if self._launch.start else ():
+        step, schedule = self._launcher.step, self._job.schedule
+        for chosen in self._launcher.attempt.training.read() if self._launcher.attempt else ():
             if (resumed := chosen.get("resumed_from")) and resumed > (step.resumed_from or 0):
                 step.resumed_from = resumed
-                self._launch.run.save()
+                self._launcher.run.save()
                 log.info("%s: resuming after step %d", step.name, resumed)
             step.memory = chosen.get("memory", step.memory)
             if step.compute != chosen.get("compute", step.compute):
                 step.compute = chosen["compute"]
-                self._launch.run.save()
+                self._launcher.run.save()
                 rows = len(self._job.examples)
                 log.info(
                     "%s: %d steps on %d rows. %s", step.name, schedule.steps, rows, chosen["why"]

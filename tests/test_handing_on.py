@@ -16,8 +16,8 @@ from tests.support.hub import TOKEN, hub
 from tests.support.runs import carry_out, kto_settings
 from tests.support.vision import picture
 from vlmcore.config.run import ModelSettings
-from vlmcore.models.families import family_of
-from vlmcore.models.generation import Sampling
+from vlmcore.models.decoding.sampling import Sampling
+from vlmcore.models.families.registry import family_of
 from vlmcore.models.source import Source, resolve_model
 
 IDS = torch.arange(40, 60)[None]

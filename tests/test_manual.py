@@ -18,7 +18,8 @@ from tests.support.serving import Serving
 from tests.support.vision import write_pictures
 from tests.test_docs import PAGES, ROOT
 from vlmcore.config.loading import load_config
-from vlmflow._cli import DEMOS, app
+from vlmflow.cli.main import app
+from vlmflow.cli.run import DEMOS
 
 README, TUTORIAL = ROOT / "README.md", ROOT / "docs/tutorial.md"
 

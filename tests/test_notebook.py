@@ -12,7 +12,7 @@ import vlmflow
 from tests.support.runs import prepared
 from tests.support.vision import chat_rows, picture, sft_settings
 from tests.test_docs import ROOT
-from vlmflow._rows_in_memory import as_files
+from vlmflow.api.rows_in_memory import as_files
 
 
 def keys(settings, train):

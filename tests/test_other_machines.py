@@ -21,8 +21,8 @@ from vlmcore.config.loading import load_config
 from vlmcore.errors import InputError
 from vlmcore.hardware import GIB, host_memory, local_hardware, resolve_dtype
 from vlmcore.kernels.attention import has_flash
-from vlmflow._cli import app
-from vlmflow.tasks.runs import executor
+from vlmflow.cli.main import app
+from vlmflow.tasks import executor
 
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
 LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}

@@ -7,7 +7,7 @@ import torch
 
 from tests.support.models import edit_weights, tokenizer
 from tests.support.runs import kto_rows, kto_settings, prepared
-from vlmcore.config.compute import Precompute
+from vlmcore.config.compute import PrecomputeSettings
 from vlmcore.errors import RunError
 from vlmcore.hardware import local_device
 from vlmcore.precompute.shards import ShardComputer
@@ -56,8 +56,8 @@ def test_out_of_memory_halves_the_pack_and_gives_the_same_values(tmp_path, llada
 def test_shards_are_cut_by_rows_and_by_bytes(tmp_path, llada):
     job = prepared(kto_settings(tmp_path, llada)).step("bref").tables()["bref"]
     keys, [size, *_] = job.missing(), job.sizes(job.missing())
-    assert list(map(len, job.cut(keys, Precompute(shard_rows=5)))) == [5, 5, 2]
-    assert list(map(len, job.cut(keys, Precompute(shard_bytes=4 * size)))) == [4, 4, 4]
+    assert list(map(len, job.cut(keys, PrecomputeSettings(shard_rows=5)))) == [5, 5, 2]
+    assert list(map(len, job.cut(keys, PrecomputeSettings(shard_bytes=4 * size)))) == [4, 4, 4]
 
 
 def test_the_default_shard_grows_with_the_rows(tmp_path, llada):
@@ -65,4 +65,4 @@ def test_the_default_shard_grows_with_the_rows(tmp_path, llada):
     keys = job.missing()[:1] * 700
     for copies, rows in ((1, 256), (50_000, 600)):
         many = replace(job, examples=job.examples.select(np.tile(np.arange(12), copies)))
-        assert len(many.cut(keys, Precompute())[0]) == rows
+        assert len(many.cut(keys, PrecomputeSettings())[0]) == rows

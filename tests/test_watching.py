@@ -15,10 +15,10 @@ from vlmcore.config.foreign_keys import HINTS
 from vlmcore.config.loading import _keys, build_config, load_config
 from vlmcore.errors import InputError
 from vlmcore.hardware import Hardware
-from vlmcore.recipes.planning import plan_steps
 from vlmcore.recipes.sft.config import SftConfig
-from vlmflow._cli import app
-from vlmflow._terminal import out
+from vlmcore.steps.planning import plan_steps
+from vlmflow.cli.main import app
+from vlmflow.cli.terminal import out
 from vlmflow.tasks.reporting.curve_copies import curve_copies
 
 

@@ -7,6 +7,8 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Metric:
+    """How two runs' values of it may be compared."""
+
     best: Literal["lowest", "highest"] | None  # None: it describes a run, and does not judge it
     judged_by: tuple[str, ...] = ()  # the settings that define it, without their section
     of_rows: bool = True  # whether it is a score on particular rows

@@ -13,7 +13,17 @@ from vlmcore.recipes.elbo_kto.config import ElboKtoConfig
 from vlmcore.recipes.grpo.config import GrpoConfig
 from vlmcore.recipes.monet.config import MonetConfig
 from vlmcore.recipes.sft.config import SftConfig
-from vlmflow._api import compare, evaluate, export, generate, plan, predict, retry, run, status
+from vlmflow.api.functions import (
+    compare,
+    evaluate,
+    export,
+    generate,
+    plan,
+    predict,
+    retry,
+    run,
+    status,
+)
 
 __all__ = [
     "ChairDpoConfig",

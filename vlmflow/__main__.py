@@ -1,4 +1,4 @@
-from vlmflow._cli import main
+from vlmflow.cli.main import main
 
 if __name__ == "__main__":
     main()

@@ -16,8 +16,11 @@ _NAMES = {
     "precompute.computation": ("Computation", "PackComputation", "RowByRow"),
     "train.objective": ("Objective", "SumObjective"),
     "evaluation.answers": ("AnswerEvaluator",),
-    "recipes.steps": ("Evaluate", "Precompute", "Prepare", "Step", "Train"),
-    "recipes.vision": ("CausalRecipe",),
+    "steps.recipe": ("Prepare", "Step"),
+    "steps.precompute": ("Precompute",),
+    "steps.train": ("Train",),
+    "steps.evaluate": ("Evaluate",),
+    "steps.causal": ("CausalRecipe",),
     "recipes.sft.recipe": ("SftRecipe",),
 }
 _HOMES = {name: f"vlmcore.{module}" for module, names in _NAMES.items() for name in names}

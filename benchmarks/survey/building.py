@@ -23,8 +23,8 @@ from transformers.models.auto.video_processing_auto import VIDEO_PROCESSOR_MAPPI
 
 from benchmarks.survey.peculiarities import PECULIARITIES, Peculiar
 from vlmcore.data.chat import plain_causal_template
-from vlmcore.models.bench import in_float32
-from vlmcore.models.twin import narrow_configs, random_network, text_section
+from vlmcore.models.probe.narrow import narrow_configs, random_network, text_section
+from vlmcore.models.probe.reference import in_float32
 
 _LAYERS = 4
 _NAMED_TOKEN = re.compile(r'tokenizer(?:\.|, ")(?!add_|convert)(\w+_token)(?:_id)?\b')

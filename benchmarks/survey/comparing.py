@@ -15,11 +15,11 @@ from vlmcore.config.loading import build_config
 from vlmcore.data.examples import Example
 from vlmcore.data.prepare import prepare
 from vlmcore.data.sources import find_files
-from vlmcore.models.bench import in_float32
+from vlmcore.models.loading.deferred import materialise
+from vlmcore.models.probe.reference import in_float32
 from vlmcore.models.route import Route
-from vlmcore.models.weights import materialise
-from vlmcore.recipes.opening import open_recipe
-from vlmcore.recipes.sft.scoring import SftPack, score
+from vlmcore.steps.imitation.objective import SftPack, score
+from vlmcore.steps.opening import open_recipe
 from vlmcore.store.deferred import Deferred
 from vlmcore.store.root import Store
 

@@ -1,1 +1,1 @@
-"""Where a step's processes run: this machine, a Slurm job, or a launcher's copies."""
+"""What runs on a step's nodes. It needs the store alone."""

@@ -22,7 +22,7 @@ from vlmcore.store.root import Store
 from vlmcore.store.runs import INTERRUPTED, Runs
 from vlmflow.tasks.compute.node import start_node
 from vlmflow.tasks.compute.preemption import pending_warning
-from vlmflow.tasks.compute.work import JOIN_SECONDS, POLL_SECONDS, Start, Work
+from vlmflow.tasks.compute.workload import JOIN_SECONDS, POLL_SECONDS, Attempt, Workload
 from vlmflow.tasks.services.deadline import Deadline
 
 _MUST_SHARE = "All nodes must share store.path, with file locks that reach them all."
@@ -77,7 +77,9 @@ class Copies:
                     if "run" in entry:
                         return entry["run"]
                     if name in (followers := entry["followers"]):
-                        _be_node(Start(Path(entry["start"])), followers.index(name) + 1, followers)
+                        _be_node(
+                            Attempt(Path(entry["start"])), followers.index(name) + 1, followers
+                        )
                 if not is_led:
                     raise RunError("the process that leads this run ended without warning")
                 time.sleep(POLL_SECONDS)
@@ -94,9 +96,11 @@ class Copies:
             time.sleep(POLL_SECONDS)
 
 
-def _be_node(start: Start, index: int, followers: list[str]) -> None:
+def _be_node(attempt: Attempt, index: int, followers: list[str]) -> None:
     """A copy that is warned lets its node save, and leaves. The run goes on without it."""
-    with start_node(Work(start.folder.parents[1]), start, index, 1 + len(followers)) as node:
+    with start_node(
+        Workload(attempt.folder.parents[1]), attempt, index, 1 + len(followers)
+    ) as node:
         try:
             while not node.has_ended(POLL_SECONDS):
                 if pending_warning():
@@ -105,8 +109,8 @@ def _be_node(start: Start, index: int, followers: list[str]) -> None:
             node.process.send_signal(signal.SIGTERM)
             node.process.wait()
             raise
-    if start.folder.exists():
-        start.node(index).append({"status": node.process.returncode})
+    if attempt.folder.exists():
+        attempt.node(index).append({"status": node.process.returncode})
 
 
 def on_one_copy(store: Store, compute: Compute, flow: Callable[[], str]) -> str:

@@ -11,46 +11,50 @@ from vlmcore.hardware import Hardware, local_device
 from vlmcore.lifeline import exit_with_owner
 from vlmflow.tasks.compute import checkup
 from vlmflow.tasks.compute.preemption import pending_warning
-from vlmflow.tasks.compute.processes import begin_child
 from vlmflow.tasks.compute.ranks import RANK_LOST
-from vlmflow.tasks.compute.work import Start, Work
 from vlmflow.tasks.compute.worker import open_recipe
+from vlmflow.tasks.compute.workload import Attempt, Workload
+from vlmflow.tasks.services.processes import begin_child
 
 if TYPE_CHECKING:
     from torch import device as Device
 
-    from vlmcore.recipes.base import Recipe
+    from vlmcore.steps.recipe import Recipe
     from vlmcore.train.memory import Choice
 
 log = logging.getLogger(__name__)
 
 
 def train(
-    work: Work, start: Start, recipe: "Recipe[Any]", hardware: Hardware, device: "Device"
+    workload: Workload,
+    attempt: Attempt,
+    recipe: "Recipe[Any]",
+    hardware: Hardware,
+    device: "Device",
 ) -> None:
-    """To the finished model, or to a checkpoint once asked. Any failure goes to `start`."""
+    """To the finished model, or to a checkpoint once asked. Any failure goes to `attempt`."""
     import torch.distributed as dist
 
-    from vlmcore.recipes.steps import Train
+    from vlmcore.steps.train import Train
     from vlmcore.train.loop import Trainer
 
     def should_stop() -> bool:
-        return bool(pending_warning()) or (not is_ranked and work.is_requested("save"))
+        return bool(pending_warning()) or (not is_ranked and workload.is_requested("save"))
 
     is_ranked, choice = dist.is_initialized(), None
     is_first = not is_ranked or dist.get_rank() == 0
     try:
-        step = recipe.step(work.step, Train)
+        step = recipe.step(workload.step, Train)
         job, choice = step.job(), step.choose_compute(hardware)
         if choice.host_fault:  # a job's nodes are known only now
             raise InputError(choice.host_fault)
         if is_first:
             chosen = choice.compute.model_dump(mode="json")
             memory = {"planned": choice.bytes_needed, "device": hardware.memory}
-            start.training.append({"compute": chosen, "why": choice.why, "memory": memory})
+            attempt.training.append({"compute": chosen, "why": choice.why, "memory": memory})
         trainer = Trainer(job, choice.compute, device, prune=not recipe.config.store.mirror)
         if is_first and trainer.step:
-            start.training.append({"resumed_from": trainer.step})
+            attempt.training.append({"resumed_from": trainer.step})
         trainer.train(should_stop=should_stop)
         if is_ranked:
             dist.barrier()
@@ -58,12 +62,12 @@ def train(
         if is_first and trainer.is_finished:
             job.write_model()
         elif is_first:
-            start.report(
+            attempt.report(
                 f"a signal stopped it after step {trainer.step}, which is saved", "stopped"
             )
     except Exception as error:
         log.exception("training failed", extra={"for_page": True})
-        start.report(_cause(error, choice))
+        attempt.report(_cause(error, choice))
 
 
 def _cause(error: Exception, choice: "Choice | None" = None) -> str:
@@ -84,19 +88,25 @@ def main(folder: str, nodes: str) -> None:
     exit_with_owner(os.getppid())  # torchrun, without which the node would free the devices
     from vlmcore.train.ranks import join
 
-    work, start = Work(Path(folder).parents[1]), Start(Path(folder))
+    workload, attempt = Workload(Path(folder).parents[1]), Attempt(Path(folder))
     try:
-        device, recipe = local_device(int(os.environ["LOCAL_RANK"])), open_recipe(work)
-        facts = [start.facts(index)["hardware"] for index in range(int(nodes))]
-        if work.spec.checkup:
+        device, recipe = local_device(int(os.environ["LOCAL_RANK"])), open_recipe(workload)
+        facts = [attempt.facts(index)["hardware"] for index in range(int(nodes))]
+        if workload.spec.checkup:
             join(device, checkup.TIMEOUT)
-            checkup.check_this_rank(work, start, recipe, device)
+            checkup.check_this_rank(workload, attempt, recipe, device)
         else:
             join(device)
-            train(work, start, recipe, Hardware.joined([Hardware(**own) for own in facts]), device)
+            train(
+                workload,
+                attempt,
+                recipe,
+                Hardware.joined([Hardware(**own) for own in facts]),
+                device,
+            )
     except Exception as error:
         log.exception("the rank did not start")
-        start.report(_cause(error))
+        attempt.report(_cause(error))
     os._exit(0)  # an orderly exit could wait for a collective, or for helpers that block SIGTERM
 
 

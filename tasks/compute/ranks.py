@@ -13,9 +13,8 @@ from pathlib import Path
 import psutil
 
 from vlmcore.hardware import Hardware
-from vlmflow.tasks.compute.forks import Fork
-from vlmflow.tasks.compute.processes import Child, begin_child, device_environment
-from vlmflow.tasks.compute.work import Start
+from vlmflow.tasks.compute.workload import Attempt
+from vlmflow.tasks.services.processes import Child, Fork, begin_child
 
 LOOPBACK = "127.0.0.1"
 RANK_LOST = (
@@ -23,6 +22,17 @@ RANK_LOST = (
     "continues from the last checkpoint"
 )
 _LISTENER = "VLMFLOW_LISTENER"
+
+
+def device_environment(hardware: Hardware, only: slice = slice(None)) -> dict[str, str]:
+    """What a child needs to use all of one machine's devices, or only some."""
+    gpus = hardware.gpus[only]
+    environment = {
+        "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(hardware.threads)),
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    }
+    return environment if gpus else environment | {"DS_ACCELERATOR": "cpu"}
 
 
 @dataclass(frozen=True)
@@ -47,9 +57,11 @@ def listen(address: str) -> socket.socket:
 
 
 class Torchrun(Child):
+    """torch's elastic launcher, for the ranks of one node."""
+
     def __init__(
         self,
-        start: Start,
+        attempt: Attempt,
         hardware: Hardware,
         rendezvous: Rendezvous,
         listener: socket.socket | None,
@@ -61,7 +73,7 @@ class Torchrun(Child):
             *("--master-addr", rendezvous.address, "--master-port", rendezvous.port),
             *("--nproc-per-node", hardware.count),
             *("--log-dir", os.devnull),  # else it leaves a temporary folder behind
-            *("--module", "vlmflow.tasks.compute.rank", start.folder, rendezvous.nodes),
+            *("--module", "vlmflow.tasks.compute.rank", attempt.folder, rendezvous.nodes),
         ]
         if _is_loopback(rendezvous.address):
             arguments = ["--local-addr", LOOPBACK, *arguments]

@@ -30,6 +30,8 @@ ENDED = (
 
 @dataclass(frozen=True)
 class JobState:
+    """A job as `squeue` shows it."""
+
     name: str  # `UNKNOWN` once Slurm has forgotten the job
     reason: str = "None"
     nodes: int = 0
@@ -83,7 +85,7 @@ def submit(command: list[str], options: Mapping[str, object]) -> str:
     return answer.stdout.strip().partition(";")[0]
 
 
-def start_nodes(start: Path, nodes: int, together: bool, log: Path) -> subprocess.Popen[bytes]:
+def start_nodes(attempt: Path, nodes: int, together: bool, log: Path) -> subprocess.Popen[bytes]:
     """`srun` a step on the nodes of this job. Nodes that work `together` end with any of them."""
     job = str(slurm_job())
     if (state := job_state(job)) and state.name != "RUNNING":
@@ -94,7 +96,7 @@ def start_nodes(start: Path, nodes: int, together: bool, log: Path) -> subproces
         # Without --whole, some versions of srun give a task one CPU of the job's.
         *("--overlap", "--whole", "--cpu-bind=none", "--mpi=none", "--export=ALL", "--unbuffered"),
         *("--wait=0", f"--kill-on-bad-exit={int(together)}", *["--no-kill"] * (not together)),
-        *(sys.executable, "-P", "-m", "vlmflow.tasks.compute.node", str(start)),
+        *(sys.executable, "-P", "-m", "vlmflow.tasks.compute.node", str(attempt)),
     ]
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("ab") as output:

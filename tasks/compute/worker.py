@@ -9,37 +9,39 @@ from typing import TYPE_CHECKING, Any
 
 from vlmcore.errors import VlmflowError, describe
 from vlmcore.store.runs import Runs
-from vlmflow.tasks.compute.processes import begin_child
-from vlmflow.tasks.compute.work import POLL_SECONDS, Claim, Work
+from vlmflow.tasks.compute.workload import POLL_SECONDS, ShardClaim, Workload
+from vlmflow.tasks.services.processes import begin_child
 
 if TYPE_CHECKING:
     from torch import device as Device
 
     from vlmcore.precompute.shards import ShardComputer
-    from vlmcore.recipes.base import Recipe
+    from vlmcore.steps.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
 
 class Worker:
+    """It computes each shard of a workload that no other worker holds."""
+
     def __init__(
         self,
-        work: Work,
+        workload: Workload,
         recipe: "Recipe[Any]",
         devices: list["Device"],
         identity: str,
         node: str = "",
     ) -> None:
-        from vlmcore.recipes.steps import TableStep
+        from vlmcore.steps.precompute import TableStep
         from vlmcore.train.memory import precompute_pack_tokens
 
-        self._work, self._devices, record = work, devices, work.spec.record
+        self._workload, self._devices, record = workload, devices, workload.spec.record
         self._signature = {"worker": identity} | ({"node": node} if node else {})
-        self._jobs = recipe.step(work.step, TableStep).tables()
-        wanted = set(work.spec.shards)
+        self._jobs = recipe.step(workload.step, TableStep).tables()
+        wanted = set(workload.spec.shards)
         self._plan = {
             own["name"]: (own["table"], self._jobs[own["table"]].missing_among(own["keys"]))
-            for own in Runs(work.store).shard_plan(record.run, work.step).read()
+            for own in Runs(workload.store).shard_plan(record.run, workload.step).read()
             if own["name"] in wanted and own["table"] in self._jobs
         }
         on_gpu = devices[0].type == "cuda"
@@ -50,17 +52,17 @@ class Worker:
 
     def compute_all(self) -> bool:
         """Returns False if it must be replaced. It waits for others' shards, as they may die."""
-        left = self._work.claims()
+        left = self._workload.claims()
         while left := [claim for claim in left if not self._see_to(claim)]:
-            if self._is_broken or not self._work.owner.is_taken():
+            if self._is_broken or not self._workload.owner.is_taken():
                 return False
             time.sleep(POLL_SECONDS)
         return True
 
-    def _see_to(self, claim: Claim) -> bool:
+    def _see_to(self, claim: ShardClaim) -> bool:
         """Compute the shard unless another worker has it. Returns whether it has its outcome."""
         outcome = claim.outcome()
-        if not outcome and not self._is_broken and self._work.owner.is_taken():
+        if not outcome and not self._is_broken and self._workload.owner.is_taken():
             with claim.lease:
                 if claim.lease.try_acquire() and not claim.outcome():
                     self._try(claim)
@@ -68,7 +70,7 @@ class Worker:
         self._may_fail -= len(outcome.get("failed_rows", ())) if outcome else 0
         return outcome is not None
 
-    def _try(self, claim: Claim) -> None:
+    def _try(self, claim: ShardClaim) -> None:
         def note(**entry: Any) -> None:
             claim.journal.append(entry | self._signature)
 
@@ -99,23 +101,23 @@ class Worker:
         return self._computer
 
 
-def main(start: str, identity: str, node: str, devices: str) -> None:
+def main(attempt: str, identity: str, node: str, devices: str) -> None:
     begin_child()
     from vlmcore.hardware import local_devices
 
-    work = Work(Path(start).parents[1])
-    worker = Worker(work, open_recipe(work), local_devices(int(devices)), identity, node)
+    workload = Workload(Path(attempt).parents[1])
+    worker = Worker(workload, open_recipe(workload), local_devices(int(devices)), identity, node)
     is_done = worker.compute_all()
     os._exit(0 if is_done else 1)  # an orderly exit takes seconds, with the device still held
 
 
-def open_recipe(work: Work) -> "Recipe[Any]":
+def open_recipe(workload: Workload) -> "Recipe[Any]":
     """From the record alone, with no bucket or hub."""
-    from vlmcore.recipes.opening import recipe_of
+    from vlmcore.steps.opening import recipe_of
     from vlmcore.store.downloads import keep_to_downloads
 
-    keep_to_downloads(work.store, work.spec.record.entries)
-    return recipe_of(work.spec.record, work.store)
+    keep_to_downloads(workload.store, workload.spec.record.entries)
+    return recipe_of(workload.spec.record, workload.store)
 
 
 if __name__ == "__main__":

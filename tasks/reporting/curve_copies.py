@@ -67,6 +67,8 @@ class CurveCopy(ABC):
 
 
 class TensorBoard(CurveCopy):
+    """Event files in the run's folder."""
+
     name = "tensorboard"
 
     @cached_property
@@ -87,6 +89,8 @@ class TensorBoard(CurveCopy):
 
 
 class Wandb(CurveCopy):
+    """A run in Weights & Biases."""
+
     name = "wandb"
 
     @cached_property

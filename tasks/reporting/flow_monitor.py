@@ -22,11 +22,10 @@ from vlmcore.usage import sample_usage
 from vlmflow.tasks.reporting.curve_copies import curve_copies
 from vlmflow.tasks.reporting.logs import logging_to_prefect
 from vlmflow.tasks.reporting.page import Page, name_page
+from vlmflow.tasks.reporting.reconcile import reconcile_all
 from vlmflow.tasks.reporting.tracking import Tracker
-from vlmflow.tasks.runs.monitor import Monitor, ShowShard, T
 from vlmflow.tasks.runs.notes import Note
-from vlmflow.tasks.runs.reconcile import reconcile_all
-from vlmflow.tasks.runs.run import Run
+from vlmflow.tasks.runs.run import Monitor, Run, ShowShard, T
 from vlmflow.tasks.services.addresses import flow_run_link
 from vlmflow.tasks.services.background import Repeated
 from vlmflow.tasks.services.deadline import Deadline
@@ -43,6 +42,8 @@ def _task(work: Callable[[], Any]) -> Any:
 
 
 class FlowMonitor(Monitor):
+    """It shows each step as a Prefect task, and sends the results to MLflow."""
+
     def __init__(self) -> None:
         self._upstream: list[Any] = []  # the tasks that the next one follows
         self._tasks_started = 0

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from prefect.logging import get_run_logger
 
 from vlmcore.errors import VlmflowError
-from vlmflow.tasks.reporting.progress import LOGGERS
+from vlmflow.tasks.services.progress import LOGGERS
 
 
 class _ToPrefect(logging.Handler):

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Link:
+    """One that a table's cell may hold."""
+
     label: str
     url: str
 

@@ -20,9 +20,9 @@ from vlmcore.store.root import Store
 from vlmcore.store.runs import DONE, RunRecord
 from vlmflow.tasks.reporting.markdown import escape
 from vlmflow.tasks.reporting.plots import main_curve, panel, plot_curves, stages
-from vlmflow.tasks.reporting.progress import Bar
 from vlmflow.tasks.reporting.summary import Summary
 from vlmflow.tasks.services.addresses import artifact_link, mlflow_link
+from vlmflow.tasks.services.progress import Bar
 
 RETRY_FLOW, RETRY_DEPLOYMENT = "retry", "retry"
 _SECONDS_BETWEEN_PLOTS = 30

@@ -22,6 +22,8 @@ _STACK_CHARACTERS = 30_000
 
 
 class Summary:
+    """The text of a run's page."""
+
     def __init__(self, store: Store, record: RunRecord, retry_deployment: object | None) -> None:
         self._runs, self._record, self._retry = Runs(store), record, retry_deployment
         self._own_store = {} if store.root == default_store() else {"store": str(store.root)}

@@ -35,6 +35,8 @@ _METRICS_A_CALL = 1000  # MLflow's limit
 
 
 class Tracker:
+    """Each `send` gives MLflow whatever it still lacks."""
+
     def __init__(
         self,
         record: RunRecord,

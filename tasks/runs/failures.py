@@ -5,8 +5,8 @@ from itertools import groupby
 from typing import Any
 
 from vlmcore.data.examples import Example
-from vlmcore.recipes.base import Recipe
-from vlmcore.recipes.steps import TableStep
+from vlmcore.steps.precompute import TableStep
+from vlmcore.steps.recipe import Recipe
 from vlmcore.store.runs import RunRecord, Runs
 
 _LONGEST = 300

@@ -10,7 +10,7 @@ from vlmcore.store.buckets import OutageError, RefusedError
 from vlmcore.store.mirror import Mirror, MirroredEntry
 from vlmcore.store.root import Entry, Store
 from vlmcore.store.runs import Runs
-from vlmflow.tasks.reporting.progress import progress
+from vlmflow.tasks.services.progress import progress
 
 _SECONDS_BETWEEN_PASSES = 2
 _LONGEST_PAUSE = 15

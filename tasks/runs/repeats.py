@@ -9,13 +9,13 @@ from vlmcore.config.run import Config
 from vlmcore.errors import DamagedError, VlmflowError
 from vlmcore.hardware import find_hardware
 from vlmcore.hashing import digest
-from vlmcore.recipes.base import Recipe
-from vlmcore.recipes.opening import pin_for_retry, recipe_of
-from vlmcore.recipes.planning import plan_steps
+from vlmcore.steps.opening import pin_for_retry, recipe_of
+from vlmcore.steps.planning import plan_steps
+from vlmcore.steps.recipe import Recipe
 from vlmcore.store.leases import Lease
 from vlmcore.store.root import Store
 from vlmcore.store.runs import DONE, RunRecord, Runs
-from vlmflow.tasks.runs.opened import Opened
+from vlmflow.tasks.runs.inputs import RunInputs
 
 
 def settings_lease(config: Config, alone: bool) -> Lease:
@@ -24,18 +24,18 @@ def settings_lease(config: Config, alone: bool) -> Lease:
     return Store(config.store.folder).lease(name, shared=not alone)
 
 
-def unchanged_since(opened: Opened) -> RunRecord | None:
+def unchanged_since(inputs: RunInputs) -> RunRecord | None:
     """The run that `NAME@latest` means, if a new run would only repeat it."""
-    recipe, latest = replace(opened.recipe), None  # a copy, since a run may follow
+    recipe, latest = replace(inputs.recipe), None  # a copy, since a run may follow
     config, store = recipe.config, recipe.store
     with suppress(DamagedError):  # a new run then takes the name
         latest = Runs(store).latest(config.name or config.recipe)
-    if not latest or latest.identity != opened.identity:
+    if not latest or latest.identity != inputs.identity:
         return None
     if any(step.state not in DONE for step in latest.steps):
         return None
     # The identity covers the data files, but not the images or other files that they name.
-    recipe.prepare(opened.files)
+    recipe.prepare(inputs.files)
     folders = {s: str(p.folder.relative_to(store.root)) for s, p in recipe.prepared.items()}
     if folders != latest.prepared:
         return None

@@ -3,17 +3,18 @@
 import logging
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from threading import RLock
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from vlmcore.errors import InputError, RunError, VlmflowError, describe, disk_remedy
 from vlmcore.evaluation.evaluator import Evaluation
 from vlmcore.hardware import find_hardware
-from vlmcore.recipes.base import Recipe
-from vlmcore.recipes.opening import recipe_of
+from vlmcore.steps.opening import recipe_of
+from vlmcore.steps.recipe import Recipe
 from vlmcore.store.files import staged
 from vlmcore.store.leases import Lease
 from vlmcore.store.leftovers import remove_leftovers
@@ -21,14 +22,38 @@ from vlmcore.store.root import Store
 from vlmcore.store.runs import DONE, INTERRUPTED, RunRecord, Runs, StepRecord
 from vlmflow.tasks.compute.preemption import Preemption
 from vlmflow.tasks.compute.slurm import require_slurm
-from vlmflow.tasks.compute.standby import Standby
 from vlmflow.tasks.runs.failures import name_failed_rows
+from vlmflow.tasks.runs.inputs import Files, RunInputs, replayable
 from vlmflow.tasks.runs.mirroring import Mirroring, recall_run
-from vlmflow.tasks.runs.monitor import Monitor
-from vlmflow.tasks.runs.opened import Files, Opened, replayable
 from vlmflow.tasks.runs.watchdog import Watchdog
 
+T = TypeVar("T")
+ShowShard = Callable[[str, Future[None]], None]
+
+
 log = logging.getLogger(__name__)
+
+
+class Monitor:
+    """How a run shows itself. This one shows nothing, and a flow's has Prefect and MLflow."""
+
+    def begin(self, run: "Run") -> None:
+        """Before the record is first saved."""
+
+    def start(self, run: "Run") -> None:
+        """Once the run is under way."""
+
+    def finish(self) -> None:
+        """Once the record has its last state."""
+
+    def task(self, name: str, work: Callable[[], T]) -> T:
+        """Do a piece of work, as one task after those before it."""
+        return work()
+
+    @contextmanager
+    def shard_tasks(self, step: str, at_once: int) -> Iterator[ShowShard]:
+        """Yields a function that shows a shard as a task until its future has a result."""
+        yield lambda _name, _outcome: None
 
 
 class _Stop(Exception):
@@ -49,8 +74,6 @@ class Run:
         self.in_process = False  # whether a step's one device is driven from this very process
         self.lock = RLock()  # the tracker changes the record from a thread
         self.hardware = find_hardware(recipe.config.compute)
-        self.standby = Standby.of(recipe.config, self.folder / "logs")
-        self._is_new = False  # so that it will most likely need its devices
         self._was_finished = all(step.state in DONE for step in record.steps)
         require_slurm(recipe.config.compute, self.store.root)
         self.mirror = Mirroring(self.store, recipe.config.store.mirror, record.run)
@@ -58,9 +81,9 @@ class Run:
         self.watchdog = Watchdog(record, recipe.config.compute.stall_minutes, self.folder / "logs")
 
     @classmethod
-    def start(cls, opened: Opened) -> Self:
+    def start(cls, inputs: RunInputs) -> Self:
         """A new run. If this very one failed or was killed before, it is continued."""
-        recipe, identity = opened.recipe, opened.identity
+        recipe, identity = inputs.recipe, inputs.identity
         config, runs = recipe.config, Runs(recipe.store)
         name = runs.new_id(config.name or config.recipe)
         record = RunRecord(run=name, identity=identity, **recipe.record_fields())
@@ -79,9 +102,7 @@ class Run:
         else:
             lease = runs.lease(record.run).acquire()
         run = cls(recipe, record, lease)
-        run.files, run.until = opened.files, opened.until
-        is_repeat = earlier is not None and earlier.state == "completed"
-        run._is_new = not is_repeat and opened.until != recipe.steps[0].name
+        run.files, run.until = inputs.files, inputs.until
         return run
 
     @classmethod
@@ -132,8 +153,6 @@ class Run:
         self._began = time.monotonic()
         self.monitor.begin(self)
         self.save()
-        if self.standby and self._is_new and not self.in_process:
-            self.standby.wake()
         self.mirror.start()
         self.preemption.watch()
         self.monitor.start(self)
@@ -143,8 +162,6 @@ class Run:
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> bool:
         self.watchdog.stop()
-        if self.standby:
-            self.standby.close()
         failure = None if error is None or isinstance(error, _Stop) else self._explain(error)
         with self.preemption, self._lease, self.store:
             with self.lock:

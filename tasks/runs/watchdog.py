@@ -10,9 +10,9 @@ from pathlib import Path
 
 from vlmcore.errors import RunError
 from vlmcore.store.runs import RunRecord
-from vlmflow.tasks.compute.stacks import child_stacks
-from vlmflow.tasks.reporting.progress import Bar
 from vlmflow.tasks.services.background import Repeated
+from vlmflow.tasks.services.progress import Bar
+from vlmflow.tasks.services.stacks import child_stacks
 
 STACKS = "stacks.txt"
 _INTERRUPT = signal.SIGVTALRM  # a signal that no library here uses

@@ -1,1 +1,1 @@
-"""The embedded servers, their addresses and settings."""
+"""The embedded servers, child processes and the console."""

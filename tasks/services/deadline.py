@@ -4,6 +4,8 @@ import time
 
 
 class Deadline:
+    """A moment that is `seconds` from now."""
+
     def __init__(self, seconds: float) -> None:
         self._end = time.monotonic() + seconds
 

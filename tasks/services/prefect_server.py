@@ -17,11 +17,11 @@ from urllib.parse import urlsplit
 from vlmcore.config.store import home
 from vlmcore.errors import RunError, describe, redact
 from vlmcore.store.leases import Lease
-from vlmflow.tasks.compute.processes import Child, begin_child
 from vlmflow.tasks.services.access import USER, hold, listen_on, make_home_private, password
 from vlmflow.tasks.services.addresses import Served, serving_lease
 from vlmflow.tasks.services.deadline import Deadline
 from vlmflow.tasks.services.environment import bypass_proxy
+from vlmflow.tasks.services.processes import Child, begin_child
 
 _START_SECONDS = 300
 _UNSEEN = {  # nobody opens this server's pages, which alone list the kinds of block

@@ -13,7 +13,7 @@ from vlmcore.store.checkpoints import MOMENTS, WEIGHTS, Checkpoints
 from vlmcore.store.garbage import collect_garbage
 from vlmcore.store.mirror import Mirror, MirroredEntry
 from vlmcore.store.root import Store
-from vlmcore.store.tensor_files import Piece
+from vlmcore.store.tensor_files import TensorPiece
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cluster"), pytest.mark.timeout(1500)]
 
@@ -101,7 +101,7 @@ def model_entry(folder, bucket, steps=()):
     entry = store.entry("models", {"name": "train"})
     entry.create()
     for step in steps:
-        pieces = {"w": Piece.whole(torch.full([4], float(step)))}
+        pieces = {"w": TensorPiece.whole(torch.full([4], float(step)))}
         Checkpoints(entry.folder).write(step, dict.fromkeys((WEIGHTS, *MOMENTS), pieces), {})
     store.close()
     return MirroredEntry(Mirror(store, bucket), entry, keep_checkpoints=3)

@@ -13,7 +13,7 @@ from tests.support.runs import write_rows
 from vlmcore.config.registry import BUILT_IN
 from vlmcore.config.typed import section_of
 from vlmflow import steps
-from vlmflow._cli import app
+from vlmflow.cli.main import app
 
 SURFACE = Path(__file__).with_name("surface.txt")
 _BY_DATA = ("unread_keys", "settings", "compute")  # these hold config keys

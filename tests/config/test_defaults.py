@@ -6,9 +6,9 @@ import vlmflow
 from tests.support.any_model import settings_for
 from tests.support.runs import carry_out, retry
 from vlmcore.config.loading import build_config
+from vlmcore.config.methods import SftTrain
 from vlmcore.config.registry import BUILT_IN
 from vlmcore.config.train import Scale, Usual
-from vlmcore.recipes.sft.config import SftTrain
 from vlmflow.deployments.forms import as_parameters
 
 BARE = {"model": {"path": "a/b"}, "data": {"train": "/rows.jsonl"}}

@@ -9,12 +9,12 @@ from vlmcore.config.keys import Inert, Keyed, effect_of, keyed, lasting
 from vlmcore.config.loading import build_config, recorded_config
 from vlmcore.config.registry import RECIPES
 from vlmcore.config.run import ModelSettings
-from vlmcore.config.train import Scale, Train
+from vlmcore.config.train import Scale, TrainSettings
 from vlmcore.config.typed import section_of
 from vlmcore.data.sources import find_files
 from vlmcore.hashing import digest
 from vlmcore.models.source import resolve_model
-from vlmcore.recipes.opening import open_recipe, run_identity
+from vlmcore.steps.opening import open_recipe, run_identity
 from vlmcore.store.root import Store
 
 BARE = {"model": {"path": "a/b", "dtype": "float32"}, "data": {"train": "/rows.jsonl"}}
@@ -51,7 +51,9 @@ def test_every_setting_declares_whether_it_affects_values(recipe):
 
 
 def test_a_setting_that_declares_nothing_is_found():
-    config = with_more(RECIPES["sft"].config_class, train=(with_more(Train, noise=(float, 0)), ...))
+    config = with_more(
+        RECIPES["sft"].config_class, train=(with_more(TrainSettings, noise=(float, 0)), ...)
+    )
     assert list(undeclared(config)) == ["train.noise"]
 
 
@@ -71,14 +73,14 @@ def test_the_first_releases_settings_hash_as_they_did(recipe):
 
 
 def test_a_key_leaves_a_setting_out_at_its_frozen_value_whatever_its_default():
-    later = with_more(Train, min_lr_ratio=(float, 0.1))
-    assert later().maths() == Train(min_lr_ratio=0.1).maths() != Train().maths()
-    assert later(min_lr_ratio=0).maths() == Train().maths()
-    assert "train.min_lr_ratio" not in Train().maths()
+    later = with_more(TrainSettings, min_lr_ratio=(float, 0.1))
+    assert later().maths() == TrainSettings(min_lr_ratio=0.1).maths() != TrainSettings().maths()
+    assert later(min_lr_ratio=0).maths() == TrainSettings().maths()
+    assert "train.min_lr_ratio" not in TrainSettings().maths()
 
 
 def test_a_record_that_lacks_a_setting_is_read_with_its_frozen_value(monkeypatch):
-    monkeypatch.setitem(FROZEN["Train"], "min_lr_ratio", 0.5)
+    monkeypatch.setitem(FROZEN["TrainSettings"], "min_lr_ratio", 0.5)
     monkeypatch.setitem(FROZEN["Dpo"], "beta", 0.7)
     record = BARE | {"recipe": "dpo", "train": {"epochs": 2}}
     config = recorded_config(record)
@@ -87,9 +89,9 @@ def test_a_record_that_lacks_a_setting_is_read_with_its_frozen_value(monkeypatch
 
 
 def test_an_installed_recipes_setting_enters_keys_once_it_leaves_its_default():
-    later = with_more(Train, noise=(Keyed[float], 0.0), note=(Inert[int], 1))
-    assert later(note=2).maths() == Train().maths()
-    assert later(noise=0.1).maths() == Train().maths() | {"train.noise": 0.1}
+    later = with_more(TrainSettings, noise=(Keyed[float], 0.0), note=(Inert[int], 1))
+    assert later(note=2).maths() == TrainSettings().maths()
+    assert later(noise=0.1).maths() == TrainSettings().maths() | {"train.noise": 0.1}
 
 
 def test_a_later_setting_of_every_model_enters_its_fingerprints(tmp_path, llada, monkeypatch):

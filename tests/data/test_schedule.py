@@ -2,13 +2,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vlmcore.config.train import Train
+from vlmcore.config.train import TrainSettings
 from vlmcore.data.schedule import Schedule, shuffled
 
 
 @given(st.integers(1, 50), st.integers(1, 12))
 def test_each_epoch_has_each_row_once(rows, batch):
-    schedule = Schedule(Train(global_batch=batch, epochs=2), rows, seed=1)
+    schedule = Schedule(TrainSettings(global_batch=batch, epochs=2), rows, seed=1)
     order = [row for step in range(1, schedule.steps + 1) for row in schedule.rows_of(step)]
     assert sorted(order[:rows]) == sorted(order[rows:]) == list(range(rows))
 
@@ -28,7 +28,7 @@ def test_the_order_is_pinned_and_differs_by_seed_and_epoch():
     ],
 )
 def test_step_count(settings, steps):
-    assert Schedule(Train(global_batch=4, **settings), 10, 0).steps == steps
+    assert Schedule(TrainSettings(global_batch=4, **settings), 10, 0).steps == steps
 
 
 @pytest.mark.parametrize(
@@ -42,5 +42,5 @@ def test_step_count(settings, steps):
     ],
 )
 def test_learning_rates(settings, factors):
-    schedule = Schedule(Train(max_steps=4, global_batch=16, **settings), 100, 0)
+    schedule = Schedule(TrainSettings(max_steps=4, global_batch=16, **settings), 100, 0)
     assert [schedule.rate_factor(step) for step in (1, 2, 3, 4)] == pytest.approx(factors)

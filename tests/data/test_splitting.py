@@ -11,7 +11,7 @@ from tests.support.cli import invoke, write_config
 from tests.support.runs import carry_out, kto_rows, kto_settings, prepared, retry, write_rows
 from tests.support.vision import picture, sft_settings
 from vlmcore.config.loading import build_config
-from vlmcore.config.train import Train
+from vlmcore.config.train import TrainSettings
 from vlmcore.data.schedule import Schedule
 from vlmcore.errors import InputError
 
@@ -83,7 +83,9 @@ def test_a_sources_weight_is_how_often_its_rows_occur_in_an_epoch(tmp_path, bert
     st.lists(st.sampled_from([0.25, 0.5, 1, 1.5, 3]), min_size=1, max_size=30), st.integers(1, 9)
 )
 def test_rows_of_one_weight_take_turns(weights, batch):
-    schedule = Schedule(Train(global_batch=batch, epochs=5), len(weights), 0, np.array(weights))
+    schedule = Schedule(
+        TrainSettings(global_batch=batch, epochs=5), len(weights), 0, np.array(weights)
+    )
     taken = np.concatenate([schedule.rows_of(step + 1) for step in range(schedule.steps)])
     counts = np.bincount(taken, minlength=len(weights))
     for weight in set(weights):

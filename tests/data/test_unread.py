@@ -14,7 +14,7 @@ from tests.support.runs import kto_settings
 from vlmcore.config.data import Data
 from vlmcore.data.shapes import Shapes
 from vlmcore.errors import RowError
-from vlmflow._cli import app
+from vlmflow.cli.main import app
 from vlmflow.tasks.reporting.data_summary import data_summary
 
 SHAPES = Shapes(Data(train=["rows.jsonl"]), images=True)

@@ -18,7 +18,7 @@ from vlmcore.data.shapes import Shapes
 from vlmcore.data.values import JSON, parse_label
 from vlmcore.data.writing import WRITERS, write_records
 from vlmcore.errors import RowError
-from vlmflow._rows_in_memory import as_files
+from vlmflow.api.rows_in_memory import as_files
 
 USER = {"role": "user", "content": "Q"}
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from tests.support.runs import prepared
 from vlmcore.doctor import devices, host
-from vlmcore.doctor.cards import Card, Cards, check_bfloat16, check_cards, check_driver
+from vlmcore.doctor.cards import Cards, InstalledCard, check_bfloat16, check_cards, check_driver
 from vlmcore.doctor.findings import Finding, worst
 from vlmcore.doctor.patient import patient_settings, write_patient
 from vlmcore.doctor.strategies import check_rank, check_strategy
@@ -21,7 +21,7 @@ from vlmcore.train import zero
 from vlmcore.train.engine import Engine
 
 CPU = torch.device("cpu")
-H100, T4 = Card("H100", (9, 0), 80 * GIB, 0), Card("T4", (7, 5), 15 * GIB, 0)
+H100, T4 = InstalledCard("H100", (9, 0), 80 * GIB, 0), InstalledCard("T4", (7, 5), 15 * GIB, 0)
 NODE = Cards([H100] * 2, 2, "580.1", 13, "13.0", ["sm_75", "sm_90a", "compute_120"])
 GPUS = Hardware(2, 80 * GIB, ("GPU-0", "GPU-1"))
 
@@ -48,8 +48,18 @@ def test_the_driver(changes, state, cause, remedy):
 @pytest.mark.parametrize(
     ("card", "state", "cause", "remedy"),
     [
-        (Card("V100", (7, 0), GIB, 0), "failed", "no kernels for the V100 (sm_70)", "CUDA 12.6"),
-        (Card("B200", (10, 0), GIB, 0), "failed", "no kernels for the B200", "a later one"),
+        (
+            InstalledCard("V100", (7, 0), GIB, 0),
+            "failed",
+            "no kernels for the V100 (sm_70)",
+            "CUDA 12.6",
+        ),
+        (
+            InstalledCard("B200", (10, 0), GIB, 0),
+            "failed",
+            "no kernels for the B200",
+            "a later one",
+        ),
         (replace(H100, used=30 * GIB), "failed", "30.0 GiB of GPU 1", "nvidia-smi"),
         (T4, "warning", "H100 (80 GiB), T4 (15 GiB)", "compute.devices"),
     ],

@@ -11,12 +11,12 @@ from tests.soak.subjects import settings_of
 from tests.support.cli import invoke, report, vlmflow, write_config
 from tests.support.runs import kto_rows, kto_settings, prepared
 from vlmcore.config.loading import build_config
-from vlmcore.recipes.opening import step_kinds
+from vlmcore.steps.opening import step_kinds
 from vlmcore.store.root import Store
-from vlmflow._doctor import _show
-from vlmflow.tasks.runs import executor
-from vlmflow.tasks.runs.doctor import CHECKS
-from vlmflow.tasks.runs.trial import try_config
+from vlmflow.cli.doctor import _show
+from vlmflow.tasks import executor
+from vlmflow.tasks.doctor import CHECKS
+from vlmflow.tasks.trial import try_config
 
 
 def states(found):
@@ -108,7 +108,7 @@ def test_a_trial_takes_the_longest_rows_and_a_run_that_cannot_fit_has_none(
     tmp_path, llada, monkeypatch
 ):
     settings = kto_settings(tmp_path, llada, kto_rows(30))
-    monkeypatch.setattr("vlmcore.recipes.planning.free_bytes", lambda _: 1000)
+    monkeypatch.setattr("vlmcore.steps.planning.free_bytes", lambda _: 1000)
     with pytest.raises(ValueError, match="GiB of disk"):
         try_config(build_config(settings), Store(tmp_path / "scratch"))
     rows = prepared(settings).prepared["train"]

@@ -5,7 +5,7 @@ import pytest
 from tests.support.runs import carry_out, retry, write_rows
 from vlmcore.config.loading import build_config
 from vlmcore.errors import InputError
-from vlmflow._plan import make_plan
+from vlmflow.cli.plan import make_plan
 from vlmflow.tasks.reporting.results import final_metrics
 
 LONG = "a man rides a horse along the beach"

@@ -14,8 +14,8 @@ from tests.support.vision import write_pictures
 from vlmcore.config.loading import build_config
 from vlmcore.errors import InputError, RunError
 from vlmcore.evaluation.grading import grade_in, grading_prompt
-from vlmcore.recipes.steps import Precompute
-from vlmflow._plan import make_plan
+from vlmcore.steps.precompute import Precompute
+from vlmflow.cli.plan import make_plan
 from vlmflow.tasks.runs.allowed import FROM_A_FORM, require_allowed
 
 ROWS = [

@@ -9,9 +9,9 @@ import pytest
 from tests.support.cli import invoke
 from tests.support.runs import carry_out, retry, write_rows
 from vlmcore.hardware import local_device
-from vlmcore.models.text import TextModel
+from vlmcore.models.staged import StagedModel
 from vlmcore.precompute import shards
-from vlmcore.recipes.elbo_kto import generation
+from vlmcore.steps.masked import answerer as generation
 from vlmcore.store.runs import Runs
 
 LONG = "".join(f"{n}," for n in range(50))  # 140 tokens
@@ -40,13 +40,13 @@ def said(out):
 
 
 def test_only_a_long_answer_gets_more_room(taught, tmp_path, monkeypatch):
-    asked, answers = [], TextModel.answers
+    asked, answers = [], StagedModel.answers
 
     def noting(model, prompts, length, *others):
         asked.append((len(prompts.lengths), length - 1 > 128))
         return answers(model, prompts, length, *others)
 
-    monkeypatch.setattr(TextModel, "answers", noting)
+    monkeypatch.setattr(StagedModel, "answers", noting)
     predict(taught, out := tmp_path / "out.json")
     assert said(out) == [(LONG, None), ("Hi.", None)]
     assert asked[-2:] == [(2, False), (1, True)]  # after those of the probe

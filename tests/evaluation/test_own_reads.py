@@ -18,7 +18,7 @@ from vlmcore.evaluation.own_metric import OwnMetric
 from vlmcore.evaluation.own_reads import Reads
 from vlmcore.hashing import digest_bytes
 from vlmcore.store.root import Store
-from vlmflow.tasks.runs.opened import Opened
+from vlmflow.tasks.runs.inputs import RunInputs
 
 HEAD = "import os, sys\nfrom pathlib import Path\nHERE = Path(__file__).resolve().parent\n"
 
@@ -198,6 +198,6 @@ def test_a_run_is_another_once_a_file_that_its_metric_read_is_edited(tmp_path):
     settings["evaluate"] = {"metric": f"{function(tmp_path, '', body).path}:f"}
     settings["store"] = {"path": str(tmp_path / "store")}
     identity = carry_out(settings).record.identity
-    assert Opened.of(build_config(settings)).identity == identity
+    assert RunInputs.of(build_config(settings)).identity == identity
     put(tmp_path, {"project/x": "0"})
-    assert Opened.of(build_config(settings)).identity != identity
+    assert RunInputs.of(build_config(settings)).identity != identity

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from vlmcore.config.evaluation import Evaluation
+from vlmcore.config.evaluation import Scoring
 from vlmcore.evaluation.answers import AnswerEvaluator
 from vlmcore.evaluation.rules import RULES, metric_for
 
@@ -17,7 +17,7 @@ VEHICLES = "Which?\nA. lorry\nB. tram\nC. ferry\nD. bicycle"
 
 def score(metric, reference, answer, question=""):
     row = {"question": question, "answer": reference}
-    return AnswerEvaluator(Evaluation(metric=metric)).score(row, answer)
+    return AnswerEvaluator(Scoring(metric=metric)).score(row, answer)
 
 
 def wrongly_scored(metric, reference, right, wrong, question=""):

@@ -16,7 +16,7 @@ def test_help_and_status_do_not_import_torch(tmp_path, llada, asked):
         arguments = [*asked.replace("RUN", record.run).split(), "--store", tmp_path / "store"]
         shown = "completed"
     code = (
-        "import sys, atexit; from vlmflow._cli import main;"
+        "import sys, atexit; from vlmflow.cli.main import main;"
         "atexit.register(lambda: print({'torch', 'prefect', 'mlflow'} & set(sys.modules)));"
         "main()"
     )
@@ -61,5 +61,12 @@ def test_plan_shows_the_work_and_a_row_as_text(tmp_path, llada):
 
 def test_the_public_names_are_declared():
     public = {name for name in vars(api) if not name.startswith("_")}
-    modules = {"steps", "deployments", "flows", "tasks"}  # all but the first are private
+    modules = {
+        "steps",
+        "api",
+        "cli",
+        "deployments",
+        "flows",
+        "tasks",
+    }  # all but the first are private
     assert public - modules == set(api.__all__)

@@ -14,8 +14,8 @@ from tests.support import forking
 from tests.support.cli import report, write_config
 from tests.support.runs import final_weights, kto_settings, start
 from vlmcore.lifeline import LIFELINE
-from vlmflow.tasks.compute import forks
-from vlmflow.tasks.runs.executor import carry_out
+from vlmflow.tasks.compute import fork_server as forks
+from vlmflow.tasks.executor import carry_out
 
 DRIVER = """
 static int started;

@@ -14,7 +14,7 @@ from tests.support.runs import carry_out, write_rows
 from tests.support.s3 import S3
 from tests.support.servers import free_ports, kill_tree
 from tests.support.vision import chat_rows, sft_settings
-from vlmflow.tasks.runs.reconcile import reconcile_all
+from vlmflow.tasks.reporting.reconcile import reconcile_all
 
 pytestmark = pytest.mark.slow
 

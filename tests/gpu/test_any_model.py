@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from vlmcore.hardware import local_device
-from vlmcore.models.families import family_of
+from vlmcore.models.families.registry import family_of
+from vlmcore.models.processing.dummy_rows import dummy_row
 from vlmcore.models.source import Source
-from vlmcore.models.specimens import specimen
-from vlmcore.recipes.sft.scoring import SftPack, score
+from vlmcore.steps.imitation.objective import SftPack, score
 
 pytestmark = pytest.mark.gpu
 
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.gpu
 def examples_of(processing):
     for kind in ("text", "image")[: 1 + processing.takes_images]:
         for number in (0, 1):
-            turns, media = specimen(kind, number)
+            turns, media = dummy_row(kind, number)
             tokens = processing.encode(turns, media)
             yield {"input_ids": tokens.ids.tolist(), "target": tokens.target, "images": media}
 

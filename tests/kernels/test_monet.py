@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy
 
 from vlmcore.kernels.attention import Call
-from vlmcore.kernels.cache import Cache, Span
+from vlmcore.kernels.cache import Cache, CacheSpan
 from vlmcore.kernels.latent_losses import alignment, pooled, weighted_cross_entropy
 from vlmcore.kernels.latent_visibility import (
     Role,
@@ -156,7 +156,7 @@ def test_a_cache_filled_span_by_span_equals_dense_attention(pieces, reach, restr
     cache = Cache(lengths, query.device)
     for turn in range(max(map(len, pieces))):
         spans = [
-            Span(row, sum(own[:turn]), sum(own[: turn + 1]))
+            CacheSpan(row, sum(own[:turn]), sum(own[: turn + 1]))
             for row, own in enumerate(pieces)
             if turn < len(own)
         ]

@@ -10,8 +10,8 @@ from tests.support.replay import as_on_a_gpu
 from tests.support.runs import prepared
 from vlmcore.kernels.masks import splitmix_keys
 from vlmcore.kernels.sampling import draw
-from vlmcore.models.generation import Decoder, Sampling
-from vlmcore.models.slots import Ask
+from vlmcore.models.decoding.decoder import AnswerRequest, Decoder
+from vlmcore.models.decoding.sampling import Sampling
 
 PROMPTS = [[5, 9, 2, 70, 8], [11], [4, 4, 90, 13, 2, 7, 1, 33, 20]]
 STOPS, SAMPLING, LIMIT = list(range(40, 70)), Sampling(0.8, top_p=0.9), 12
@@ -41,7 +41,7 @@ def answers(loaded, wanted, slots):
     decoder = Decoder(model, STOPS, LIMIT, SAMPLING, keeps_scores=True)
     packs = [processing.pack(own, []) for own in (PROMPTS[:2], PROMPTS[2:])]
     read = [decoder.read(model.embed(pack), pack.lengths) for pack in packs]
-    asks = (Ask(read[n // 2], n % 2, seed, limit) for n, seed, limit in wanted)
+    asks = (AnswerRequest(read[n // 2], n % 2, seed, limit) for n, seed, limit in wanted)
     return decoder.answer(asks, slots, max(map(len, PROMPTS)))
 
 

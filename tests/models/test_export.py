@@ -14,8 +14,8 @@ from tests.support.cli import invoke
 from tests.support.models import WORDS
 from tests.support.runs import carry_out, prepared, write_rows
 from vlmcore.errors import InputError
-from vlmcore.models.families import family_of
-from vlmcore.recipes import finishing
+from vlmcore.models.families.registry import family_of
+from vlmcore.steps import finishing
 from vlmcore.store.files import MANIFEST, check, read_manifest, seal
 
 IDS = torch.arange(40, 60)[None]

@@ -11,10 +11,10 @@ from tests.support.cli import invoke
 from tests.support.runs import carry_out, prepared
 from vlmcore.errors import InputError
 from vlmcore.hardware import GIB, Hardware
-from vlmcore.models import layout
-from vlmcore.models.families import family_of
+from vlmcore.models.families.registry import family_of
+from vlmcore.models.loading import layout
+from vlmcore.models.loading.deferred import materialise
 from vlmcore.models.source import Source
-from vlmcore.models.weights import materialise
 from vlmcore.store.deferred import Deferred
 
 CPU = torch.device("cpu")

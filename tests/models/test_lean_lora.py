@@ -7,7 +7,7 @@ import torch
 from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
 
-from vlmcore.models.lean_lora import LeanLinear, make_lean
+from vlmcore.models.modules.lora import LeanLinear, make_lean
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ from tests.support.models import edit_weights, write_masked
 from tests.support.shared import shared
 from vlmcore.config.run import ModelSettings
 from vlmcore.errors import InputError
-from vlmcore.models.export import export
-from vlmcore.models.families import family_of
-from vlmcore.models.llada import Llada
+from vlmcore.models.export.folder import export
+from vlmcore.models.families.llada import Llada
+from vlmcore.models.families.registry import family_of
 from vlmcore.models.masked import MaskedPack
 from vlmcore.models.source import Source, resolve_model
 from vlmcore.store.root import Store

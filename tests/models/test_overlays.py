@@ -11,8 +11,8 @@ from tests.support.models import edit_weights
 from tests.support.runs import carry_out, kto_settings
 from vlmcore.config.run import ModelSettings
 from vlmcore.errors import InputError
-from vlmcore.models.export import export
-from vlmcore.models.families import family_of
+from vlmcore.models.export.folder import export
+from vlmcore.models.families.registry import family_of
 from vlmcore.models.source import ADAPTER_WEIGHTS, resolve_model
 
 PACK = random_pack([20, 9])

@@ -10,12 +10,15 @@ from benchmarks.survey.comparing import compare
 from vlmcore.errors import InputError
 from vlmcore.kernels.attention import Call
 from vlmcore.kernels.logprobs import PLAIN
-from vlmcore.models import attention, causal, families, verdicts
-from vlmcore.models.families import family_of
-from vlmcore.models.probe import find_route
+from vlmcore.models import causal
+from vlmcore.models.families import registry as families
+from vlmcore.models.families.registry import family_of
+from vlmcore.models.modules import attention
+from vlmcore.models.probe import cache as verdicts
+from vlmcore.models.probe.search import find_route
 from vlmcore.models.source import Source
+from vlmcore.models.staged import StagedModel
 from vlmcore.models.stock import StockModel, StockVisionModel
-from vlmcore.models.text import TextModel
 
 DIFFERS = "gives other results than the stock model"
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "head_dim": 16}
@@ -28,7 +31,7 @@ def text_model(folder, kind, **changes):
 
 def untuned(source):
     """The route that a model would get if no adapter knew its family."""
-    return find_route(source, TextModel, StockModel)
+    return find_route(source, StagedModel, StockModel)
 
 
 def with_real_sizes(source, **sizes):

@@ -5,7 +5,7 @@ import pytest
 from benchmarks.survey.__main__ import survey
 from benchmarks.survey.building import write_image_model
 from benchmarks.survey.comparing import compare
-from vlmcore.models import families
+from vlmcore.models.families import registry as families
 from vlmcore.models.route import Route
 
 

@@ -10,7 +10,7 @@ from tests.support.runs import carry_out, prepared
 from tests.support.videos import decoding_with_av, frames_of, write_video
 from tests.support.vision import sft_settings, turn
 from vlmcore.errors import InputError
-from vlmcore.recipes.sft.scoring import SftPack, score
+from vlmcore.steps.imitation.objective import SftPack, score
 
 KINDS = ["qwen2_5_vl", "qwen3_vl", "qwen2_vl", "qwen3_5", "smolvlm"]
 SAMPLING = "model.video_fps=3", "model.video_max_frames=6"

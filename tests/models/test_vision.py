@@ -18,12 +18,13 @@ from vlmcore.data.rows import Turn
 from vlmcore.errors import InputError, RowError
 from vlmcore.kernels import attention
 from vlmcore.kernels.visibility import Restricted
-from vlmcore.models.families import family_of
+from vlmcore.models.decoding.decoder import Decoder
+from vlmcore.models.decoding.sampling import Sampling
+from vlmcore.models.families.registry import family_of
 from vlmcore.models.features import Features
-from vlmcore.models.generation import Decoder, Sampling
 from vlmcore.models.source import Source
-from vlmcore.recipes.base import Request
-from vlmcore.recipes.sft.scoring import SftPack, score
+from vlmcore.steps.imitation.objective import SftPack, score
+from vlmcore.steps.recipe import Request
 
 
 class Case:

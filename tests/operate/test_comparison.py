@@ -13,9 +13,10 @@ from tests.support.vision import chat_rows, picture, sft_settings
 from vlmcore.config.grid import SWEEP_TAG
 from vlmcore.config.registry import RECIPES
 from vlmcore.metrics import declared
+from vlmcore.steps.train import Train
 from vlmcore.store.root import Store
 from vlmcore.store.runs import Runs
-from vlmflow._cli import app
+from vlmflow.cli.main import app
 from vlmflow.tasks.reporting.results import final_metrics
 from vlmflow.tasks.runs.failures import describe_rows
 
@@ -168,7 +169,7 @@ def test_a_sweeps_run_is_also_scored_on_rows_that_it_sets_aside(tmp_path, vlm, b
     outcome = carry_out(settings, f"data.eval={settings['data']['train']}")
     rows, scores = outcome.recipe.rows(), outcome.record.step("evaluate").scores
     assert scores["left_out"] == len(rows["eval"]) == len(rows["train"]) + len(rows["validation"])
-    trained = outcome.recipe.training_steps[-1].job().examples
+    trained = outcome.recipe.steps_of(Train)[-1].job().examples
     assert set(trained.column("row")).isdisjoint(rows["validation"].column("row"))
     assert f"eval/{scores['metric']}/validation" in final_metrics(outcome.record)
 

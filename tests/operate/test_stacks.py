@@ -3,12 +3,12 @@
 import psutil
 
 from tests.support.cli import wait_for
-from vlmflow.tasks.compute.processes import Child
-from vlmflow.tasks.compute.stacks import child_stacks
+from vlmflow.tasks.services.processes import Child
+from vlmflow.tasks.services.stacks import child_stacks
 
 STUCK = """
 import threading, time
-from vlmflow.tasks.compute.processes import begin_child
+from vlmflow.tasks.services.processes import begin_child
 
 def stuck_here():
     print("ready", flush=True)

@@ -75,7 +75,7 @@ def test_a_cancel_a_kill_and_a_stall_each_leave_no_process_and_a_run_that_resume
 
 def test_the_servers_are_on_loopback_and_take_under_two_gigabytes(serving):
     wait_for(lambda: not descendants(serving.process, "vlmflow.deployments.engine"), every=1)
-    wait_for(lambda: not descendants(serving.process, "vlmflow.tasks.runs.reconcile"), every=1)
+    wait_for(lambda: not descendants(serving.process, "vlmflow.tasks.reporting.reconcile"), every=1)
     processes = [psutil.Process(serving.process.pid), *descendants(serving.process)]
     assert sum(process.memory_info().rss for process in processes) < 2e9
     sockets = [found for process in processes for found in process.net_connections()]

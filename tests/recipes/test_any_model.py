@@ -20,7 +20,7 @@ from tests.support.runs import (
     write_rows,
 )
 from vlmcore.errors import InputError
-from vlmcore.models.families import family_of
+from vlmcore.models.families.registry import family_of
 
 LORA = ("train.lora={r: 2}", "train.learning_rate=3e-3")
 EVERYTHING = "[vision_tower, projector, language_model]"

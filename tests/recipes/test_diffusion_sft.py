@@ -24,7 +24,7 @@ from tests.support.runs import (
 from vlmcore.errors import InputError
 from vlmcore.hashing import seed_from
 from vlmcore.kernels.masks import mask_positions
-from vlmcore.models.families import family_of
+from vlmcore.models.families.registry import family_of
 
 MASK = 3
 

@@ -13,7 +13,7 @@ from vlmcore.config.loading import build_config
 from vlmcore.errors import RunError
 from vlmcore.store.root import Store
 from vlmcore.store.runs import Runs
-from vlmflow.tasks.runs.opened import Opened
+from vlmflow.tasks.runs.inputs import RunInputs
 from vlmflow.tasks.runs.repeats import unchanged_since
 
 KEY = "sk-very-secret"
@@ -74,7 +74,7 @@ def learned(outcome):
 def test_without_a_revision_only_the_run_itself_reuses_its_answers(settings, server, tmp_path):
     first = carry_out(settings)
     assert retry(tmp_path / "store", first.record.run).computed["answers"] == 0
-    assert unchanged_since(Opened.of(build_config(settings))) is None
+    assert unchanged_since(RunInputs.of(build_config(settings))) is None
     server.says = str.lower
     second = carry_out(settings, until="answers")
     assert learned(second) == {x: (x.lower(), True) for x in QUESTIONS}

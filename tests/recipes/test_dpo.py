@@ -25,8 +25,8 @@ from tests.support.vision import write_pictures
 from vlmcore.errors import InputError, RunError
 from vlmcore.evaluation.evaluator import Trial
 from vlmcore.evaluation.own_metric import OwnMetric
-from vlmcore.models.bench import in_float32
-from vlmflow.tasks.runs import executor
+from vlmcore.models.probe.reference import in_float32
+from vlmflow.tasks import executor
 
 USER, CHOSEN, REJECTED = (
     {"role": r, "content": c}

@@ -18,10 +18,10 @@ from tests.support.shared import shared
 from vlmcore.errors import DamagedError, InputError, RunError
 from vlmcore.kernels.kto import kto_loss
 from vlmcore.kernels.masks import mask_positions, published_base
-from vlmcore.models.families import family_of
+from vlmcore.models.families.registry import family_of
 from vlmcore.models.masked import MaskedPack
-from vlmcore.recipes.base import Request
-from vlmcore.recipes.elbo_kto.generation import unmask
+from vlmcore.steps.masked.answerer import unmask
+from vlmcore.steps.recipe import Request
 
 
 def plain_draws(stock, example, draws, mask_id=3):
@@ -250,5 +250,7 @@ def test_generation_fills_blocks_left_to_right_and_the_surest_first(llada):
 
 
 def test_generate_gives_text_without_control_tokens(tmp_path, modernbert):
-    text = prepared(kto_settings(tmp_path, modernbert)).generate(Request("a cat", max_new_tokens=6))
+    text = prepared(kto_settings(tmp_path, modernbert)).answer(Request("a cat", max_new_tokens=6))[
+        "answer"
+    ]
     assert text and "[MASK]" not in text

@@ -23,7 +23,7 @@ from tests.support.runs import (
 )
 from tests.support.vision import chat_rows, picture, sft_settings
 from vlmcore.models.features import Features
-from vlmcore.recipes.planning import disk_needed, free_bytes
+from vlmcore.steps.planning import disk_needed, free_bytes
 from vlmcore.store.tables import TENSORS
 
 ON, OFF = "precompute.image_features=true", "precompute.image_features=false"

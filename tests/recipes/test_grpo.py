@@ -22,9 +22,9 @@ from tests.support.runs import (
 from tests.support.vision import write_pictures
 from vlmcore.config.loading import build_config
 from vlmcore.errors import InputError, RunError
-from vlmcore.models.bench import in_float32
-from vlmcore.recipes.grpo.rollouts import Rollouts
-from vlmcore.recipes.grpo.stored import StoredRound
+from vlmcore.models.probe.reference import in_float32
+from vlmcore.steps.reinforce.rollouts import Rollouts
+from vlmcore.steps.reinforce.stored import StoredRound
 from vlmcore.store.tables import Table
 
 REWARDS = """

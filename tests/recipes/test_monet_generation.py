@@ -10,12 +10,12 @@ from tests.support.monet import LATENT_SIZE, MARK, monet_settings, row
 from tests.support.runs import carry_out, fill, prepared, write_rows
 from tests.support.vision import turn
 from vlmcore.kernels.latent_visibility import Role, Visibility
-from vlmcore.models.stages import Inputs
-from vlmcore.recipes import finishing
-from vlmcore.recipes.base import Request
+from vlmcore.models.processing.packs import Inputs
 from vlmcore.recipes.monet.generation import LatentDecoder, as_text
 from vlmcore.recipes.monet.marks import TOKENS
 from vlmcore.recipes.monet.structure import Structure
+from vlmcore.steps import finishing
+from vlmcore.steps.recipe import Request
 
 # Without observations: their tags are no targets, so a model cannot learn such a row by heart.
 ROWS = [

@@ -14,7 +14,7 @@ from vlmcore.config.loading import build_config
 from vlmcore.errors import InputError
 from vlmcore.kernels.latent_visibility import Role
 from vlmcore.recipes.monet.config import Monet
-from vlmcore.recipes.monet.gradient import Batch
+from vlmcore.recipes.monet.gradient import MonetBatch
 from vlmcore.recipes.monet.views import STEPS
 from vlmcore.train.objective import Piece
 
@@ -50,10 +50,10 @@ def test_each_step_reads_its_own_form_of_a_helper_image(read):
     targets = "".join(text for text, target in recipe.preview(example) if target)
     assert targets == "So <abs_vis_token> a cat.<|im_end|>"
     pack, structure = recipe.views["stage3"].pack([example])
-    only = Batch.of(pack, structure, 4, Monet(only_predict_observations=True))
+    only = MonetBatch.of(pack, structure, 4, Monet(only_predict_observations=True))
     assert recipe.processing.decode(pack.input_ids[only.targets]) == "a cat"
     method = Monet(only_predict_observations=True, predict_observation_tags=True)
-    tagged = pack.input_ids[Batch.of(pack, structure, 4, method).targets]
+    tagged = pack.input_ids[MonetBatch.of(pack, structure, 4, method).targets]
     assert recipe.processing.tokenizer.decode(tagged) == "<observation>a cat</observation>"
 
 

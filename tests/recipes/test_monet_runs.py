@@ -21,10 +21,10 @@ from tests.support.runs import (
 )
 from vlmcore.errors import InputError
 from vlmcore.hardware import Hardware
-from vlmcore.models.export import export
-from vlmcore.recipes.finding import settings_to_generate
+from vlmcore.models.export.folder import export
 from vlmcore.recipes.monet.marks import TOKENS
-from vlmcore.recipes.planning import free_bytes, plan_steps, require_disk
+from vlmcore.steps.finding import settings_to_generate
+from vlmcore.steps.planning import free_bytes, plan_steps, require_disk
 from vlmcore.store.files import size_of
 
 HARDWARE = Hardware(1, 2**36)

@@ -18,7 +18,7 @@ from tests.support.runs import (
 )
 from vlmcore.errors import InputError
 from vlmcore.hardware import Hardware
-from vlmcore.recipes.sft.scoring import SftPack, score
+from vlmcore.steps.imitation.objective import SftPack, score
 
 NF4 = "model.quantize=nf4"
 QLORA = (NF4, "train.lora={r: 2}", "train.learning_rate=2e-2")

@@ -11,8 +11,8 @@ from tests.support.models import edit_weights
 from tests.support.runs import carry_out, prepared, write_rows
 from vlmcore.config.compute import Compute
 from vlmcore.errors import RowError, RunError
-from vlmcore.models.families import family_of
-from vlmcore.models.generation import Sampling
+from vlmcore.models.decoding.sampling import Sampling
+from vlmcore.models.families.registry import family_of
 from vlmcore.models.source import Source
 
 ROUTES = pytest.mark.parametrize("kind", ["llama", "lfm2"])  # vlmflow's decoder, and the stock one

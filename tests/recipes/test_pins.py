@@ -14,7 +14,7 @@ from tests.support.monet import monet_settings
 from tests.support.runs import prepared
 from vlmcore.data.sources import find_files
 from vlmcore.errors import InputError
-from vlmcore.recipes.opening import pin_for_retry, recipe_of, run_identity
+from vlmcore.steps.opening import pin_for_retry, recipe_of, run_identity
 from vlmcore.store.root import Store
 from vlmcore.store.runs import RunRecord, Runs
 

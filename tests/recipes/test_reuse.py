@@ -9,7 +9,7 @@ from tests.support.models import edit_weights
 from tests.support.runs import carry_out, kto_rows, kto_settings, prepared, write_rows
 from vlmcore.errors import InputError
 from vlmcore.hardware import Hardware
-from vlmcore.recipes import planning
+from vlmcore.steps import planning
 
 ROWS = kto_rows(12)
 

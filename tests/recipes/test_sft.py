@@ -24,10 +24,10 @@ from tests.support.shared import shared
 from tests.support.vision import chat_rows, picture, sft_settings, turn
 from vlmcore.config.run import ModelSettings
 from vlmcore.errors import InputError
-from vlmcore.models.export import export
+from vlmcore.models.export.folder import export
 from vlmcore.models.source import resolve_model
-from vlmcore.recipes.base import Request
-from vlmcore.recipes.sft.scoring import SftPack, score
+from vlmcore.steps.imitation.objective import SftPack, score
+from vlmcore.steps.recipe import Request
 
 EVERYTHING = "train.parts=[vision_tower, projector, language_model]"
 
@@ -258,7 +258,7 @@ def test_an_export_answers_alike_in_stock_transformers(tmp_path, vlm, family, ch
         return type(recipe)(recipe.config, recipe.store, source).generate(request)
 
     exported = AutoModelForImageTextToText.from_pretrained(tmp_path / "out")
-    assert answer(exported) == own_answer(source) != recipe.generate(request)
+    assert answer(exported) == own_answer(source) != recipe.answer(request)["answer"]
     base = AutoModelForImageTextToText.from_pretrained(vlm(family))
     base.generation_config = GenerationConfig.from_pretrained(job.model_folder)
     assert answer(PeftModel.from_pretrained(base, job.model_folder)) == own_answer(job.trained())

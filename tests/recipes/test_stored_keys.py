@@ -7,7 +7,8 @@ import pytest
 from tests.soak import subjects
 from tests.support.runs import fill, prepared
 from vlmcore.hashing import digest
-from vlmcore.recipes.steps import TableStep, Train
+from vlmcore.steps.precompute import TableStep
+from vlmcore.steps.train import Train
 
 # Hashes of files that a test generates, or of a library's version. Only their names are pinned.
 OF_FILES = {

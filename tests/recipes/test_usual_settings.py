@@ -21,10 +21,10 @@ from tests.support.runs import (
     trainer,
     write_rows,
 )
-from vlmcore.config.train import Train
+from vlmcore.config.train import TrainSettings
 from vlmcore.data.schedule import Schedule
 from vlmcore.errors import InputError
-from vlmcore.models.families import family_of
+from vlmcore.models.families.registry import family_of
 
 LORA = ("train.lora.r=2", "train.learning_rate=3e-3")
 SYSTEM = 'Be "brief" {{ 1 + 1 }} %} \\n é\nand kind.'
@@ -244,7 +244,9 @@ def test_the_same_adapters_reference_rounds_as_it_does_and_its_biases_go_on(tmp_
 
 
 def test_the_floor_is_that_of_transformers():
-    schedule = Schedule(Train(max_steps=10, warmup_steps=0, min_lr_ratio=0.2), rows=1, seed=0)
+    schedule = Schedule(
+        TrainSettings(max_steps=10, warmup_steps=0, min_lr_ratio=0.2), rows=1, seed=0
+    )
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
     [stock] = get_cosine_with_min_lr_schedule_with_warmup(
         optimizer, 0, 10, min_lr_rate=0.2

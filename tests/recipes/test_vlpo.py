@@ -23,7 +23,7 @@ from tests.support.vision import turn
 from vlmcore.config.compute import Compute
 from vlmcore.config.loading import build_config
 from vlmcore.kernels.latent_visibility import Role
-from vlmcore.models.export import generation_settings
+from vlmcore.models.export.folder import generation_settings
 from vlmcore.recipes.monet.structure import Structure
 
 SECOND_TURN = {"data": [*ROWS[1]["data"], turn("user", "What?"), turn("assistant", "a")]}

@@ -18,7 +18,7 @@ from tests.soak.machine import Disk
 from tests.support.cli import COMMAND, is_gone, wait_for
 from vlmcore.config.loading import build_config
 from vlmcore.errors import DamagedError
-from vlmcore.recipes.opening import step_kinds
+from vlmcore.steps.opening import step_kinds
 from vlmcore.store.garbage import collect_garbage
 from vlmcore.store.leases import Lease
 from vlmcore.store.root import Store

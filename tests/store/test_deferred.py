@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from vlmcore.errors import DamagedError
 from vlmcore.hashing import digest_file
 from vlmcore.store.deferred import Deferred, forget, mapped, read
-from vlmcore.store.tensor_files import Piece, read_pieces, write_pieces, write_tensors
+from vlmcore.store.tensor_files import TensorPiece, read_pieces, write_pieces, write_tensors
 
 CHANGES = {
     "cast": lambda x: x.bfloat16().float(),
@@ -79,13 +79,13 @@ def test_pieces_that_were_cut_anywhere_give_any_range(shape, data):
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, str(rank)) for rank in range(len(cuts) - 1)]
         for path, (start, stop) in zip(paths, pairwise(cuts), strict=True):
-            write_pieces(path, {"w": Piece(whole.shape, start, whole.flatten()[start:stop])})
+            write_pieces(path, {"w": TensorPiece(whole.shape, start, whole.flatten()[start:stop])})
         found = read_pieces(reversed(paths))["w"]
         assert torch.equal(read(found), whole)
         assert torch.equal(read(found, span), whole.flatten()[span])
 
 
 def test_a_piece_that_is_missing_is_never_read_as_zeros(tmp_path):
-    write_pieces(tmp_path / "0", {"w": Piece(torch.Size([2, 2]), 0, torch.ones(3))})
+    write_pieces(tmp_path / "0", {"w": TensorPiece(torch.Size([2, 2]), 0, torch.ones(3))})
     with pytest.raises(DamagedError, match="pieces of w"):
         read_pieces([tmp_path / "0"])

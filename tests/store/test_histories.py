@@ -26,7 +26,7 @@ from tests.support.monet import monet_settings
 from tests.support.runs import Outcome, kto_settings, retry, start
 from vlmcore.config.run import ModelSettings
 from vlmcore.hashing import digest_bytes
-from vlmcore.models.families import family_of
+from vlmcore.models.families.registry import family_of
 from vlmcore.models.source import resolve_model
 from vlmcore.store.root import Store
 

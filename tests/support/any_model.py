@@ -12,7 +12,7 @@ from tests.support.models import WORDS
 from tests.support.runs import write_rows
 from tests.support.videos import decoding_with_av
 from tests.support.vision import chat_rows, sft_settings
-from vlmcore.models.export import export
+from vlmcore.models.export.folder import export
 
 _SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 32}
 _SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1}

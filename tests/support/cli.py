@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 from typer.testing import CliRunner
 
-from vlmflow._cli import app
+from vlmflow.cli.main import app
 
 COMMAND = [str(Path(sys.executable).with_name("vlmflow"))]
 

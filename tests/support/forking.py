@@ -8,7 +8,8 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from vlmcore.config.registry import RECIPES
-from vlmflow.tasks.compute.forks import Fork, can_fork, import_ahead
+from vlmflow.tasks.compute.fork_server import can_fork, import_ahead
+from vlmflow.tasks.services.processes import Fork
 
 
 def seen(what, **environment):

@@ -5,7 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from vlmcore.kernels import sampling
-from vlmcore.models import slots
+from vlmcore.models.decoding import decoder as slots
 
 _NEED_THE_HOST = ("_local_scalar_dense", "nonzero", "masked_select", "unique", "lift_fresh")
 

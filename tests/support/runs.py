@@ -11,12 +11,12 @@ from vlmcore.config.loading import build_config
 from vlmcore.data.prepare import require_usable
 from vlmcore.hardware import Hardware, local_device
 from vlmcore.precompute.shards import ShardComputer
-from vlmcore.recipes.opening import step_kinds
+from vlmcore.steps.opening import step_kinds
 from vlmcore.store.root import Store
 from vlmcore.store.runs import DONE
 from vlmcore.train.loop import Trainer
-from vlmflow.tasks.runs import executor
-from vlmflow.tasks.runs.opened import Opened
+from vlmflow.tasks import executor
+from vlmflow.tasks.runs.inputs import RunInputs
 from vlmflow.tasks.runs.run import Run
 
 
@@ -52,16 +52,16 @@ def kto_settings(folder, model, rows=None):
 
 def start(settings, *overrides, until=None):
     """A run that is ready for the executor."""
-    run = Run.start(Opened.of(build_config(settings, overrides), until))
+    run = Run.start(RunInputs.of(build_config(settings, overrides), until))
     run.in_process = True
     return run
 
 
 def prepared(settings, *overrides, usable=True):
     """The recipe with its rows, as `plan` has it, for a test of one step's parts."""
-    opened = Opened.of(build_config(settings, overrides))
-    recipe, data = opened.recipe, opened.recipe.config.data
-    recipe.prepare(opened.files)
+    inputs = RunInputs.of(build_config(settings, overrides))
+    recipe, data = inputs.recipe, inputs.recipe.config.data
+    recipe.prepare(inputs.files)
     if usable:
         require_usable(recipe.prepared, data)
     return recipe

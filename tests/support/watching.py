@@ -15,7 +15,7 @@ from vlmcore.store.checkpoints import Checkpoints
 from vlmcore.store.journal import Journal
 from vlmcore.store.root import Store
 from vlmcore.store.runs import Runs
-from vlmflow.tasks.compute.work import Work
+from vlmflow.tasks.compute.workload import Workload
 
 
 def watch_for(condition):
@@ -76,11 +76,11 @@ def nodes_that_computed(store, step):
 def hold_in_a_shard(worker, store):
     """Stop a worker that has finished one shard, while it holds another."""
     wait_for(lambda: list(store.glob("tables/*/shards/[!.]*")), every=0.001)
-    [work] = Work.all(next(store.glob("runs/*")))
+    [workload] = Workload.all(next(store.glob("runs/*")))
     while True:
         worker.suspend()
         wait_for(lambda: worker.status() == psutil.STATUS_STOPPED, every=0.001)
-        begun = [claim for claim in work.claims() if claim.journal.read()]
+        begun = [claim for claim in workload.claims() if claim.journal.read()]
         if len(begun) > 1 and not all(claim.outcome() for claim in begun):
             return
         assert len(begun) < 12, "it was too fast to be held"
@@ -97,5 +97,5 @@ def steps_taken(store, since=0):
 def assert_same_weights(step, expected, first="train"):
     """`step` is of a report, and `expected` a run in one process that began with `first`."""
     last = Checkpoints(Path(step["output"]).parent).all()[-1]
-    start = starting_weights(expected.recipe, first)
-    assert_same_training(dict(last.tensors()), expected.weights(step["name"]), start)
+    attempt = starting_weights(expected.recipe, first)
+    assert_same_training(dict(last.tensors()), expected.weights(step["name"]), attempt)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from vlmcore.recipes.grpo.rollouts import Sample
+from vlmcore.steps.reinforce.rollouts import Sample
 from vlmcore.train.ranks import from_each, own_rank
 
 

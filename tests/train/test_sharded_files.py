@@ -11,10 +11,10 @@ from safetensors import safe_open
 from tests.support import ranks
 from tests.support.any_model import settings_for
 from tests.support.runs import carry_out, final_weights, prepared, trainer
-from vlmcore.models import weights
+from vlmcore.models.loading import deferred as weights
 from vlmcore.store.checkpoints import WEIGHTS, Checkpoints, Share
 from vlmcore.store.deferred import Deferred, read
-from vlmcore.store.tensor_files import Piece
+from vlmcore.store.tensor_files import TensorPiece
 
 on_two_ranks = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
 
@@ -76,7 +76,7 @@ def test_a_checkpoint_appears_only_with_its_last_part(tmp_path):
     checkpoints, whole = Checkpoints(tmp_path), torch.arange(6.0).view(2, 3)
     for rank in (2, 0, 1):
         assert checkpoints.all() == []
-        piece = Piece(whole.shape, 2 * rank, whole.flatten()[2 * rank :][:2])
+        piece = TensorPiece(whole.shape, 2 * rank, whole.flatten()[2 * rank :][:2])
         assert checkpoints.write(5, {WEIGHTS: {"w": piece}}, {}, Share(rank, 3)) == (rank == 1)
     [saved] = checkpoints.all()
     assert saved.step == 5 and torch.equal(dict(saved.tensors())["w"], whole)

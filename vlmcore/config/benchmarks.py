@@ -11,6 +11,8 @@ _MIRRORS = {"lmms-lab-encoder": "lmms-lab"}
 
 @dataclass(frozen=True)
 class Benchmark:
+    """A public data set, with its split and its metric."""
+
     name: BenchmarkName
     hub_name: str
     split: str  # the one that has answers, after its subset if it needs one

@@ -7,6 +7,8 @@ from vlmcore.errors import InputError
 
 
 class Card(NamedTuple):
+    """A kind of GPU."""
+
     name: str
     memory: int
     bfloat16: bool = True

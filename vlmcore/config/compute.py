@@ -18,7 +18,9 @@ Strategy = Literal["single", "ddp", "zero2", "zero3", "fsdp"]
 Share = Annotated[float, Field(gt=0, lt=1)]
 
 
-class Precompute(Section):
+class PrecomputeSettings(Section):
+    """How tables are cut into shards, and what happens when one fails."""
+
     shard_rows: PositiveInt | Literal["auto"] = "auto"
     """Rows in one shard, which is one Prefect task. `auto`: 256, or a thousandth of the rows."""
     shard_bytes: PositiveInt = 2**31
@@ -34,6 +36,8 @@ class Precompute(Section):
 
 
 class Slurm(Section):
+    """The job that is submitted for each step."""
+
     partition: str | None = None
     """The partition. By default, the cluster's."""
     account: str | None = None
@@ -78,6 +82,8 @@ def _seconds(limit: str) -> float:
 
 
 class Compute(Section):
+    """The devices, and how the work is shared among them."""
+
     devices: PositiveInt | list[NonNegativeInt] | None = None
     """A count or list of each node's GPUs, by default all. Without any, a count of processes."""
     nodes: PositiveInt | None = None

@@ -20,6 +20,8 @@ Pattern = Annotated[str, Field(min_length=1), AfterValidator(_checked_pattern)]
 
 
 class Columns(Section):
+    """The names of your columns, where they are not the usual ones."""
+
     question: str | None = Field(None, validation_alias=AliasChoices("question", "prompt"))
     """The column with the user's turn. `prompt` is another name for this key."""
     answer: str | None = Field(None, validation_alias=AliasChoices("answer", "completion"))
@@ -39,6 +41,8 @@ class Columns(Section):
 
 
 class Data(Section):
+    """Where the rows are, and how they are read."""
+
     train: Sources = Field(min_length=1)
     """Files, folders, globs (also `s3://`) or hub data sets (`owner/name[:subset][:split]`)."""
     eval: Sources = Field(default_factory=list)

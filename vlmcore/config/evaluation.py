@@ -54,6 +54,8 @@ def reads_a_reference(metric: str | None) -> bool:
 
 
 class Decoding(Section):
+    """How an answer is generated."""
+
     max_new_tokens: Indirect[PositiveInt | None] = None
     """The longest answer. By default 4,096 (1,024 for a masked model), within its context."""
     block: Indirect[PositiveInt] = 32
@@ -68,6 +70,8 @@ class Decoding(Section):
 
 
 class Judge(Section):
+    """A model that grades answers."""
+
     model: Indirect[str]
     """A model as `model.path` names one, or one behind a server, as `http://host:8000/v1#NAME`."""
     revision: Indirect[str | None] = Field(None, min_length=1)
@@ -115,7 +119,9 @@ _NamedJudge = Annotated[
 ]
 
 
-class Evaluation(Section):
+class Scoring(Section):
+    """How held-out answers are scored."""
+
     metric: Inert[_MetricOrJudge | None] = None
     """Such as `relaxed`, or your own as `file.py:function`. By default the references choose."""
     by: Inert[str | None] = None

@@ -21,6 +21,8 @@ _CREDENTIALS = re.compile(r"://([^/]*[:@]|.*\?.*=)")
 
 
 class Section(BaseModel):
+    """A group of settings, which refuses unknown keys."""
+
     model_config = ConfigDict(
         extra="forbid",
         allow_inf_nan=False,

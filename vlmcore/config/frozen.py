@@ -25,7 +25,7 @@ FROZEN: dict[str, dict[str, Any]] = {
         "image_prefix": [],
     },
     "Columns": {"video": None, "choices": None, "messages": None},
-    "Train": {
+    "TrainSettings": {
         "min_lr_ratio": 0.0,
         "optimizer": "adamw",
         "log_every": None,
@@ -43,7 +43,7 @@ FROZEN: dict[str, dict[str, Any]] = {
     "Tracking": {"also": []},
     "VisionModelSettings": {"video_fps": None, "video_max_frames": None, "video_max_pixels": None},
     "Sft": {"new_tokens": [], "mask_token_id": None},
-    "Evaluation": {"metric": None, "by": None, "judge": None},
+    "Scoring": {"metric": None, "by": None, "judge": None},
     "Monet": {"predict_observation_tags": False, "vlpo": None},
     "TrainOverrides": {
         "min_lr_ratio": None,
@@ -92,5 +92,5 @@ FROZEN: dict[str, dict[str, Any]] = {
         "max_new_tokens": 256,
     },
     "Decoding": {"max_new_tokens": None, "block": 32, "steps": None},
-    "Evaluate": {"models": []},
+    "EvaluateSettings": {"models": []},
 }

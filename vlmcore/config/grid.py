@@ -20,6 +20,8 @@ _SHARED = ("recipe", "name", "store")
 
 @dataclass(frozen=True)
 class Sweep:
+    """A grid's name, and its configs."""
+
     name: str
     configs: list[Config]
 

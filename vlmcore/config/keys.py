@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 
 class Effect(Enum):
+    """What changing a setting must compute again."""
+
     KEYED = auto()
     INDIRECT = auto()
     INERT = auto()

@@ -12,6 +12,8 @@ from vlmcore.config.fields import Section, as_list
 
 
 class Tracking(Section):
+    """Where a run's metrics go."""
+
     experiment: str | None = Field(None, min_length=1, max_length=500)
     """The MLflow experiment. By default, the recipe's name."""
     tags: dict[str, str] = Field(default_factory=dict)
@@ -34,7 +36,9 @@ class Tracking(Section):
         return tags
 
 
-class Schedule(Section):
+class CronSchedule(Section):
+    """When the config runs by itself."""
+
     cron: str
     """When to run: minute, hour, day, month and weekday, as in `0 2 * * *`."""
     timezone: str = "UTC"

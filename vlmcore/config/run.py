@@ -10,14 +10,14 @@ from pydantic import (
     model_validator,
 )
 
-from vlmcore.config.compute import Compute, Precompute
+from vlmcore.config.compute import Compute, PrecomputeSettings
 from vlmcore.config.data import Data
-from vlmcore.config.evaluation import Evaluation
+from vlmcore.config.evaluation import Scoring
 from vlmcore.config.fields import LocalPath, PathOrHubName, Section
 from vlmcore.config.keys import Indirect, Inert, Keyed
-from vlmcore.config.operation import Schedule, Tracking
+from vlmcore.config.operation import CronSchedule, Tracking
 from vlmcore.config.store import StoreSettings
-from vlmcore.config.train import Scale, Train
+from vlmcore.config.train import Scale, TrainSettings
 
 NAME_LENGTH = 60
 OWN_METRIC = "evaluate.metric"
@@ -27,6 +27,8 @@ NEEDS_HELD_OUT = (
 
 
 class ModelSettings(Section):
+    """The model that the run starts from."""
+
     path: Indirect[PathOrHubName]
     """A hub name, `NAME@latest`, or a local or `s3://` folder of a model, adapter or checkpoint."""
     revision: Indirect[str | None] = None
@@ -56,18 +58,18 @@ class Config(Section):
     """Chooses the row order, the subsample and the adapters' start."""
     model: ModelSettings
     data: Indirect[Data]
-    train: Train = Field(default_factory=Train)
-    precompute: Inert[Precompute] = Field(default_factory=Precompute)
+    train: TrainSettings = Field(default_factory=TrainSettings)
+    precompute: Inert[PrecomputeSettings] = Field(default_factory=PrecomputeSettings)
     compute: Inert[Compute] = Field(default_factory=Compute)
     store: Inert[StoreSettings] = Field(default_factory=StoreSettings)
     tracking: Inert[Tracking] = Field(default_factory=Tracking)
-    schedule: Inert[Schedule | None] = None
+    schedule: Inert[CronSchedule | None] = None
     """When `vlmflow serve` starts this config by itself."""
     notify: Inert[str | None] = None
     """A Prefect notification block to tell if the run fails, such as `slack-webhook/alerts`."""
 
     @property
-    def scoring(self) -> Evaluation | None:
+    def scoring(self) -> Scoring | None:
         """The `evaluate` section, in a recipe that scores answers against references."""
         return getattr(self, "evaluate", None)
 

@@ -16,6 +16,8 @@ def is_address(name: object) -> bool:
 
 
 class Server(Section):
+    """A model behind an OpenAI-compatible server."""
+
     url: Inert[str]
     """An OpenAI-compatible API, such as `http://gpu-1:8000/v1`. Its key is `OPENAI_API_KEY`."""
     model: Indirect[str] = Field(min_length=1)

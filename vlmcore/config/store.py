@@ -18,6 +18,8 @@ def default_store() -> Path:
 
 
 class StoreSettings(Section):
+    """Where tables, models and records are kept."""
+
     path: LocalPath | None = None
     """The store's folder. By default, `store` under `VLMFLOW_HOME`."""
     # Left out of a record when unset, so that runs from before this key keep their identity.

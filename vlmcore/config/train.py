@@ -57,6 +57,8 @@ class Usual:
 
 
 class Lora(Section):
+    """A low-rank adapter, which trains while the model's own weights stay frozen."""
+
     r: Keyed[PositiveInt] = 16
     """The rank."""
     alpha: Keyed[PositiveFloat] = 32
@@ -92,7 +94,9 @@ class Lora(Section):
         return self
 
 
-class Train(Section):
+class TrainSettings(Section):
+    """The batch, the length of training and the optimizer."""
+
     figures: ClassVar[tuple[str, ...]] = ("loss",)  # that `keep_best` takes; `patience`'s is first
     usual: ClassVar[Usual] = Usual()
 

@@ -11,6 +11,8 @@ Match = Literal["exact", "boxed", "numeric"]
 
 
 class VisionModelSettings(ModelSettings):
+    """A model, and the sizes at which it sees images and videos."""
+
     min_pixels: Keyed[PositiveInt | None] = None
     """Qwen: smaller images are scaled up to this area. By default, the processor's."""
     max_pixels: Keyed[PositiveInt | None] = None
@@ -34,4 +36,6 @@ class VisionModelSettings(ModelSettings):
 
 
 class VisionConfig(Config):
+    """The config of a recipe whose model may see images."""
+
     model: VisionModelSettings

@@ -1,6 +1,5 @@
 """From a config's YAML to plain values: within limits, and with text kept as it was typed."""
 
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
+from vlmcore.encodings import decoded
 from vlmcore.errors import InputError
 
 MAX_BYTES = 2**20
@@ -60,11 +60,7 @@ def read_yaml_text(path: Path) -> str:
         raise InputError(f"{path}: {error.strerror}") from None
     if len(content) > MAX_BYTES:
         raise InputError(f"{path}: a config may be at most 1 MiB. Is this a data file?")
-    try:
-        return content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: not UTF-8. Save the file as UTF-8.") from None
+    return decoded(content, path)
 
 
 def parse_yaml(text: str, origin: str, key: str = "") -> Any:

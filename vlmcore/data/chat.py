@@ -68,6 +68,8 @@ class Span:
 
 @dataclass(frozen=True)
 class Rendered:
+    """A conversation's text, and where each part lies in it."""
+
     text: str
     spans: tuple[Span, ...]
 
@@ -78,6 +80,8 @@ class Rendered:
 
 @dataclass(frozen=True)
 class Tokens:
+    """A text's ids, and where each lies in it."""
+
     ids: list[int]
     offsets: list[tuple[int, int]]
 

@@ -11,8 +11,9 @@ from vlmcore.data.json_rows import read_json
 from vlmcore.data.rows import IsHeader
 from vlmcore.data.samples import read_folder, read_tar
 from vlmcore.data.sources import DataFile
-from vlmcore.data.text import as_text, reading
+from vlmcore.data.text import reading
 from vlmcore.data.workbooks import read_workbook
+from vlmcore.encodings import as_text
 
 _COLUMNS = (
     "It needs a question and an answer column. Name the columns in data.columns, as in "

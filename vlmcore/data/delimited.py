@@ -18,7 +18,8 @@ from vlmcore.data.headers import (
 )
 from vlmcore.data.rows import IsHeader
 from vlmcore.data.tab_quoting import is_quoted
-from vlmcore.data.text import Lines, require_utf_8
+from vlmcore.data.text import Lines
+from vlmcore.encodings import require_utf_8
 
 _SEPARATORS = ",\t;|"
 _LONGEST_HEADER, _BLOCK = 2**20, 2**16

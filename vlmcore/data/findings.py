@@ -16,6 +16,8 @@ _Tally = dict[str, dict[str, Any]]  # for each name: `rows`, and the first one's
 
 @dataclass
 class Findings:
+    """Counts of each such thing, with the first row that had it."""
+
     tallies: dict[str, _Tally] = field(default_factory=lambda: {kind: {} for kind in KINDS})
 
     def note(self, row: Row, where: dict[str, Any]) -> None:

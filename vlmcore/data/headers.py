@@ -7,12 +7,18 @@ from itertools import chain, repeat
 from typing import Any
 
 from vlmcore.data.fields import normal
-from vlmcore.data.layouts.header import PAIRS
 from vlmcore.data.rows import IsHeader
 from vlmcore.data.text import FENCE
 from vlmcore.errors import RowError
 
 HEADER_WITHIN_LINES = 30
+PAIRS = (
+    ("prompt", "completion"),
+    ("question", "answer"),
+    ("instruction", "output"),
+    ("query", "response"),
+    ("input", "output"),
+)
 _LONGEST_NAME = 200
 _USUAL_NAMES = frozenset(name for pair in PAIRS for name in pair)
 _NO_NAME = re.compile(r"[\d.,-]+|.*[.?!]", re.DOTALL)  # a number or a sentence

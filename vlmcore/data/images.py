@@ -33,6 +33,8 @@ _LONGEST_NAME = 8192  # a signed address takes a few thousand characters
 
 
 class Clip(TypedDict):
+    """A video's frames, as a prepared row describes them."""
+
     frames: int
     fps: float | None  # a list of frames has none
     stills: list[StoredFile] | None  # that list
@@ -60,6 +62,8 @@ _Found = tuple[str, Size, Clip | None, bytes | None]  # a file's digest, size, l
 
 @dataclass(frozen=True)
 class ImageReader:
+    """It finds, checks and measures a row's images and videos."""
+
     root: str | None
     allow_urls: bool
     shortest_side: int

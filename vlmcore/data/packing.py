@@ -2,7 +2,11 @@
 
 import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from vlmcore.data.examples import Example
 
 
 def pack(lengths: Sequence[int], budget: int, padded: bool = False) -> list[list[int]]:
@@ -62,3 +66,16 @@ def _spread(lengths: Sequence[int], count: int) -> list[list[int]]:
 
 def _longest_first(lengths: Sequence[int]) -> list[int]:
     return sorted(range(len(lengths)), key=lambda index: -lengths[index])
+
+
+def packs_ahead(
+    examples: Sequence[Example], packs: list[list[int]], collate: Callable[[list[Example]], Any]
+) -> Iterator[tuple[list[int], Any]]:
+    """Each pack's indexes and inputs. A thread decodes the next one's images meanwhile."""
+    with ThreadPoolExecutor(1) as thread:
+        futures = (thread.submit(collate, [examples[i] for i in indexes]) for indexes in packs)
+        following = next(futures, None)
+        for indexes in packs:
+            assert following
+            collated, following = following.result(), next(futures, None)
+            yield indexes, collated

@@ -109,6 +109,8 @@ class Encoder(Protocol):
 
 @dataclass(frozen=True)
 class Prepared:
+    """One split's encoded rows in the store, with its report."""
+
     folder: Path
     reused: bool = True
     side: tuple[str, float] | None = None  # under `data.eval_share`: the split, and that share

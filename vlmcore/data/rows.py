@@ -42,6 +42,8 @@ Part = str | Image | Video | Markup
 
 @dataclass(frozen=True)
 class ToolCall:
+    """A function that an assistant's turn calls."""
+
     name: str
     arguments: str | dict[str, Any]  # as the row gives them: an object, or its JSON
     id: str | None = None
@@ -49,6 +51,8 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Turn:
+    """What one speaker says: text, images and videos."""
+
     role: Role
     parts: tuple[Part, ...]
     learned: bool | None = None  # None is the rule: the assistant's turns and no others
@@ -90,6 +94,8 @@ class Objects:
 
 @dataclass(frozen=True)
 class Row:
+    """A conversation, with the fields that it was read from."""
+
     turns: tuple[Turn, ...]
     fields: Fields = field(default_factory=lambda: Fields({}))  # for a recipe's own keys
     record: dict[str, Any] = field(default_factory=dict)  # as its file has it

@@ -13,8 +13,8 @@ from typing import Any
 from vlmcore.data import limits
 from vlmcore.data.image_files import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from vlmcore.data.json_stream import UNPARSABLE, fault
-from vlmcore.data.text import SAVE_AS_UTF_8, as_text
 from vlmcore.data.values import JSON, quoted
+from vlmcore.encodings import SAVE_AS_UTF_8, as_text
 from vlmcore.errors import RowError
 
 _TEXTS = {"txt": "text", "text": "text", "caption": "text", "cls": "label"}

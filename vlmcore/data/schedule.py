@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from vlmcore.config.train import Interval, Train
+from vlmcore.config.train import Interval, TrainSettings
 from vlmcore.hashing import seed_from
 from vlmcore.kernels.masks import splitmix_keys
 
@@ -19,7 +19,9 @@ def shuffled(count: int, *seed: int | str) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Schedule:
-    settings: Train  # resolved
+    """A training's steps, from its settings, its rows and the seed."""
+
+    settings: TrainSettings  # resolved
     rows: int
     seed: int
     weights: np.ndarray | None = None  # [rows], how often each occurs in an epoch

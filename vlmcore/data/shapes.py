@@ -11,11 +11,12 @@ from vlmcore.data import limits
 from vlmcore.data.benchmarks import as_plain_row
 from vlmcore.data.cells import listed
 from vlmcore.data.fields import Fields, normal
+from vlmcore.data.headers import PAIRS
 from vlmcore.data.layouts import clips, pictures
 from vlmcore.data.layouts.draft import Draft
 from vlmcore.data.layouts.filling import fill
 from vlmcore.data.layouts.grounding import read_objects
-from vlmcore.data.layouts.header import FILE_NAME_KEYS, PAIRS, Header
+from vlmcore.data.layouts.header import FILE_NAME_KEYS, Header
 from vlmcore.data.layouts.pairs import with_preference
 from vlmcore.data.layouts.table import LAYOUTS, Layout
 from vlmcore.data.layouts.tools import TOOL_KEYS, read_tools

@@ -9,6 +9,8 @@ from vlmcore.hashing import digest_bytes
 
 
 class StoredFile(TypedDict):
+    """A file by its path or by its content, with its hash."""
+
     path: str | None
     content: bytes | None  # of one that has no file of its own
     digest: str

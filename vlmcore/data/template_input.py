@@ -36,6 +36,8 @@ class Habits:
 
 
 class TemplateInput:
+    """The messages and tools for one rendering, and the text behind each marker."""
+
     def __init__(self, turns: Sequence[Turn], habits: Habits, arguments_as_text: bool) -> None:
         self._habits, self._arguments_as_text = habits, arguments_as_text
         self.hidden: list[Hidden] = []

@@ -1,8 +1,6 @@
 """A file's bytes as text, and its lines within the limits on a row."""
 
 import gzip
-import io
-import json
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,10 +8,9 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 from vlmcore.data import limits
-from vlmcore.errors import InputError, RowError
+from vlmcore.errors import InputError
 
 FENCE = "```"  # comes along when rows are copied from a chat or a README
-SAVE_AS_UTF_8 = "Save the file as UTF-8 (in Excel, CSV UTF-8)."
 
 
 @contextmanager
@@ -24,21 +21,6 @@ def reading(path: Path) -> Iterator[Any]:
             yield raw
     except (OSError, EOFError, zlib.error, ValueError) as error:
         raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
-
-
-def as_text(raw: Any) -> IO[str]:
-    # Bytes that are not text survive as surrogates, so that the row they are in can be named.
-    return io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), errors="surrogateescape")
-
-
-def require_utf_8(text: str, what: str) -> str:
-    """Refuses text in which `as_text` met a byte of another encoding."""
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        near = ascii(text[max(0, error.start - 20) : error.start])
-        raise RowError(f"{what} is not UTF-8 after {near}. {SAVE_AS_UTF_8}") from None
-    return text
 
 
 class Lines:

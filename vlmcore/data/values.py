@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
-from vlmcore.data.text import require_utf_8
+from vlmcore.encodings import require_utf_8
 from vlmcore.errors import RowError
 
 _FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}

@@ -16,7 +16,9 @@ _BUSY_SHARE = 0.1  # of a card's memory
 
 
 @dataclass(frozen=True)
-class Card:
+class InstalledCard:
+    """One GPU of this node."""
+
     name: str
     capability: tuple[int, int]
     memory: int
@@ -25,7 +27,9 @@ class Card:
 
 @dataclass(frozen=True)
 class Cards:
-    seen: list[Card] = field(default_factory=list)  # those that the run would use
+    """This node's GPUs and driver."""
+
+    seen: list[InstalledCard] = field(default_factory=list)  # those that the run would use
     installed: int = 0
     driver: str | None = None
     driver_cuda: int = 0  # the newest major version that it runs
@@ -46,7 +50,9 @@ class Cards:
                 used[uuid.partition("-")[2]] = pynvml.nvmlDeviceGetMemoryInfo(handle).used
         every = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
         seen = [
-            Card(own.name, (own.major, own.minor), own.total_memory, used.get(str(own.uuid), 0))
+            InstalledCard(
+                own.name, (own.major, own.minor), own.total_memory, used.get(str(own.uuid), 0)
+            )
             for own in (every if hardware.gpus else ())
             if any(uuid.endswith(str(own.uuid)) for uuid in hardware.gpus)
         ]
@@ -100,7 +106,7 @@ def check_cards(cards: Cards) -> Finding:
     return passed(f"{len(cards.seen)} of {kinds[0]}")
 
 
-def _runs_on(card: Card, target: str) -> bool:
+def _runs_on(card: InstalledCard, target: str) -> bool:
     """A binary runs on later cards of its generation, and PTX on all later ones."""
     if not (found := re.fullmatch(r"(sm|compute)_(\d+)(\d)[a-z]?", target)):
         return True  # another maker's

@@ -12,6 +12,8 @@ _WORST_FIRST = ("failed", "skipped", "warning", "passed")
 
 @dataclass(frozen=True)
 class Finding:
+    """One check's outcome, and what to do about it."""
+
     state: State
     detail: str
     remedy: str | None = None

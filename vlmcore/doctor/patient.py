@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from vlmcore.models.layout import write_config, write_weights
+from vlmcore.models.loading.layout import write_config, write_weights
 
 _WORDS = ("red", "green", "blue", "small", "tall", "stone", "bird")
 

@@ -17,7 +17,7 @@ from vlmcore.doctor.devices import (
     gap,
 )
 from vlmcore.doctor.findings import Finding, attempt, failed, passed
-from vlmcore.models.families import family_of
+from vlmcore.models.families.registry import family_of
 from vlmcore.store.checkpoints import MOMENTS, WEIGHTS
 from vlmcore.store.files import refresh_listing, remove
 from vlmcore.train.job import TrainJob

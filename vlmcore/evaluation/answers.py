@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from vlmcore.config.evaluation import Evaluation as Settings
+from vlmcore.config.evaluation import Scoring
 from vlmcore.data.examples import Example, Examples, origin
 from vlmcore.data.overlap import Overlap
 from vlmcore.errors import InputError, RowError
@@ -58,7 +58,7 @@ class Grades(Protocol):
 class AnswerEvaluator(Evaluator):
     """A value holds the `answer`, and whether it was `cut` at the token limit."""
 
-    settings: Settings
+    settings: Scoring
     own: OwnMetric | None = None  # the function that `settings` names
     match: str | None = field(default="exact", kw_only=True)  # for `accuracy`, if it names none
     suited: str | None = field(default=None, kw_only=True)  # to the references, if nothing is named

@@ -179,7 +179,7 @@ class Evaluator(ABC):
             return page.Shown.of(row, index, self.expected(row), said, [*marks.values()])
 
         sections = [
-            page.Section(title, total, list(map(shown, indexes)))
+            page.PageSection(title, total, list(map(shown, indexes)))
             for title, (total, indexes) in page.rows_by_section([*marks.values()], order).items()
         ]
         samples = list(map(sample, order[:SAMPLES].tolist()))

@@ -8,8 +8,8 @@ import pyarrow as pa
 from vlmcore.config.run import Config
 from vlmcore.data.fields import is_blank, normal
 from vlmcore.data.rows import Row
-from vlmcore.data.text import require_utf_8
 from vlmcore.data.writing import as_json
+from vlmcore.encodings import require_utf_8
 
 JUDGED_COLUMNS = [
     ("question", pa.string()),
@@ -22,6 +22,8 @@ JUDGED_COLUMNS = [
 
 @dataclass(frozen=True)
 class Judging:
+    """Which of a row's other fields a metric will read."""
+
     by: str | None = None
     keeps_record: bool = False
 

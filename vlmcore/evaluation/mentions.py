@@ -78,6 +78,8 @@ _HAS_VERB = _after(rf"{_CLOSE}(?:is|are|was|has|have|does|would|can)(?:n't|not)?
 
 
 class Mention(NamedTuple):
+    """Where a reply names a candidate."""
+
     start: int
     end: int
     value: Hashable

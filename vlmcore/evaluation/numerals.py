@@ -61,6 +61,8 @@ _LONGEST = 400
 
 @dataclass(frozen=True)
 class Number:
+    """A number as a text states it, with its precision and its unit."""
+
     value: Fraction  # with its scale: 12% is 0.12
     scale: Fraction = field(default=Fraction(1), compare=False)
     step: Fraction = field(default=Fraction(0), compare=False)  # its last digit's. 0 for a fraction

@@ -29,6 +29,8 @@ _LOADING_SECONDS = 600  # it may import or download a model
 
 @dataclass
 class OwnMetric:
+    """Call it with an answer and its row. Its process starts at the first call."""
+
     setting: str
     path: str
     name: str

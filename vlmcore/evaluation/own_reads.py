@@ -23,6 +23,8 @@ Read = tuple[str, str]  # `file` or `folder` and a path as it was given, or `lib
 
 
 class Reads:
+    """The files and libraries that one version of a function has read."""
+
     def __init__(
         self, store: Store, path: str, name: str, code: bytes, cwd: str, version: str | None
     ) -> None:

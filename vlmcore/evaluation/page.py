@@ -79,7 +79,9 @@ class Shown:
 
 
 @dataclass(frozen=True)
-class Section:
+class PageSection:
+    """Some rows under a title, out of `total`."""
+
     title: str
     total: int
     rows: list[Shown]
@@ -100,7 +102,7 @@ def rows_by_section(marks: Sequence[Marks], order: np.ndarray) -> dict[str, tupl
     return {title: (int(rows.sum()), order[rows][:room].tolist()) for title, rows in found.items()}
 
 
-def render(scores: Scores, sections: Sequence[Section], legend: str) -> bytes:
+def render(scores: Scores, sections: Sequence[PageSection], legend: str) -> bytes:
     names = [model["model"] or "prediction" for model in scores["models"]]
     page = _PAGE.render(scores=scores, sections=sections, names=names, legend=legend)
     return page.encode(errors="replace")

@@ -102,6 +102,8 @@ def final_part(reply: str) -> Final:
 
 
 class Boxed(NamedTuple):
+    """What stands inside one `boxed` mark, and where."""
+
     start: int
     end: int
     text: str

@@ -31,6 +31,8 @@ class Call:
 
 
 class Attention(Protocol):
+    """A function from a pack's queries, keys and values to its outputs."""
+
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
         """query [tokens, heads, size], key and value [tokens, kv_heads, size] -> like query."""
 

@@ -13,6 +13,8 @@ from vlmcore.kernels.visibility import Rule
 
 
 class RuledAttention(Attention, Protocol):
+    """One that can also say which token sees which."""
+
     def as_rule(self) -> tuple[Rule, int]:
         """All that it lets a token see, over the whole pack, and the pack's length."""
 

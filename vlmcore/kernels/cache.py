@@ -18,7 +18,7 @@ from vlmcore.kernels.attention import Attention, Call, attend
 from vlmcore.kernels.visibility import ANY_SHAPE, Rule, attend_within, visible
 
 
-class Span(NamedTuple):
+class CacheSpan(NamedTuple):
     """Consecutive tokens of one row, counted from the row's start."""
 
     row: int
@@ -27,6 +27,8 @@ class Span(NamedTuple):
 
 
 class Cache:
+    """Each layer's keys and values, with room for each row."""
+
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
         self._lengths, self._capacity = torch.tensor(lengths), max(lengths)
         self._offsets = [0, *accumulate(lengths)]
@@ -44,7 +46,7 @@ class Cache:
 
         return fill
 
-    def spans(self, spans: Sequence[Span], rule: Rule | None, write: bool = True) -> Attention:
+    def spans(self, spans: Sequence[CacheSpan], rule: Rule | None, write: bool = True) -> Attention:
         """Attention for a pack of these spans, in the rows' order. What precedes each is cached.
 
         Without `write` the cache stays as it is, so a backward pass may run the layers again.

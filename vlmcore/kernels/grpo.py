@@ -18,6 +18,8 @@ def advantages(rewards: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class TokenLoss:
+    """The clipped policy loss of each token, with its KL penalty."""
+
     clip_low: float
     clip_high: float
     clip_dual: float

@@ -1,1 +1,1 @@
-"""One adapter for each model family, over stock transformers classes."""
+"""Stock transformers models behind one interface, each on the fastest route that is right."""

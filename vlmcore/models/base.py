@@ -17,14 +17,14 @@ from vlmcore.config.compute import Compute
 from vlmcore.config.train import Part
 from vlmcore.errors import InputError, describe
 from vlmcore.models.features import FeatureWriter
-from vlmcore.models.layers import blocks_by_stack, linear_layers
-from vlmcore.models.layout import in_source_layout, write_config, write_weights
-from vlmcore.models.nf4 import Nf4Linear
-from vlmcore.models.overlays import apply_overlay, merge_lora
+from vlmcore.models.loading.deferred import deferred_network
+from vlmcore.models.loading.layout import in_source_layout, write_config, write_weights
+from vlmcore.models.loading.overlays import apply_overlay, merge_lora
+from vlmcore.models.loading.tokens import add_rows
+from vlmcore.models.modules.blocks import blocks_by_stack, linear_layers
+from vlmcore.models.modules.nf4 import Nf4Linear
 from vlmcore.models.route import Route
 from vlmcore.models.source import PROCESSOR_FILES, Source, files_in
-from vlmcore.models.tokens import add_rows
-from vlmcore.models.weights import deferred_network
 
 AnyPart = Part | Literal["other"]
 """What no run trains, such as a tower for sound, is `other`."""

@@ -1,4 +1,7 @@
-"""What every causal model gives `sft`, `predict` and `evaluate`."""
+"""The one interface through which a recipe uses a causal model.
+
+`staged.py` and `stock.py` each carry it out, and the probe chooses between them.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,24 +10,32 @@ from typing import Any, ClassVar, NamedTuple
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
+from vlmcore.config.compute import Compute
 from vlmcore.errors import InputError, describe
+from vlmcore.kernels.logprobs import segment_sums
 from vlmcore.kernels.reduction import Reduction
 from vlmcore.models.base import Model
-from vlmcore.models.generation import GREEDY, Sampling
-from vlmcore.models.head import ChunkedHead, finish_of
+from vlmcore.models.decoding.sampling import GREEDY, Answer, Prompt, Sampling
+from vlmcore.models.modules.head import ChunkedHead, finish_of
+from vlmcore.models.processing.packs import ReplyPack
+from vlmcore.models.processing.text import TextProcessing
 from vlmcore.models.source import Source
-from vlmcore.models.text_processing import TextProcessing
 
 
 class Scored(NamedTuple):
+    """What a model makes of some tokens."""
+
     log_probs: Tensor  # [targets], in float32
     is_top: Tensor  # [targets], whether each is the likeliest token
     router_logits: Sequence[Tensor] | None = None
 
 
 class CausalModel(Model):
+    """It scores given tokens, and writes answers. Its `processing` builds the packs."""
+
     auto_class = AutoModelForCausalLM
     processing_class: ClassVar[Any]
+    gives_router_logits: ClassVar[bool] = False
 
     def __init__(self, network: Any) -> None:
         super().__init__(network)
@@ -80,6 +91,10 @@ class CausalModel(Model):
     def head(self) -> ChunkedHead:
         return self.network.get_output_embeddings()
 
+    def embedded(self, pack: Any) -> Any:
+        """For a pack that is used twice: with its images encoded, on a route that can keep them."""
+        return pack
+
     def score(self, pack: Any, targets: Tensor, tokens: Tensor, routers: bool = False) -> Scored:
         """How likely `tokens` are at the indexes `targets` of the pack, none a row's first."""
         raise NotImplementedError
@@ -88,11 +103,42 @@ class CausalModel(Model):
         """[targets, figures], from the logits that predict the tokens at those indexes."""
         raise NotImplementedError
 
+    def reply_log_probs(self, replies: ReplyPack) -> Tensor:
+        """[rows, replies], each summed over its tokens."""
+        counts = replies.counts.to(self.device, non_blocking=True)
+        return segment_sums(self._score_replies(replies), counts.flatten()).view_as(counts)
+
+    def reduce_replies(self, replies: ReplyPack, reduction: Reduction) -> Tensor:
+        """[reply tokens, figures], from the logits that predict each."""
+        return self.reduce(replies.pack, replies.before + 1, reduction)
+
     def answers(
-        self, prompts: Any, length: int, stop_ids: Sequence[int], sampling: Sampling = GREEDY
+        self,
+        prompts: Any,
+        length: int,
+        stop_ids: Sequence[int],
+        sampling: Sampling = GREEDY,
+        seeds: Sequence[int] = (),
+        at_once: int | None = None,
     ) -> list[list[int]]:
-        """Each prompt's answer, of `length` tokens at most and without its stop token."""
+        """Answers of `length` tokens at most, without their stop tokens.
+
+        There is one for each of `seeds`, or else for each prompt. `at_once` bounds the cache.
+        """
         raise NotImplementedError
+
+    def answer_groups(
+        self,
+        processing: TextProcessing,
+        prompts: Sequence[Prompt],
+        sampling: Sampling,
+        compute: Compute,
+    ) -> list[list[Answer]]:
+        """For any number of prompts, with each token's scores where the route keeps them."""
+        raise NotImplementedError
+
+    def _score_replies(self, replies: ReplyPack) -> Tensor:
+        return self.score(replies.pack, replies.before + 1, replies.tokens).log_probs
 
 
 class SeesImages(CausalModel):

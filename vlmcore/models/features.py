@@ -14,7 +14,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from vlmcore.config.compute import Precompute
+from vlmcore.config.compute import PrecomputeSettings
 from vlmcore.data.examples import Examples
 from vlmcore.data.images import StoredImage, identities
 from vlmcore.data.splitting import image_digests
@@ -36,7 +36,7 @@ def image_key(image: StoredImage) -> str:
     return digest(identities([image])[0])
 
 
-def wants_features(settings: Precompute, pays: Callable[[], bool]) -> bool:
+def wants_features(settings: PrecomputeSettings, pays: Callable[[], bool]) -> bool:
     if settings.image_features == "auto":
         # A GPU may well run a tower faster than a disk takes its output.
         return not torch.cuda.device_count() and pays()

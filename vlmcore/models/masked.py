@@ -13,9 +13,9 @@ from transformers import AutoModelForMaskedLM
 
 from vlmcore.data.chat import PLAIN_TEMPLATE
 from vlmcore.kernels.attention import Packed
-from vlmcore.models.attention import use_packed_attention
 from vlmcore.models.base import Model
-from vlmcore.models.head import ChunkedHead
+from vlmcore.models.modules.attention import use_packed_attention
+from vlmcore.models.modules.head import ChunkedHead
 from vlmcore.models.route import Route
 from vlmcore.models.source import Source
 from vlmcore.models.templates import chosen_template

@@ -19,6 +19,8 @@ def kind_of(media: Sequence[StoredImage]) -> Kind:
 
 
 class Route(BaseModel, frozen=True):
+    """How a model's rows are batched, how its head is called, and which rows it takes."""
+
     general: bool = False  # through the stock forward pass, and not in an adapter's own stages
     rows: Literal["packed", "padded", "alone"] = "packed"
     head: Literal["chunked", "targets", "whole"] = "chunked"

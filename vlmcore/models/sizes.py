@@ -5,8 +5,8 @@ from functools import lru_cache
 from typing import Any
 
 from vlmcore.errors import InputError
-from vlmcore.models.families import family_of
-from vlmcore.models.nf4 import BYTES_A_WEIGHT
+from vlmcore.models.families.registry import family_of
+from vlmcore.models.modules.nf4 import BYTES_A_WEIGHT
 from vlmcore.models.source import Source, weight_files
 
 NUMBER_BYTES = {"bfloat16": 2, "float32": 4}

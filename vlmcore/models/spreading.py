@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 from vlmcore.hardware import FIRST_DEVICE_SPARES
 from vlmcore.kernels.attention import Attention, Call, Packed
 from vlmcore.models.base import Model
-from vlmcore.models.weights import materialise
+from vlmcore.models.loading.deferred import materialise
 
 
 def place(model: nn.Module, devices: Sequence[torch.device]) -> None:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
-from itertools import takewhile
+from itertools import groupby, islice, takewhile
 from typing import Any, ClassVar, Self, get_args
 
 import torch
@@ -16,19 +16,29 @@ import torch.distributed as dist
 from torch import Tensor
 from transformers import GenerationConfig
 
+from vlmcore.config.compute import Compute
 from vlmcore.kernels.attention import Attention, Packed
 from vlmcore.kernels.reduction import Reduction
 from vlmcore.kernels.sampling import draw
-from vlmcore.models.attention import use_packed_attention, use_stock_attention
 from vlmcore.models.base import AnyPart, Stack
 from vlmcore.models.causal import CausalModel, Scored, SeesImages
-from vlmcore.models.generation import GREEDY, NotFiniteError, Sampling, are_finite, uniforms
-from vlmcore.models.packs import Batch, Batches
+from vlmcore.models.decoding.sampling import (
+    GREEDY,
+    Answer,
+    NotFiniteError,
+    Prompt,
+    Sampling,
+    are_finite,
+    naming,
+    uniforms,
+)
+from vlmcore.models.modules.attention import use_packed_attention, use_stock_attention
+from vlmcore.models.modules.unpadding import without_padding
+from vlmcore.models.processing.packs import Batch, PaddedRows
+from vlmcore.models.processing.stock import StockProcessing, StockVisionProcessing
+from vlmcore.models.processing.text import TextProcessing, last_position
 from vlmcore.models.route import Kind, Route
 from vlmcore.models.source import Source
-from vlmcore.models.stock_processing import StockProcessing, StockVisionProcessing
-from vlmcore.models.text_processing import last_position
-from vlmcore.models.unpadding import without_padding
 
 _KINDS: tuple[Kind, ...] = get_args(Kind)
 
@@ -54,6 +64,8 @@ class _Chooser:
 
 
 class StockModel(CausalModel):
+    """It calls the model as transformers would, so it needs no code for a family."""
+
     processing_class: ClassVar[Any] = StockProcessing
     route = Route(general=True, rows="alone", head="whole", generates_alone=True)
     filler: Callable[[Kind], Batch]
@@ -77,15 +89,15 @@ class StockModel(CausalModel):
         return Packed.of(lengths, causal=True, device=self.device)
 
     def score(
-        self, pack: Batches, targets: Tensor, tokens: Tensor, routers: bool = False
+        self, pack: PaddedRows, targets: Tensor, tokens: Tensor, routers: bool = False
     ) -> Scored:
         log_probs, is_top = self._at_targets(pack, targets, tokens)
         return Scored(log_probs, is_top)
 
-    def reduce(self, pack: Batches, targets: Tensor, reduction: Reduction) -> Tensor:
+    def reduce(self, pack: PaddedRows, targets: Tensor, reduction: Reduction) -> Tensor:
         return self._at_targets(pack, targets, reduction)[0]
 
-    def _at_targets(self, pack: Batches, targets: Tensor, wanted: Any) -> list[Tensor]:
+    def _at_targets(self, pack: PaddedRows, targets: Tensor, wanted: Any) -> list[Tensor]:
         """What the chunked head gives for `wanted`, which is tokens or a reduction."""
         starts = torch.tensor([0, *pack.lengths]).cumsum(0)
         rows = torch.bucketize(targets, starts, right=True) - 1
@@ -104,13 +116,14 @@ class StockModel(CausalModel):
     @torch.no_grad()
     def answers(
         self,
-        prompts: Batches,
+        prompts: PaddedRows,
         length: int,
         stop_ids: Sequence[int],
         sampling: Sampling = GREEDY,
         seeds: Sequence[int] = (),
+        at_once: int | None = None,
     ) -> list[list[int]]:
-        """`seeds` has one for each prompt."""
+        """Its batches are bounded already."""
         seeds = seeds or sampling.seeds(len(prompts.lengths))
         found: dict[int, list[int]] = {}
         if self.route.rows == "packed":
@@ -133,6 +146,28 @@ class StockModel(CausalModel):
                 if not all(own[: min(len(found[row]) + 1, limit)]):
                     raise NotFiniteError(row)
         return [found[row] for row in range(len(prompts.lengths))]
+
+    def answer_groups(
+        self,
+        processing: TextProcessing,
+        prompts: Sequence[Prompt],
+        sampling: Sampling,
+        compute: Compute,
+    ) -> list[list[Answer]]:
+        """Prompts of like length go together. `generate` has one limit for its batch, and keeps
+        all its logits or none."""
+        groups = [list[Answer]() for _ in prompts]
+        order = sorted(range(len(prompts)), key=lambda n: len(prompts[n].row["prompt_ids"]))
+        for limit, alike in groupby(order, lambda index: prompts[index].limit):
+            waiting = ((index, seed) for index in alike for seed in prompts[index].seeds)
+            while batch := list(islice(waiting, compute.answers_at_once)):
+                indexes, seeds = zip(*batch, strict=True)
+                with naming(rows := [prompts[index].row for index in indexes]):
+                    pack: Any = processing.prompts(rows)
+                    answers = self.answers(pack, limit, processing.stop_ids, sampling, seeds)
+                for index, ids in zip(indexes, answers, strict=True):
+                    groups[index].append(Answer(processing.as_reply(ids, limit)))
+        return groups
 
     def _score(self, batch: Batch, places: Tensor, tokens: Any) -> tuple[Tensor, ...]:
         """`places` count through the padded batch."""
@@ -213,6 +248,8 @@ _TOWER = re.compile(r"vision|visual|image|(^|[._])vit($|[._])")
 
 
 class StockVisionModel(SeesImages, StockModel):
+    """The same for a model that sees."""
+
     processing_class: ClassVar[Any] = StockVisionProcessing
 
     @classmethod

@@ -11,6 +11,7 @@ from pathlib import Path
 from jinja2 import TemplateSyntaxError
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from vlmcore.encodings import decoded
 from vlmcore.errors import InputError
 
 _MOST_BYTES = 2**20
@@ -49,12 +50,10 @@ def read_template(path: Path) -> str:
     try:
         if path.stat().st_size > _MOST_BYTES:
             raise InputError(f"model.chat_template: {path} is past the limit of 1 MiB")
-        text = path.read_text("utf-8-sig")
+        text = decoded(path.read_bytes(), f"model.chat_template: {path}")
         render_jinja_template([], chat_template=text)
     except OSError as error:
         raise InputError(f"model.chat_template: {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InputError(f"model.chat_template: {path} is not UTF-8") from None
     except TemplateSyntaxError as error:
         raise InputError(f"model.chat_template: {path} line {error.lineno}: {error}") from None
     if path.suffix == ".json" or "messages" not in text:

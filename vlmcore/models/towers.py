@@ -2,8 +2,8 @@
 
 from safetensors import safe_open
 
-from vlmcore.models.families import family_of
-from vlmcore.models.overlays import PEFT_PREFIX
+from vlmcore.models.families.registry import family_of
+from vlmcore.models.loading.overlays import PEFT_PREFIX
 from vlmcore.models.source import Source, recorded_base, weight_files
 from vlmcore.store.root import Store
 

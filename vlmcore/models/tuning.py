@@ -9,13 +9,13 @@ import torch
 from peft import LoraConfig
 from torch import nn
 
-from vlmcore.config.train import Lora, Part, Train
+from vlmcore.config.train import Lora, Part, TrainSettings
 from vlmcore.errors import InputError
 from vlmcore.models.base import Model
-from vlmcore.models.layers import linear_layers
-from vlmcore.models.overlays import continues, inject_lora, own_name, read_overlay
+from vlmcore.models.loading.overlays import continues, inject_lora, own_name, read_overlay
+from vlmcore.models.loading.tokens import train_rows
+from vlmcore.models.modules.blocks import linear_layers
 from vlmcore.models.source import Source
-from vlmcore.models.tokens import train_rows
 
 _BIASES = {"none": (), "lora_only": (".base_layer.bias",), "all": (".bias",)}
 
@@ -31,7 +31,7 @@ class Tuning:
     continues: bool = False  # the adapter below it
 
 
-def tune(model: Model, settings: Train, seed: int) -> Tuning:
+def tune(model: Model, settings: TrainSettings, seed: int) -> Tuning:
     """Make exactly the chosen weights trainable."""
     lora: dict[str, Any] | None = None
     if goes_on := bool(settings.lora and settings.lora.same_adapter):

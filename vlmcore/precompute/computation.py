@@ -1,17 +1,16 @@
 """What a table holds for each row, and how a frozen model computes it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
 from torch import nn
 
 from vlmcore.data.examples import Example, Examples
-from vlmcore.data.packing import pack
+from vlmcore.data.packing import pack, packs_ahead
 from vlmcore.errors import RowError
-from vlmcore.models.families import family_of
+from vlmcore.models.families.registry import family_of
 from vlmcore.models.sizes import weight_bytes
 from vlmcore.models.source import Source
 from vlmcore.store.tables import Value
@@ -95,16 +94,3 @@ class Generation(PackComputation):
     def cut(self, examples: Sequence[Example], pack_tokens: int) -> list[list[int]]:
         """Each row takes a cache as long as the longest."""
         return pack(list(map(self.tokens, examples)), _CACHED_PACKS * pack_tokens, padded=True)
-
-
-def packs_ahead(
-    examples: Sequence[Example], packs: list[list[int]], collate: Callable[[list[Example]], Any]
-) -> Iterator[tuple[list[int], Any]]:
-    """Each pack's indexes and inputs. A thread decodes the next one's images meanwhile."""
-    with ThreadPoolExecutor(1) as thread:
-        futures = (thread.submit(collate, [examples[i] for i in indexes]) for indexes in packs)
-        following = next(futures, None)
-        for indexes in packs:
-            assert following
-            collated, following = following.result(), next(futures, None)
-            yield indexes, collated

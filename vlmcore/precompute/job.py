@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from vlmcore.config.compute import Precompute
+from vlmcore.config.compute import PrecomputeSettings
 from vlmcore.data.examples import Examples
 from vlmcore.models.base import Model
 from vlmcore.models.features import Features
@@ -27,6 +27,8 @@ _MOST_SHARDS = 1000  # each is a folder, and a task on the run's page
 
 @dataclass(frozen=True)
 class TableJob:
+    """A computation, the model that does it, its rows and its table."""
+
     computation: Computation
     source: Source | None  # a computation that reads the rows alone has none
     dtype: str
@@ -75,7 +77,7 @@ class TableJob:
         everything = np.fromiter(self.computation.value_bytes(self.examples), np.int64)
         return everything[self.examples.keys.first_rows(keys)].tolist()
 
-    def cut(self, keys: Sequence[str], settings: Precompute) -> list[list[str]]:
+    def cut(self, keys: Sequence[str], settings: PrecomputeSettings) -> list[list[str]]:
         shards: list[list[str]] = []
         filled, rows = 0, settings.shard_rows
         if rows == "auto":

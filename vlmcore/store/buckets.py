@@ -32,6 +32,8 @@ class OutageError(RunError):
 
 @dataclass(frozen=True)
 class Stored:
+    """An object in a bucket, and what tells its versions apart."""
+
     address: str
     size: int
     version: int  # changes when the object is written

@@ -33,7 +33,7 @@ if TYPE_CHECKING:  # `store gc` and `verify` come through here, and need no torc
     from torch import Tensor
 
     from vlmcore.store.deferred import Deferred
-    from vlmcore.store.tensor_files import Piece
+    from vlmcore.store.tensor_files import TensorPiece
 
 WEIGHTS = "weights"
 BEST = "best"  # under `train.keep_best`, an earlier step's weights
@@ -58,6 +58,8 @@ ALONE = Share()
 
 
 class Checkpoint:
+    """The folder of one saved step."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
@@ -127,7 +129,7 @@ class Checkpoints:
     def write(
         self,
         step: int,
-        pieces: Mapping[str, Mapping[str, "Piece"]],
+        pieces: Mapping[str, Mapping[str, "TensorPiece"]],
         fields: Mapping[str, Any],
         share: Share = ALONE,
         best_of: Mapping[str, Checkpoint] | None = None,

@@ -19,6 +19,8 @@ _MARK = "xxh3:"  # with the key's name, two signs of a checksum, so that no one 
 
 
 class Journal:
+    """The entries of one such file."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._inode, self._offset = 0, 0

@@ -18,6 +18,8 @@ _OUTLASTS_UPKEEP = 1.0  # seconds. `gc` holds each free lease for an instant, to
 
 
 class Lease:
+    """One such lock, which is exclusive unless it is `shared`."""
+
     def __init__(self, path: Path, shared: bool = False) -> None:
         self.path = path
         self._mode = fcntl.F_RDLCK if shared else fcntl.F_WRLCK

@@ -39,6 +39,8 @@ log = logging.getLogger(__name__)
 
 
 class Mirror:
+    """The bucket, and the run records in it."""
+
     def __init__(self, store: Store, address: str) -> None:
         self.store, self.address = store, address
 

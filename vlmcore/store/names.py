@@ -18,6 +18,8 @@ def is_tagged(name: str) -> bool:
 
 
 class Names:
+    """A store's names for its runs."""
+
     def __init__(self, store: Store) -> None:
         self._store, self._runs = store, Runs(store)
         self.folder = store.root / "names"

@@ -34,6 +34,8 @@ def outcome_of(state: str, error: str | None) -> str:
 
 
 class StepRecord(BaseModel):
+    """One step's state, keys and results."""
+
     name: str
     state: State = "pending"
     error: str | None = None
@@ -70,6 +72,8 @@ class StepRecord(BaseModel):
 
 
 class RunRecord(BaseModel):
+    """All that is needed to show a run, or to go on with it."""
+
     run: str
     identity: str
     config: dict[str, Any]
@@ -153,6 +157,8 @@ class RunRecord(BaseModel):
 
 
 class Runs:
+    """A store's run records, and the folder of each."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._root = store.root / "runs"

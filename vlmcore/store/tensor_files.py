@@ -30,7 +30,7 @@ _DTYPES = {
 }
 
 
-class Piece(NamedTuple):
+class TensorPiece(NamedTuple):
     """Consecutive numbers of a tensor, in row-major order. Every strategy shards so."""
 
     shape: torch.Size  # of the whole
@@ -38,7 +38,7 @@ class Piece(NamedTuple):
     values: Tensor  # one-dimensional
 
     @classmethod
-    def whole(cls, tensor: Tensor) -> "Piece":
+    def whole(cls, tensor: Tensor) -> "TensorPiece":
         return cls(tensor.shape, 0, tensor.detach().flatten())
 
     @property
@@ -73,7 +73,7 @@ def write_tensors(
     return {"bytes": len(opening) + end, "checksum": checksum.hexdigest()}
 
 
-def write_pieces(path: Path, pieces: Mapping[str, Piece]) -> dict[str, Any]:
+def write_pieces(path: Path, pieces: Mapping[str, TensorPiece]) -> dict[str, Any]:
     """A piece that is a whole tensor keeps its shape, so one rank writes an ordinary file."""
     tensors, parts = {}, {}
     for name, (shape, start, values) in pieces.items():
@@ -86,18 +86,20 @@ def write_pieces(path: Path, pieces: Mapping[str, Piece]) -> dict[str, Any]:
 
 def read_pieces(paths: Iterable[Path]) -> dict[str, Deferred]:
     """The whole tensors that the files hold between them."""
-    found: dict[str, list[Piece]] = defaultdict(list)
+    found: dict[str, list[TensorPiece]] = defaultdict(list)
     for path in paths:
         with safe_open(path, "pt") as file:
             parts = json.loads((file.metadata() or {}).get(_PIECES, "{}"))
             for name in sorted(file.keys()):
                 tensor = file.get_tensor(name)  # mapped, not read
                 own = parts.get(name, {"shape": tensor.shape, "start": 0})
-                found[name].append(Piece(torch.Size(own["shape"]), own["start"], tensor.flatten()))
+                found[name].append(
+                    TensorPiece(torch.Size(own["shape"]), own["start"], tensor.flatten())
+                )
     return {name: _joined(name, pieces) for name, pieces in found.items()}
 
 
-def _joined(name: str, pieces: list[Piece]) -> Deferred:
+def _joined(name: str, pieces: list[TensorPiece]) -> Deferred:
     pieces.sort(key=lambda piece: piece.start)
     shape, _, values = pieces[0]
     ends = [0, *(piece.span.stop for piece in pieces)]
@@ -108,7 +110,7 @@ def _joined(name: str, pieces: list[Piece]) -> Deferred:
     return Deferred(shape_only(shape, values.dtype), partial(_read_span, pieces))
 
 
-def _read_span(pieces: list[Piece], span: slice | None) -> Tensor:
+def _read_span(pieces: list[TensorPiece], span: slice | None) -> Tensor:
     shape = pieces[0].shape
     start, stop, _ = (span or slice(None)).indices(shape.numel())
     within = [own.values[max(0, start - own.start) : max(0, stop - own.start)] for own in pieces]

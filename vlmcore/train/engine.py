@@ -9,12 +9,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from vlmcore.config.compute import Compute
-from vlmcore.config.train import Train
+from vlmcore.config.train import TrainSettings
 from vlmcore.models.base import Model
 from vlmcore.models.tuning import trainable
 from vlmcore.store.checkpoints import MOMENTS
 from vlmcore.store.deferred import read
-from vlmcore.store.tensor_files import Piece
+from vlmcore.store.tensor_files import TensorPiece
 from vlmcore.train.ranks import own_rank, rank_count
 from vlmcore.train.rmsprop import RmsProp
 
@@ -29,7 +29,9 @@ class Engine(ABC):
     optimizer: torch.optim.Optimizer
     _wrapped: nn.Module
 
-    def __init__(self, model: Model, settings: Train, compute: Compute, device: torch.device):
+    def __init__(
+        self, model: Model, settings: TrainSettings, compute: Compute, device: torch.device
+    ):
         self.model, self.settings, self.compute, self.device = model, settings, compute, device
         self.rank, self.ranks = own_rank(), rank_count()
         model.in_lockstep = self.gathers_weights and self.ranks > 1
@@ -68,7 +70,7 @@ class Engine(ABC):
         """A trained weight, where `gathers_weights`. All ranks must ask together."""
         raise NotImplementedError
 
-    def pieces(self, kind: str) -> dict[str, Piece]:
+    def pieces(self, kind: str) -> dict[str, TensorPiece]:
         """This rank's part of the `weights`, `exp_avg` or `exp_avg_sq`. No two ranks' overlap."""
         return {name: self._piece(name, kind) for name in self._decays}
 
@@ -107,7 +109,7 @@ class Engine(ABC):
     def _backward(self, loss: Tensor, last: bool) -> None: ...
 
     @abstractmethod
-    def _piece(self, name: str, kind: str) -> Piece: ...
+    def _piece(self, name: str, kind: str) -> TensorPiece: ...
 
     def _fill(self, name: str, kind: str, whole: Tensor) -> None:
         piece = self._piece(name, kind)

@@ -1,22 +1,25 @@
 """One training stage: what determines its weights, and where the store keeps them."""
 
 import logging
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from vlmcore.config.run import ModelSettings
-from vlmcore.config.train import Train
+from vlmcore.config.train import TrainSettings
 from vlmcore.data.examples import Examples
 from vlmcore.data.schedule import Schedule
 from vlmcore.errors import DamagedError, InputError, RunError
 from vlmcore.hashing import digest
 from vlmcore.models.base import Model
-from vlmcore.models.export import write_trained
-from vlmcore.models.families import family_of
+from vlmcore.models.export.folder import write_trained
+from vlmcore.models.families.registry import family_of
 from vlmcore.models.features import Features
 from vlmcore.models.source import Source, recorded_base, require_base, resolve_model
 from vlmcore.models.tuning import Tuning, tune
@@ -31,26 +34,60 @@ from vlmcore.store.files import (
 )
 from vlmcore.store.journal import Journal
 from vlmcore.store.root import Entry, Store
-from vlmcore.train.batches import Batches
-from vlmcore.train.objective import Objective
+from vlmcore.train.engine import Engine
+from vlmcore.train.objective import Objective, OptimizerStep
+from vlmcore.train.steps import StepBuilder
 
 VERSION = 1
 
 log = logging.getLogger(__name__)
 
 
-class NotYetError(RunError):
-    """Something that an earlier step has still to make."""
+class Batches:
+    """Where the loop gets its steps: by default the job's rows. Every rank makes the same calls."""
+
+    def __init__(self) -> None:
+        self.state: dict[str, Any] = {}  # as of the last step given. Each checkpoint holds it.
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the last step that it gave is to be the training's last."""
+        return False
+
+    def can_resume(self, job: "TrainJob", step: int) -> bool:
+        """Whether it can give the steps after this one, as an unbroken run would."""
+        return True
+
+    def begin(self, job: "TrainJob", model: Model) -> None:
+        """`model` is as training starts, before a checkpoint or a strategy has changed it."""
+
+    def steps(
+        self, job: "TrainJob", engine: Engine, builder: StepBuilder, numbers: range
+    ) -> Iterator[OptimizerStep]:
+        return builder.ahead(job.examples, [(n, job.schedule.rows_of(n)) for n in numbers])
+
+    def evaluate(self, job: "TrainJob", engine: Engine, builder: StepBuilder) -> dict[str, float]:
+        """The held-out rows' figures."""
+        assert job.held_out is not None
+        count = math.ceil(len(job.held_out) / job.settings.batch)
+        plan = [(0, rows) for rows in np.array_split(np.arange(len(job.held_out)), count)]
+        engine.model.eval()
+        with torch.no_grad():
+            metrics = job.objective.evaluate(engine, builder.ahead(job.held_out, plan))
+        engine.model.start_training(job.objective.dropout)
+        return metrics
 
 
 @dataclass(frozen=True)
 class TrainJob:
+    """All that a rank needs to train one model."""
+
     name: str
     store: Store
     source: Source
     dtype: str
     seed: int
-    settings: Train
+    settings: TrainSettings
     objective: Objective
     examples: Examples  # in canonical order
     held_out: Examples | None
@@ -148,7 +185,7 @@ class TrainJob:
         if self.given:
             return self.given
         if not self.is_finished():
-            raise NotYetError(f"{self.name} has not finished")
+            raise RunError(f"{self.name} has not finished")
         own = self.source.settings | {"trust_remote_code": self.source.trust_remote_code}
         settings = ModelSettings(path=str(self.model_folder), **own)
         return resolve_model(settings, self.store, self.source.folder)

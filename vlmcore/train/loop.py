@@ -15,15 +15,15 @@ from vlmcore.data.examples import origin
 from vlmcore.errors import RunError
 from vlmcore.hashing import seed_from
 from vlmcore.models.base import Model
+from vlmcore.models.loading.deferred import overwrite
 from vlmcore.models.tuning import trainable
-from vlmcore.models.weights import overwrite
 from vlmcore.store.checkpoints import WEIGHTS, Checkpoint
 from vlmcore.train.best import Best
 from vlmcore.train.engine import Engine
 from vlmcore.train.job import TrainJob
 from vlmcore.train.lines import CurveLines
 from vlmcore.train.native import FullySharded, Replicated
-from vlmcore.train.objective import Step
+from vlmcore.train.objective import OptimizerStep
 from vlmcore.train.saving import Saver, find_checkpoint
 from vlmcore.train.steps import StepBuilder
 
@@ -112,7 +112,7 @@ class Trainer:
         if writer := self.engine.model.feature_writer:
             writer.finish()
 
-    def _take(self, step: Step, started: float) -> None:
+    def _take(self, step: OptimizerStep, started: float) -> None:
         engine, settings, arrived = self.engine, self.job.settings, time.perf_counter()
         factor = self.schedule.rate_factor(step.number)
         metrics = step.figures | self._update(step, factor)
@@ -141,7 +141,7 @@ class Trainer:
                 f"{', '.join(rows[:8])}. Try a lower train.learning_rate."
             )
 
-    def _update(self, step: Step, rate_factor: float) -> dict[str, float]:
+    def _update(self, step: OptimizerStep, rate_factor: float) -> dict[str, float]:
         """A step that is not finite is tried again, since a device's fault may pass."""
         for _ in range(2):
             # Seeding each step makes dropout resume exactly, with no generator state to save.

@@ -10,7 +10,7 @@ from vlmcore.errors import InputError
 from vlmcore.hardware import GIB, Hardware
 from vlmcore.kernels.logprobs import CHUNK_LOGITS
 from vlmcore.models.base import Model, Stack
-from vlmcore.models.nf4 import BYTES_A_WEIGHT
+from vlmcore.models.modules.nf4 import BYTES_A_WEIGHT
 from vlmcore.models.sizes import NUMBER_BYTES
 
 _USABLE = 0.88  # the rest goes to the CUDA context, communication buffers and fragmentation
@@ -23,6 +23,8 @@ _LARGEST_PACK = {"gpu": 16384, "cpu": 2048}
 
 @dataclass(frozen=True)
 class Footprint:
+    """The counts of a model's weights and activations."""
+
     weights: int
     trained: int
     gathered: int  # weights that a sharded rank holds whole at one time
@@ -104,6 +106,8 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Choice:
+    """The settled `compute`, the memory that it needs, and why it was chosen."""
+
     compute: Compute  # with no `auto` left
     footprint: Footprint
     bytes_needed: int

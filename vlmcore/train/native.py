@@ -17,11 +17,11 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
+from vlmcore.models.loading.deferred import materialise, replace_weights
 from vlmcore.models.tuning import trainable
-from vlmcore.models.weights import materialise, replace_weights
 from vlmcore.store.checkpoints import WEIGHTS
 from vlmcore.store.deferred import forget, read, shape_only
-from vlmcore.store.tensor_files import Piece
+from vlmcore.store.tensor_files import TensorPiece
 from vlmcore.train.engine import Engine
 from vlmcore.train.ranks import even_span
 
@@ -95,17 +95,19 @@ class Replicated(_Native):
                 with torch.no_grad():
                     torch._foreach_copy_(list(self._weights.values()), list(self._masters.values()))
 
-    def _piece(self, name: str, kind: str) -> Piece:
+    def _piece(self, name: str, kind: str) -> TensorPiece:
         """Each rank has it all, and takes its turn at a part."""
         held = self._held(name, kind)
         span = even_span(held.numel(), self.rank, self.ranks)
-        return Piece(held.shape, span.start, read(held, span))
+        return TensorPiece(held.shape, span.start, read(held, span))
 
     def _fill(self, name: str, kind: str, whole: Tensor) -> None:
         self._held(name, kind).copy_(read(whole))
 
 
 class FullySharded(_Native):
+    """FSDP2, with each block as a unit."""
+
     gathers_weights = True
 
     def __init__(self, *args: Any) -> None:
@@ -147,13 +149,13 @@ class FullySharded(_Native):
     def whole_weight(self, name: str) -> Tensor:
         return self._masters[name].detach().to(self.device, self.model.dtype).full_tensor()
 
-    def _piece(self, name: str, kind: str) -> Piece:
+    def _piece(self, name: str, kind: str) -> TensorPiece:
         return self._piece_of(self._held(name, kind))
 
-    def _piece_of(self, sharded: Tensor) -> Piece:
+    def _piece_of(self, sharded: Tensor) -> TensorPiece:
         rows = even_span(len(sharded), self.rank, self.ranks)
         start = rows.start * sharded.shape[1:].numel()
-        return Piece(sharded.shape, start, _local(sharded).detach().view(-1))
+        return TensorPiece(sharded.shape, start, _local(sharded).detach().view(-1))
 
 
 def _local(tensor: Tensor) -> Tensor:

@@ -23,7 +23,9 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Step:
+class OptimizerStep:
+    """The rows of one update, and this rank's packs of them."""
+
     number: int  # 0 for held-out rows
     examples: list[Example]  # the whole step's, over all ranks
     packs: list[Any]  # this rank's. Every rank has as many.
@@ -33,6 +35,8 @@ class Step:
 
 
 class Objective(ABC):
+    """A loss, and the packs that it is taken on."""
+
     dropout: bool = True
     pieces: int = 1  # for each row
 
@@ -56,14 +60,14 @@ class Objective(ABC):
         """
 
     @abstractmethod
-    def train(self, engine: Engine, step: Step) -> dict[str, float]:
+    def train(self, engine: Engine, step: OptimizerStep) -> dict[str, float]:
         """Call `engine.backward` once for each pack, with that pack's share of the step's loss.
 
         Returns the whole step's metrics, with its `loss`. A step may have no rows.
         """
 
     @abstractmethod
-    def evaluate(self, engine: Engine, steps: Iterable[Step]) -> dict[str, float]:
+    def evaluate(self, engine: Engine, steps: Iterable[OptimizerStep]) -> dict[str, float]:
         """The metrics of the held-out rows. Gradients are off."""
 
 
@@ -71,14 +75,16 @@ class SumObjective(Objective):
     """An objective whose loss and metrics are sums over rows, so that each pack stands alone."""
 
     @abstractmethod
-    def score(self, engine: Engine, pack: Any, step: Step) -> tuple[Tensor, dict[str, Tensor]]:
+    def score(
+        self, engine: Engine, pack: Any, step: OptimizerStep
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         """The pack's share of the step's loss, and its totals, which every pack names alike."""
 
     @abstractmethod
     def summarise(self, totals: dict[str, float], rows: int) -> dict[str, float]:
         """The metrics, with the `loss`, from the totals of all packs on all ranks."""
 
-    def train(self, engine: Engine, step: Step) -> dict[str, float]:
+    def train(self, engine: Engine, step: OptimizerStep) -> dict[str, float]:
         totals = []
         for pack in step.packs:
             loss, own = self.score(engine, pack, step)
@@ -86,7 +92,7 @@ class SumObjective(Objective):
             totals.append({name: total.detach() for name, total in own.items()})
         return self._summed(engine, totals, len(step.examples)) if step.examples else {}
 
-    def evaluate(self, engine: Engine, steps: Iterable[Step]) -> dict[str, float]:
+    def evaluate(self, engine: Engine, steps: Iterable[OptimizerStep]) -> dict[str, float]:
         totals, rows = [], 0
         for step in steps:
             totals += [self.score(engine, pack, step)[1] for pack in step.packs]

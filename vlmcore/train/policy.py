@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.func import functional_call
 
 from vlmcore.models.base import Model
-from vlmcore.models.overlays import own_name
+from vlmcore.models.loading.deferred import materialise, replace_weights
+from vlmcore.models.loading.overlays import own_name
 from vlmcore.models.tuning import trainable
-from vlmcore.models.weights import materialise, replace_weights
 from vlmcore.store.deferred import forget, read
 from vlmcore.train.engine import Engine
 from vlmcore.train.job import TrainJob

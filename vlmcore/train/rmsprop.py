@@ -9,6 +9,8 @@ import torch
 
 
 class RmsProp(torch.optim.Optimizer):
+    """It keeps one number of state for each weight."""
+
     def __init__(self, groups: list[dict[str, Any]], beta: float) -> None:
         super().__init__(groups, {"beta": beta, "eps": 1e-8})
 

@@ -12,7 +12,7 @@ from vlmcore.hardware import GIB, host_memory
 from vlmcore.store.background import Background
 from vlmcore.store.checkpoints import BEST, WEIGHTS, Checkpoint, Share
 from vlmcore.store.files import TEMPORARY, refresh_listing, remove
-from vlmcore.store.tensor_files import Piece
+from vlmcore.store.tensor_files import TensorPiece
 from vlmcore.train.engine import Engine
 from vlmcore.train.job import TrainJob
 from vlmcore.train.ranks import from_each, own_rank, rank_count
@@ -95,5 +95,5 @@ def _spare_bytes() -> int:
     return min(psutil.virtual_memory().available // ranks, within_limit)
 
 
-def _snapshot(pieces: dict[str, Piece]) -> dict[str, Piece]:
+def _snapshot(pieces: dict[str, TensorPiece]) -> dict[str, TensorPiece]:
     return {name: x._replace(values=x.values.to("cpu", copy=True)) for name, x in pieces.items()}

@@ -14,13 +14,15 @@ from vlmcore.data.examples import Example, Examples
 from vlmcore.data.packing import pack_for_ranks
 from vlmcore.errors import VlmflowError
 from vlmcore.lifeline import exit_with_owner
-from vlmcore.train.objective import Objective, Piece, Step
+from vlmcore.train.objective import Objective, OptimizerStep, Piece
 
 _ROOMY_SHARED_MEMORY = 32 * 2**30
 
 
 @dataclass(frozen=True)
 class StepBuilder:
+    """One rank's share of each step."""
+
     objective: Objective
     pack_tokens: int
     padded: bool
@@ -28,16 +30,18 @@ class StepBuilder:
     ranks: int
     workers: int
 
-    def build(self, number: int, examples: Iterable[Example]) -> Step:
+    def build(self, number: int, examples: Iterable[Example]) -> OptimizerStep:
         rows = list(examples)
         parts = range(self.objective.pieces)
         pieces = [Piece(row, slot, part) for slot, row in enumerate(rows) for part in parts]
         lengths = [piece.example["tokens"] for piece in pieces]
         mine = pack_for_ranks(lengths, self.pack_tokens, self.ranks, self.padded)[self.rank]
         packs = [self.objective.collate([pieces[i] for i in indexes], number) for indexes in mine]
-        return Step(number, rows, packs)
+        return OptimizerStep(number, rows, packs)
 
-    def ahead(self, examples: Examples, plan: Sequence[tuple[int, np.ndarray]]) -> Iterator[Step]:
+    def ahead(
+        self, examples: Examples, plan: Sequence[tuple[int, np.ndarray]]
+    ) -> Iterator[OptimizerStep]:
         """The steps of `plan`, which holds each one's number and rows."""
         # Tensors leave a worker through /dev/shm, which in a container can be smaller than one
         # step's pixels. As bytes they take the pipe, which is slower.
@@ -61,7 +65,7 @@ class StepBuilder:
 
 
 @dataclass
-class _Steps(Dataset[Step | VlmflowError]):
+class _Steps(Dataset[OptimizerStep | VlmflowError]):
     builder: StepBuilder
     examples: Examples
     plan: Sequence[tuple[int, np.ndarray]]
@@ -69,7 +73,7 @@ class _Steps(Dataset[Step | VlmflowError]):
     def __len__(self) -> int:
         return len(self.plan)
 
-    def __getitem__(self, index: int) -> Step | VlmflowError:
+    def __getitem__(self, index: int) -> OptimizerStep | VlmflowError:
         number, rows = self.plan[index]
         try:
             return self.builder.build(number, self.examples.select(rows))

@@ -13,11 +13,11 @@ import torch.distributed as dist
 from deepspeed import utils as fragments
 from torch import Tensor, nn
 
+from vlmcore.models.loading.deferred import materialise, replace_weights
 from vlmcore.models.tuning import trainable
-from vlmcore.models.weights import materialise, replace_weights
 from vlmcore.store.checkpoints import WEIGHTS
 from vlmcore.store.deferred import read
-from vlmcore.store.tensor_files import Piece
+from vlmcore.store.tensor_files import TensorPiece
 from vlmcore.train.engine import Engine
 from vlmcore.train.ranks import even_span
 
@@ -25,6 +25,8 @@ _OLD_NAMES = "`torch.distributed.(all_gather_into_tensor|reduce_scatter_tensor)`
 
 
 class Zero2(Engine):
+    """The gradients and the optimizer's state are sharded."""
+
     stage = 2
 
     def __init__(self, *args: Any) -> None:
@@ -83,16 +85,18 @@ class Zero2(Engine):
             applied = self._engine.was_step_applied()
             self.grad_norm = float(self._engine.get_global_grad_norm()) if applied else math.nan
 
-    def _piece(self, name: str, kind: str) -> Piece:
+    def _piece(self, name: str, kind: str) -> TensorPiece:
         """The ranks divide each group of weights end to end, so most hold none of a given one."""
         weight: Any = self._weights[name]
         if (fragment := weight._hp_mapping) is None:
-            return Piece(weight.shape, 0, torch.empty(0))
+            return TensorPiece(weight.shape, 0, torch.empty(0))
         values = fragment.get_hp_fragment(None if kind == WEIGHTS else kind)
-        return Piece(weight.shape, fragment.lp_fragment_address.start, values.detach())
+        return TensorPiece(weight.shape, fragment.lp_fragment_address.start, values.detach())
 
 
 class Zero3(Zero2):
+    """The weights are sharded too."""
+
     stage = 3
     gathers_weights = True
 
@@ -122,7 +126,7 @@ class Zero3(Zero2):
         own = read(whole, even_span(whole.numel(), self.rank, self.ranks))
         return nn.functional.pad(own, (0, math.ceil(whole.numel() / self.ranks) - len(own)))
 
-    def _piece(self, name: str, kind: str) -> Piece:
+    def _piece(self, name: str, kind: str) -> TensorPiece:
         weight: Any = self._weights[name]
         # `safe_get_local_*` would bring offloaded state to the device, where all would not fit.
         padded, _ = weight._z3_optimizer._get_fp32_opt_state_partition(
@@ -131,7 +135,7 @@ class Zero3(Zero2):
         if weight._z3_optimizer.swap_optimizer:  # from NVMe, into a buffer that the next reuses
             padded = padded.clone()
         span = even_span(weight.ds_numel, self.rank, self.ranks)
-        return Piece(weight.ds_shape, span.start, padded.detach()[: span.stop - span.start])
+        return TensorPiece(weight.ds_shape, span.start, padded.detach()[: span.stop - span.start])
 
     def _fill(self, name: str, kind: str, whole: Tensor) -> None:
         weight, own = self._weights[name], self._own_part(whole)

@@ -10,8 +10,7 @@ from tests.support.vision import FAMILIES, turn
 from vlmcore.data.rows import Image, Turn
 from vlmcore.recipes.chair_dpo.config import ChairDpo
 from vlmcore.recipes.chair_dpo.objective import loss_of
-from vlmcore.recipes.dpo.objective import Labels
-from vlmcore.recipes.dpo.replies import ReplyPack, log_probs
+from vlmcore.steps.preference.objective import Labels
 
 PUBLISHED = [
     {
@@ -73,7 +72,7 @@ def test_a_shared_prompt_equals_the_stock_models_separate_passes(tmp_path, vlm, 
         lambda _, a, out: seen.append(out.shape[1])
     )
 
-    found = log_probs(model, ReplyPack.of(processing, examples, targets=True))
+    found = model.reply_log_probs(processing.replies(examples, targets=True))
 
     assert seen == [sum(example["tokens"] for example in examples)]
     expected = torch.zeros_like(found)

@@ -11,7 +11,7 @@ from vlmcore.errors import InputError
 from vlmcore.recipes.chair_dpo.captions import score_captions
 from vlmcore.recipes.chair_dpo.chair import Verdict
 from vlmcore.recipes.chair_dpo.vocabulary import Vocabulary
-from vlmflow._cli import app
+from vlmflow.cli.main import app
 
 BUILT_IN = Vocabulary.read(None)
 CAPTIONS = [
@@ -122,7 +122,7 @@ def test_a_bad_caption_is_named(tmp_path, row, message):
 
 
 def test_the_command_does_not_import_torch(tmp_path):
-    code = "import sys; from vlmflow._cli import app; app(standalone_mode=False); "
+    code = "import sys; from vlmflow.cli.main import app; app(standalone_mode=False); "
     code += "assert 'torch' not in sys.modules"
     captions = write_rows(tmp_path / "c.jsonl", CAPTIONS)
     assert b"0.3333" in subprocess.check_output([sys.executable, "-c", code, "chair", captions])

@@ -20,8 +20,8 @@ from vlmcore.config.loading import load_config
 from vlmcore.data.images import load
 from vlmcore.errors import DamagedError, InputError
 from vlmcore.hardware import Hardware
-from vlmcore.recipes.opening import step_kinds
-from vlmcore.recipes.planning import plan_steps
+from vlmcore.steps.opening import step_kinds
+from vlmcore.steps.planning import plan_steps
 
 NOTHING = dict.fromkeys(("detect", "sample", "score", "reference"), 0)
 QUESTIONS = list(map(question, range(6)))

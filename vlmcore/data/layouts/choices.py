@@ -22,6 +22,8 @@ _COUNTED = (
 
 @dataclass(frozen=True)
 class Choices:
+    """A question's options."""
+
     keys: list[str]
     texts: list[str]
     labels: list[str]  # what the row itself calls them, if it does

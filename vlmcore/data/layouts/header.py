@@ -8,6 +8,7 @@ from string import ascii_lowercase
 
 from vlmcore.config.data import Data
 from vlmcore.data.fields import normal
+from vlmcore.data.headers import PAIRS
 
 CONVERSATION_KEYS = ("messages", "conversations", "conversation", "texts")
 IMAGE_KEYS = ("images", "image", "image_path", "image_url")
@@ -20,13 +21,6 @@ REJECTED_KEYS = (
     *("rejected", "non_preferred_output", "non_preferred_completion"),
     *("rejected_response", "rejected_messages"),
 )
-PAIRS = (
-    ("prompt", "completion"),
-    ("question", "answer"),
-    ("instruction", "output"),
-    ("query", "response"),
-    ("input", "output"),
-)
 QUESTION_KEYS = ("prompt", "question", "instruction", "query", "problem", "input")
 _ANSWER_KEYS = ("completion", "answer", "response", "output", "answers", "answerkey", "solution")
 _NUMBERED_IMAGE = re.compile(r"(?:image|img)[_ ]?(\d{1,3})")
@@ -35,6 +29,8 @@ _ONE_OPTION = re.compile(r"(?:option|choice)[_ ]?([a-z]|\d{1,2})")
 
 @dataclass(frozen=True)
 class Header:
+    """Which of some keys hold the question, the answer and the media."""
+
     data: Data
     needs_answer: bool
     names: tuple[str, ...]  # every key, also those that are null or empty

@@ -20,6 +20,8 @@ from vlmcore.errors import RowError
 
 @dataclass(frozen=True)
 class Layout:
+    """One way of writing a row down."""
+
     name: str  # it may show the header's keys, as in {0.question}
     fits: Callable[[Header], object]
     read: Callable[[Draft], list[Turn]]

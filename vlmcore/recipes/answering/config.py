@@ -7,17 +7,19 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from vlmcore.config.benchmarks import BENCHMARKS, benchmark_at
 from vlmcore.config.data import Data
-from vlmcore.config.evaluation import Decoding, Evaluation
+from vlmcore.config.evaluation import Decoding, Scoring
 from vlmcore.config.fields import LocalPath, PathOrHubName, Sources, absolute, as_list
 from vlmcore.config.keys import Indirect, Inert
 from vlmcore.config.run import Config
-from vlmcore.config.train import Train
+from vlmcore.config.train import TrainSettings
 from vlmcore.config.vision import VisionModelSettings
 
 OUT_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
 
 
 class AnswerData(Data):
+    """The rows to answer, and how they are read."""
+
     train: ClassVar[list[str]] = []  # type: ignore[misc]
     weights: ClassVar[list[float]] = []  # type: ignore[misc]
     eval_share: ClassVar[None] = None  # type: ignore[misc]
@@ -27,7 +29,9 @@ class AnswerData(Data):
 
 
 class AnswerConfig(Config):
-    train: ClassVar[Train] = Train()  # type: ignore[misc]
+    """The config of a recipe that only answers."""
+
+    train: ClassVar[TrainSettings] = TrainSettings()  # type: ignore[misc]
 
     model: VisionModelSettings
     data: AnswerData
@@ -68,6 +72,8 @@ class AnswerConfig(Config):
 
 
 class Predict(Decoding):
+    """Where the answers go, and how they are generated."""
+
     out: Inert[LocalPath]
     """The file to write: `.jsonl`, `.json`, `.csv`, `.tsv` or `.parquet`."""
 
@@ -87,11 +93,15 @@ class PredictConfig(AnswerConfig):
 
 
 class EvaluatedModel(VisionModelSettings):
+    """The first model to score. With none, the rows' own predictions are scored."""
+
     path: PathOrHubName | None = None  # type: ignore[assignment]
     """The model that others are set against. With none, the rows' `prediction` is scored."""
 
 
-class Evaluate(Decoding, Evaluation):
+class EvaluateSettings(Decoding, Scoring):
+    """Further models, and how answers are generated and scored."""
+
     models: Indirect[Sources] = Field(default_factory=list)
     """More models to score on the same rows. The rest of `model` applies to them too."""
 
@@ -101,7 +111,7 @@ class EvaluateConfig(AnswerConfig):
 
     recipe: Literal["evaluate"] = "evaluate"
     model: EvaluatedModel = Field(default_factory=EvaluatedModel)
-    evaluate: Evaluate = Field(default_factory=Evaluate)
+    evaluate: EvaluateSettings = Field(default_factory=EvaluateSettings)
 
     @property
     def models(self) -> dict[str, str]:

@@ -9,6 +9,7 @@ import pyarrow as pa
 from vlmcore.config.data import Data
 from vlmcore.data.examples import COMMON_COLUMNS, Example, Examples
 from vlmcore.data.images import IMAGES_TYPE, ImageReader
+from vlmcore.data.latent_tags import without_tags
 from vlmcore.data.layouts.unread import refuse_undesirable
 from vlmcore.data.prepare import Place
 from vlmcore.data.rows import Row, Turn
@@ -18,9 +19,8 @@ from vlmcore.data.written_boxes import written_in
 from vlmcore.errors import RowError
 from vlmcore.evaluation.judging import JUDGED_COLUMNS, Judging
 from vlmcore.hashing import digest, digest_bytes
-from vlmcore.recipes.answerer import Answerer, asking, before_the_answer
-from vlmcore.recipes.encoding import note_own_function
-from vlmcore.recipes.monet.marks import without_tags
+from vlmcore.steps.answerer import Answerer, asking, before_the_answer
+from vlmcore.steps.encoding import note_own_function
 
 PREDICTION = "prediction"
 CUT = "prediction_cut"

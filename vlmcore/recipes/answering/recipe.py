@@ -18,16 +18,16 @@ from vlmcore.evaluation.judging import Judging
 from vlmcore.models.features import Features, are_read_often, wants_features
 from vlmcore.models.source import Source
 from vlmcore.models.towers import tower_of
-from vlmcore.recipes.answerer import Answerer, VisionAnswerer
 from vlmcore.recipes.answering.config import AnswerConfig, EvaluateConfig, PredictConfig
 from vlmcore.recipes.answering.encoder import CUT, PREDICTION, PromptEncoder, as_read_by
 from vlmcore.recipes.answering.predictions import require_writable, write_predictions
-from vlmcore.recipes.asking import pinned_to_answer, recipe_to_answer
-from vlmcore.recipes.base import Recipe
-from vlmcore.recipes.judge import with_judge
-from vlmcore.recipes.pins import resolving
-from vlmcore.recipes.planning import disk_needed
-from vlmcore.recipes.steps import Candidate, Prepare, Step, Trials
+from vlmcore.steps.answerer import Answerer, VisionAnswerer
+from vlmcore.steps.evaluate import Candidate, EvalStep
+from vlmcore.steps.finding import pinned_to_answer, recipe_to_answer
+from vlmcore.steps.judge import with_judge
+from vlmcore.steps.pins import resolving
+from vlmcore.steps.planning import disk_needed
+from vlmcore.steps.recipe import Prepare, Recipe, Step
 from vlmcore.store.root import Store
 
 AnswerConfigT = TypeVar("AnswerConfigT", bound=AnswerConfig)
@@ -99,7 +99,7 @@ class AnsweringRecipe(Recipe[AnswerConfigT]):
             features = None
             if (
                 isinstance(answerer, VisionAnswerer)
-                and answerer.is_staged
+                and answerer.encoder.processing.stores_features
                 and self._stores_features
             ):
                 tower = tower_of(source, self.store)
@@ -114,7 +114,7 @@ class AnsweringRecipe(Recipe[AnswerConfigT]):
         pays = partial(are_read_often, self.rows()["eval"], passes=len(self.answering))
         return wants_features(self.config.precompute, pays)
 
-    def plain_trials(self, step: Trials) -> dict[str, Trial]:
+    def plain_trials(self, step: EvalStep) -> dict[str, Trial]:
         if not (trials := step.trials()):
             raise RunError("the model failed on every row")
         return {
@@ -126,7 +126,7 @@ class AnsweringRecipe(Recipe[AnswerConfigT]):
 
 
 @dataclass
-class _Answer(Trials):
+class _Answer(EvalStep):
     recipe: AnsweringRecipe[Any]
 
     def candidates(self) -> dict[str, Candidate]:
@@ -178,12 +178,16 @@ class _Score(_Answer):
 
 
 class PredictRecipe(AnsweringRecipe[PredictConfig]):
+    """One model's answers, written beside their rows."""
+
     @property
     def steps(self) -> list[Step]:
         return [Prepare(self), _Predict(self, "predict", rows=self.rows)]
 
 
 class EvaluateRecipe(AnsweringRecipe[EvaluateConfig]):
+    """Several models' answers to the same rows, scored and compared."""
+
     @property
     def lets_references_choose(self) -> bool:
         return True

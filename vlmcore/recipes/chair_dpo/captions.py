@@ -8,7 +8,7 @@ from typing import Any
 
 from vlmcore.data.containers import read_records
 from vlmcore.data.sources import DataFile
-from vlmcore.data.text import require_utf_8
+from vlmcore.encodings import require_utf_8
 from vlmcore.errors import InputError, RowError
 from vlmcore.recipes.chair_dpo.chair import summarise, tally
 from vlmcore.recipes.chair_dpo.vocabulary import Vocabulary

@@ -15,9 +15,9 @@ from pydantic import (
 from vlmcore.config.data import Data
 from vlmcore.config.fields import LocalPath, PathOrHubName, Section
 from vlmcore.config.keys import Indirect, Keyed
-from vlmcore.config.train import Lora, Train, Usual
+from vlmcore.config.methods import MAX_ANSWERS
+from vlmcore.config.train import Lora, TrainSettings, Usual
 from vlmcore.config.vision import VisionConfig
-from vlmcore.recipes.dpo.config import MAX_ANSWERS
 
 
 def is_address(value: Any) -> bool:
@@ -32,16 +32,22 @@ PathOrAddress = Annotated[LocalPath, WrapValidator(_unless_address)]
 
 
 class ChairDpoData(Data):
+    """Where the rows are, and how they are read."""
+
     max_length: int = Field(2048, ge=4)
     """Tokens in a prompt and one answer. The model's own limit applies where it is lower."""
 
 
 class ChairDpoLora(Lora):
+    """A low-rank adapter, by default of the published size."""
+
     r: PositiveInt = 128
     alpha: PositiveFloat = 256
 
 
-class ChairDpoTrain(Train):
+class ChairDpoTrain(TrainSettings):
+    """The batch, the length of training and the optimizer."""
+
     figures = ("chair_i", "chair_s", "recall", "xe", "loss", "reward_accuracy")
     usual = Usual(batch=64, full_rate=1e-6, lora_rate=2e-6)  # its alpha is 8 times the others'
 
@@ -51,6 +57,8 @@ class ChairDpoTrain(Train):
 
 
 class ChairDpo(Section):
+    """How answers are sampled, ranked by their objects and learned from."""
+
     objects: Indirect[LocalPath | None] = None
     """JSON that replaces `detect`: a map from row ids to class names, or COCO's instances."""
     detector: Indirect[PathOrHubName] = "facebook/detr-resnet-50"

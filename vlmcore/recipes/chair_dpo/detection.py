@@ -35,6 +35,8 @@ def find_detector(method: ChairDpo, store: Store) -> Source:
 
 
 class Detector(Model):
+    """An object detector of transformers', with its image processor."""
+
     auto_class = AutoModelForObjectDetection
     processor: Any
 

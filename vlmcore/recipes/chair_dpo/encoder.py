@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import pyarrow as pa
 
+from vlmcore.config.methods import MAX_ANSWERS
 from vlmcore.data.cells import from_json
 from vlmcore.data.examples import Example
 from vlmcore.data.images import StoredImage, identities
@@ -17,15 +18,16 @@ from vlmcore.data.values import is_scalar, to_text
 from vlmcore.errors import RowError
 from vlmcore.hashing import digest, seed_from
 from vlmcore.recipes.chair_dpo.objects import ObjectsFile
-from vlmcore.recipes.dpo.config import MAX_ANSWERS
-from vlmcore.recipes.dpo.encoder import REPLY_COLUMNS, TEXTS, answer_ids, reply_columns, room_after
-from vlmcore.recipes.encoding import VisionEncoder
+from vlmcore.steps.encoding import TEXTS, VisionEncoder, answer_ids, room_after
+from vlmcore.steps.preference.encoder import REPLY_COLUMNS, reply_columns
 
 _NUMBERED_ANSWER = re.compile(r"answer_(\d{1,3})")
 
 
 @dataclass(frozen=True)
 class ChairEncoder(VisionEncoder):
+    """It also keeps each row's objects, or the keys under which they are detected."""
+
     needs_answer: ClassVar[bool] = False
     schema: ClassVar[pa.Schema] = pa.schema(
         [

@@ -21,6 +21,8 @@ _SAYS_LESS = 0.9  # of the recall or the length before
 
 @dataclass(frozen=True)
 class ChairEvaluator(Evaluator):
+    """The share of mentions that are of absent objects."""
+
     objective: ChairObjective
     vocabulary: Vocabulary
 

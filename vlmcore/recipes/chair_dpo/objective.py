@@ -15,12 +15,11 @@ from vlmcore.recipes.chair_dpo.config import ChairDpo
 from vlmcore.recipes.chair_dpo.preferences import MEASURES
 from vlmcore.recipes.chair_dpo.tables import trial_values
 from vlmcore.recipes.chair_dpo.vocabulary import Vocabulary
-from vlmcore.recipes.dpo.objective import DpoObjective, DpoPack, Loss, padded
-from vlmcore.recipes.dpo.replies import ReplyPack
-from vlmcore.recipes.dpo.sampler import Sampler
+from vlmcore.steps.preference.objective import DpoObjective, DpoPack, Loss, padded
+from vlmcore.steps.sampler import Sampler
 from vlmcore.store.tables import Table, Value
 from vlmcore.train.engine import Engine
-from vlmcore.train.objective import Piece, Step
+from vlmcore.train.objective import OptimizerStep, Piece
 
 _HELD_OUT = ("loss", "dpo_loss", "reward_margin", "reward_accuracy", "margin_abs")
 
@@ -30,6 +29,8 @@ def loss_of(method: ChairDpo) -> Loss:
 
 
 class ChairObjective(DpoObjective):
+    """Its held-out rows are answered and scored by CHAIR, also during training."""
+
     dropout = True  # as in the published runs
 
     def __init__(
@@ -49,15 +50,15 @@ class ChairObjective(DpoObjective):
         """Held-out rows get no labels, since they may have no answers."""
         if step or not pieces:
             return super().collate(pieces, step)
-        replies = ReplyPack.of(self.processing, [piece.example for piece in pieces], targets=True)
+        replies = self.processing.replies([piece.example for piece in pieces], targets=True)
         return DpoPack(replies, [piece.slot for piece in pieces], None)
 
-    def train(self, engine: Engine, step: Step) -> dict[str, float]:
+    def train(self, engine: Engine, step: OptimizerStep) -> dict[str, float]:
         metrics = super().train(engine, step)
         columns = {name: [row[name] for row in step.examples] for name in MEASURES}
         return metrics and metrics | measure_means(columns, self.loss.tau)
 
-    def evaluate(self, engine: Engine, steps: Iterable[Step]) -> dict[str, float]:
+    def evaluate(self, engine: Engine, steps: Iterable[OptimizerStep]) -> dict[str, float]:
         rows: list[Example] = []
         trials: list[Value] = []
         for step in steps:

@@ -10,7 +10,8 @@ from urllib.parse import unquote, urlsplit
 
 from vlmcore.data.json_stream import UNPARSABLE, fault
 from vlmcore.data.rows import Image
-from vlmcore.data.text import SAVE_AS_UTF_8, reading
+from vlmcore.data.text import reading
+from vlmcore.encodings import SAVE_AS_UTF_8
 from vlmcore.errors import InputError, RowError
 from vlmcore.recipes.chair_dpo.config import is_address
 from vlmcore.store.root import Store
@@ -20,6 +21,8 @@ _FORMS = "a map from row ids to lists of class names, or COCO instance annotatio
 
 @dataclass(frozen=True)
 class ObjectsFile:
+    """The class names for each row's id, or for each image's file."""
+
     path: Path
     digest: str
     objects: dict[str, list[str]]

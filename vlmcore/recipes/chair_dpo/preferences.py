@@ -9,7 +9,7 @@ from vlmcore.hashing import digest
 from vlmcore.recipes.chair_dpo.chair import Verdict
 from vlmcore.recipes.chair_dpo.config import ChairDpo
 from vlmcore.recipes.chair_dpo.detection import IMAGE_TOKENS
-from vlmcore.recipes.dpo.preferences import NUMBERS
+from vlmcore.steps.preference.rows import NUMBERS
 from vlmcore.store.tables import Table
 
 MEASURES = ("score", "chair_i", "recall")  # columns with a number for each answer

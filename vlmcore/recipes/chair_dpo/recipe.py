@@ -8,7 +8,7 @@ import numpy as np
 
 from vlmcore.errors import redact
 from vlmcore.evaluation.evaluator import Evaluation
-from vlmcore.models.processing import Processing
+from vlmcore.models.processing.staged import StagedProcessing
 from vlmcore.recipes.chair_dpo.captions import require_some_known
 from vlmcore.recipes.chair_dpo.config import ChairDpo, ChairDpoConfig
 from vlmcore.recipes.chair_dpo.detection import Detections, find_detector
@@ -24,30 +24,33 @@ from vlmcore.recipes.chair_dpo.preferences import (
     scored,
     without_images,
 )
-from vlmcore.recipes.chair_dpo.tables import Mentions, Reference, Samples, Trials
+from vlmcore.recipes.chair_dpo.tables import ChairAnswers, ChairReference, ChairSamples, Mentions
 from vlmcore.recipes.chair_dpo.vocabulary import Vocabulary, fetch
-from vlmcore.recipes.dpo import preferences
-from vlmcore.recipes.dpo.recipe import PreferenceRecipe, each
-from vlmcore.recipes.dpo.sampler import Sampler
-from vlmcore.recipes.pins import Pins, resolving
-from vlmcore.recipes.steps import Evaluate, Precompute, Splits, Step, Train
-from vlmcore.recipes.vision import VisionRecipe
-from vlmcore.store.tables import Table
+from vlmcore.steps.causal import VisionRecipe
+from vlmcore.steps.evaluate import Evaluate
+from vlmcore.steps.pins import Pins, resolving
+from vlmcore.steps.precompute import Precompute
+from vlmcore.steps.preference import rows as preferences
+from vlmcore.steps.preference.recipe import PreferenceRecipe, each
+from vlmcore.steps.recipe import Prepare, Splits, Step
+from vlmcore.steps.sampler import Sampler
 
 _DETECTOR, _VOCABULARY = "chair_dpo.detector", "chair_dpo.vocabulary"
 
 log = logging.getLogger(__name__)
 
 
-class ChairDpoRecipe(PreferenceRecipe[ChairDpoConfig, Processing]):
+class ChairDpoRecipe(PreferenceRecipe[ChairDpoConfig, StagedProcessing]):
+    """Detect, sample, score, reference, train and evaluate."""
+
     needs = VisionRecipe.needs
-    reference_class = Reference
     against_ties = (
         "Ask for detailed descriptions, or raise chair_dpo.answers, max_new_tokens or "
         "recall_weight."
     )
 
-    def ranking_steps(self) -> list[Step]:
+    @property
+    def steps(self) -> list[Step]:
         detect = Precompute(
             self,
             "detect",
@@ -58,31 +61,28 @@ class ChairDpoRecipe(PreferenceRecipe[ChairDpoConfig, Processing]):
             dtype=lambda: "float32",  # rounding would move scores across the threshold
             like_base=False,
         )
-        return [detect, *super().ranking_steps()]
+        ranking = [detect, *self.sample_and_score()]
+        reference, train = self.reference_and_train(ChairReference, reads=ranking)
+        evaluate = Evaluate(
+            self,
+            reads=[train],
+            model=train.model,
+            against=train.start,
+            compute=lambda: ChairAnswers(self._sampler),
+            rows=lambda: self.ranked,
+            evaluator=lambda: ChairEvaluator(self.objective(), self.vocabulary),
+            keyed=preferences.by_replies,
+        )
+        return [Prepare(self), *ranking, reference, train, evaluate]
 
-    def samples(self) -> Samples:
-        return Samples(self._sampler, self.method.answers)
+    def samples(self) -> ChairSamples:
+        return ChairSamples(self._sampler, self.method.answers)
 
     def scorer(self) -> Mentions:
         return Mentions(self.vocabulary)
 
-    def objective(self, reference: Table) -> ChairObjective:
-        return ChairObjective(self.method, self._sampler, self.vocabulary, reference)
-
-    def evaluation(self, train: Train) -> Evaluate:
-        def evaluator() -> ChairEvaluator:
-            reference = self.step("reference", Precompute).job().table
-            return ChairEvaluator(self.objective(reference), self.vocabulary)
-
-        return Evaluate(
-            self,
-            model=train.model,
-            against=train.start,
-            compute=lambda: Trials(self._sampler),
-            rows=lambda: self.ranked,
-            evaluator=evaluator,
-            keyed=preferences.by_replies,
-        )
+    def objective(self) -> ChairObjective:
+        return ChairObjective(self.method, self._sampler, self.vocabulary, self.reference())
 
     @property
     def method(self) -> ChairDpo:

@@ -6,25 +6,29 @@ from typing import Any
 import pyarrow as pa
 
 from vlmcore.data.examples import Example, Examples
+from vlmcore.models.processing.packs import ReplyPack
 from vlmcore.precompute.computation import Computation
 from vlmcore.recipes.chair_dpo.vocabulary import Vocabulary
-from vlmcore.recipes.dpo import tables
-from vlmcore.recipes.dpo.encoder import TEXTS, answer_ids
-from vlmcore.recipes.dpo.preferences import NUMBERS
-from vlmcore.recipes.dpo.replies import ReplyPack
-from vlmcore.recipes.dpo.sampler import Answer, Sampler
+from vlmcore.steps.encoding import TEXTS, answer_ids
+from vlmcore.steps.preference.rows import NUMBERS
+from vlmcore.steps.preference.tables import Reference, Samples, of_answers
+from vlmcore.steps.sampler import Generating, SampledAnswer, Sampler
 from vlmcore.store.tables import Value
 
 
-class Samples(tables.Samples):
+class ChairSamples(Samples):
+    """Sampled answers, whose tokens are those of their text."""
+
     name = "chair_samples"
 
-    def ids(self, answer: Answer) -> list[int]:
+    def ids(self, answer: SampledAnswer) -> list[int]:
         """Those that a file with its text would give, as in the published runs."""
         return answer_ids(self.sampler.processing, answer.text)
 
 
-class Reference(tables.Reference):
+class ChairReference(Reference):
+    """The same values as `dpo`'s, in a table of this recipe's own."""
+
     name = "chair_reference"
 
 
@@ -53,7 +57,7 @@ class Mentions(Computation):
         ]
 
 
-class Trials(tables.Generating):
+class ChairAnswers(Generating):
     """A model's own answer to a held-out row, and how likely it finds the row's replies."""
 
     name = "chair_trials"
@@ -66,7 +70,7 @@ class Trials(tables.Generating):
         return [100 + 5 * self.sampler.max_new_tokens] * len(examples)
 
     def collate(self, rows: list[Example]) -> ReplyPack:
-        return ReplyPack.of(self.sampler.processing, rows, targets=True)
+        return self.sampler.processing.replies(rows, targets=True)
 
     def compute_pack(self, model: Any, rows: list[Example], replies: ReplyPack) -> list[Value]:
         return trial_values(model, self.sampler, rows, replies)
@@ -76,8 +80,8 @@ def trial_values(
     model: Any, sampler: Sampler, rows: Sequence[Example], replies: ReplyPack
 ) -> list[Value]:
     """A filler's one row is left out."""
-    found, answers = sampler.score_and_answer(model, replies, sampler.prompts(rows, 1, replies))
+    found, answers = sampler.score_and_answer(model, rows, replies)
     return [
-        {"answer": said.text, "target_log_prob": own[0], "log_probs": tables.of_answers(own, row)}
+        {"answer": said.text, "target_log_prob": own[0], "log_probs": of_answers(own, row)}
         for row, own, said in zip(rows, found.tolist(), answers, strict=False)
     ]

@@ -1,7 +1,6 @@
 """Object classes and the words for them, and finding those words in a text."""
 
 import csv
-import json
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -12,8 +11,9 @@ from typing import NamedTuple, Self
 
 import simplemma
 
-from vlmcore.data.text import FENCE, SAVE_AS_UTF_8
+from vlmcore.data.text import FENCE
 from vlmcore.data.web import DownloadError, download
+from vlmcore.encodings import decoded
 from vlmcore.errors import InputError, redact
 from vlmcore.hashing import digest
 from vlmcore.recipes.chair_dpo.config import is_address
@@ -38,7 +38,9 @@ _DESCRIBES = {"baby": _ANIMALS, "adult": _ANIMALS, "passenger": {"airplane", "tr
 Words = tuple[str, ...]
 
 
-class Mention(NamedTuple):
+class ObjectMention(NamedTuple):
+    """Where a text names a class."""
+
     start: int
     end: int
     name: str  # the class
@@ -61,6 +63,8 @@ def _words(name: str) -> Words:
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """The classes that CHAIR counts."""
+
     name: str  # for reports
     classes: dict[Words, str]  # by the lemmas of each name and synonym
 
@@ -73,11 +77,7 @@ class Vocabulary:
 
     @classmethod
     def parse(cls, content: bytes, name: str) -> Self:
-        try:
-            text = content.decode(json.detect_encoding(content))
-        except UnicodeDecodeError as error:
-            number = content.count(b"\n", 0, error.start) + 1
-            raise InputError(f"{name} line {number} is not UTF-8. {SAVE_AS_UTF_8}") from None
+        text = decoded(content, name)
         classes: dict[Words, str] = {}
         for number, line in enumerate(unicodedata.normalize("NFKC", text).splitlines(), 1):
             names = _names(line, where := f"{name} line {number}")
@@ -102,7 +102,7 @@ class Vocabulary:
     def unknown(self, objects: Iterable[str]) -> list[str]:
         return sorted(name for name in set(objects) if _words(name) not in self.classes)
 
-    def mentions(self, text: str) -> list[Mention]:
+    def mentions(self, text: str) -> list[ObjectMention]:
         """In order and with repeats. The longest name wins, so a hot dog is no dog."""
         found = [mention for run in _runs(text) for mention in self._mentions_in(run)]
         if any(mention.name == "toilet" for mention in found):
@@ -124,7 +124,7 @@ class Vocabulary:
         known = (lemmas[start:end] for end in ends if lemmas[start:end] in self._phrases)
         return next(known, lemmas[start : start + 1])
 
-    def _mentions_in(self, run: list[re.Match[str]]) -> Iterable[Mention]:
+    def _mentions_in(self, run: list[re.Match[str]]) -> Iterable[ObjectMention]:
         lemmas, start = tuple(_lemma(word[0]) for word in run), 0
         while start < len(run):
             phrase = self._match(lemmas, start)
@@ -133,7 +133,7 @@ class Vocabulary:
                 following = self._match(lemmas, end)
                 described = self.classes.get(following, " ".join(following))
                 if described not in _DESCRIBES.get(" ".join(phrase), ()):
-                    yield Mention(run[start].start(), run[end - 1].end(), name)
+                    yield ObjectMention(run[start].start(), run[end - 1].end(), name)
             start = end
 
 

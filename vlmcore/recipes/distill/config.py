@@ -12,12 +12,12 @@ from pydantic import (
     model_validator,
 )
 
-from vlmcore.config.evaluation import Evaluation
+from vlmcore.config.evaluation import Scoring
 from vlmcore.config.fields import Section
 from vlmcore.config.keys import Indirect, Inert, Keyed
+from vlmcore.config.methods import SftTrain
 from vlmcore.config.server import Server
 from vlmcore.config.vision import VisionConfig, VisionModelSettings
-from vlmcore.recipes.sft.config import SftTrain
 
 Teacher = Annotated[
     VisionModelSettings | None,
@@ -29,10 +29,14 @@ Teacher = Annotated[
 
 
 class DistillTrain(SftTrain):
+    """The batch, the length of training and the optimizer."""
+
     figures = ("loss", "kl", "top_token_agreement")
 
 
 class Distill(Section):
+    """The teacher, and what is learned from it."""
+
     teacher: Indirect[Teacher] = None
     """The frozen model to learn from: its path, or a section with the keys of `model`."""
     answers: Indirect[Literal["data", "teacher"]] = "data"
@@ -84,7 +88,7 @@ class DistillConfig(VisionConfig):
     recipe: Literal["distill"] = "distill"
     train: DistillTrain = Field(default_factory=DistillTrain)
     distill: Distill
-    evaluate: Evaluation = Field(default_factory=Evaluation)
+    evaluate: Scoring = Field(default_factory=Scoring)
 
     @property
     def own_servers(self) -> dict[str, str]:

@@ -14,11 +14,11 @@ from vlmcore.data.prepare import Place
 from vlmcore.data.rows import Row, media_of
 from vlmcore.errors import RowError
 from vlmcore.hashing import digest
-from vlmcore.models.text_processing import TextProcessing
-from vlmcore.recipes.answerer import before_the_answer
-from vlmcore.recipes.dpo.encoder import answer_ids, room_after
-from vlmcore.recipes.server import as_messages
-from vlmcore.recipes.sft.encoder import SftEncoder
+from vlmcore.models.processing.text import TextProcessing
+from vlmcore.steps.answerer import before_the_answer
+from vlmcore.steps.encoding import answer_ids, room_after
+from vlmcore.steps.imitation.encoder import SftEncoder
+from vlmcore.steps.server import as_messages
 from vlmcore.store.tables import Table, Value
 
 TEXT_ALONE = "To learn the teacher's text alone, set distill.answers: teacher and distill.top_k: 0."

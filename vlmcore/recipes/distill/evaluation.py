@@ -12,15 +12,14 @@ from vlmcore.evaluation.answers import AnswerEvaluator
 from vlmcore.evaluation.evaluator import BEFORE, Trial
 from vlmcore.evaluation.intervals import Ratio
 from vlmcore.evaluation.scores import Marks
-from vlmcore.models.stages import Inputs
-from vlmcore.models.text_processing import TextProcessing
+from vlmcore.models.processing.text import TextProcessing
 from vlmcore.precompute.job import TableJob
 from vlmcore.recipes.distill.config import Distill
 from vlmcore.recipes.distill.objective import SUMS, row_sums, summarise
-from vlmcore.recipes.server import ANSWER_SCHEMA
-from vlmcore.recipes.sft.evaluation import Scores
-from vlmcore.recipes.sft.scoring import SftPack
-from vlmcore.recipes.steps import Candidate, Evaluate
+from vlmcore.steps.evaluate import Candidate, Evaluate
+from vlmcore.steps.imitation.objective import SftPack
+from vlmcore.steps.imitation.scores import Scores
+from vlmcore.steps.server import ANSWER_SCHEMA
 from vlmcore.store.tables import Table, Value
 
 TEACHER = "teacher"
@@ -43,16 +42,16 @@ class Divergences(Scores):
     def settings(self) -> dict[str, Any]:
         return super().settings | {"distill.teacher": self.teacher.entry.key}
 
-    def losses(
-        self, model: Any, rows: list[Example], sft: SftPack, **embedded: Inputs
-    ) -> list[list[float]]:
+    def losses(self, model: Any, rows: list[Example], sft: SftPack) -> list[list[float]]:
         taught = [self.teacher[row["teacher_key"]] for row in rows]
         temperature = self.teacher.entry.description["distill.temperature"]
-        return row_sums(model, sft, taught, temperature, **embedded).T.tolist()
+        return row_sums(model, sft, taught, temperature).T.tolist()
 
 
 @dataclass(frozen=True)
 class DistillEvaluator(AnswerEvaluator):
+    """The metric of the answers, or else the divergence from the teacher."""
+
     method: Distill = field(kw_only=True)
     generates: bool = field(kw_only=True)
 

@@ -14,21 +14,21 @@ from vlmcore.kernels.distill import divergence_terms
 from vlmcore.kernels.logprobs import segment_sums
 from vlmcore.kernels.reduction import Reduction
 from vlmcore.models.causal import CausalModel
-from vlmcore.models.text_processing import TextProcessing
+from vlmcore.models.processing.text import TextProcessing
 from vlmcore.precompute.job import TableJob
 from vlmcore.recipes.distill.config import Distill
 from vlmcore.recipes.distill.encoder import teachers_row
 from vlmcore.recipes.distill.teacher import TopTokens
-from vlmcore.recipes.sft.scoring import SftPack
+from vlmcore.steps.imitation.objective import SftPack
 from vlmcore.store.tables import Value
 from vlmcore.train.engine import Engine
-from vlmcore.train.objective import Piece, Step, SumObjective
+from vlmcore.train.objective import OptimizerStep, Piece, SumObjective
 
 SUMS = ("kl", "entropy", "agreeing", "right", "mass", "targets")
 
 
 def row_sums(
-    model: CausalModel, sft: SftPack, taught: Sequence[Value], temperature: float, **embedded: Any
+    model: CausalModel, sft: SftPack, taught: Sequence[Value], temperature: float
 ) -> Tensor:
     """[rows, SUMS]. `taught` is the teacher's value for each row, and is empty for a filler."""
     counts, ids, log_probs = sft.counts.tolist(), torch.zeros(0, 1), torch.zeros(0, 2)
@@ -39,7 +39,7 @@ def row_sums(
         )
     columns = ids.long(), log_probs, sft.pack.input_ids[sft.targets]
     reduction = Reduction(partial(divergence_terms, temperature=temperature), columns)
-    terms = model.reduce(sft.pack, sft.targets, reduction, **embedded)
+    terms = model.reduce(sft.pack, sft.targets, reduction)
     mass = 1 - log_probs[:, -1].to(terms.device, torch.float32, non_blocking=True).exp()
     terms = torch.cat([terms, mass[:, None], torch.ones_like(mass)[:, None]], 1)
     return segment_sums(terms, sft.counts.to(terms.device, non_blocking=True))
@@ -56,12 +56,16 @@ def summarise(totals: Mapping[str, float], method: Distill) -> dict[str, float]:
 
 @dataclass(frozen=True)
 class DistillPack:
+    """A pack of rows, and the teacher's distributions at their targets."""
+
     sft: SftPack
     taught: list[Value]
     for_teacher: SftPack | None  # in place of those values, if it is online
 
 
 class DistillObjective(SumObjective):
+    """T² times the divergence, plus `ce_weight` times the cross-entropy."""
+
     def __init__(self, method: Distill, processing: TextProcessing, teacher: TableJob) -> None:
         self.method, self.processing, self.teacher = method, processing, teacher
         assert isinstance(teacher.computation, TopTokens)
@@ -80,7 +84,7 @@ class DistillObjective(SumObjective):
         return DistillPack(sft, [self.teacher.table[row["teacher_key"]] for row in rows], None)
 
     def score(
-        self, engine: Engine, pack: DistillPack, step: Step
+        self, engine: Engine, pack: DistillPack, step: OptimizerStep
     ) -> tuple[Tensor, dict[str, Tensor]]:
         method, taught = self.method, pack.taught
         # This comes in the empty step that precedes training, so it cannot disturb dropout's seed.

@@ -4,15 +4,16 @@ the evaluation of both models."""
 import logging
 from functools import cached_property, partial
 
+from vlmcore.config.methods import CrossEntropy
 from vlmcore.config.server import Server
 from vlmcore.data.examples import Examples, origin
 from vlmcore.errors import InputError
 from vlmcore.evaluation.evaluator import Evaluation
 from vlmcore.evaluation.judging import Judging
 from vlmcore.models.causal import CausalModel
-from vlmcore.models.families import family_of
+from vlmcore.models.families.registry import family_of
+from vlmcore.models.processing.text import TextProcessing
 from vlmcore.models.source import Source, resolve_model
-from vlmcore.models.text_processing import TextProcessing
 from vlmcore.recipes.distill.config import Distill, DistillConfig
 from vlmcore.recipes.distill.encoder import (
     TEXT_ALONE,
@@ -24,17 +25,19 @@ from vlmcore.recipes.distill.encoder import (
 from vlmcore.recipes.distill.evaluation import DistillEvaluator, Divergences, EvaluateWithTeacher
 from vlmcore.recipes.distill.objective import DistillObjective
 from vlmcore.recipes.distill.teacher import TeacherAnswers, TopTokens, tokens_in_use
-from vlmcore.recipes.dpo.encoder import answer_ids
-from vlmcore.recipes.dpo.sampler import Sampler
-from vlmcore.recipes.judge import with_judge
-from vlmcore.recipes.pins import Pins, resolving
-from vlmcore.recipes.server import ServerAnswers, require_client
-from vlmcore.recipes.sft.config import Sft
-from vlmcore.recipes.sft.encoder import SftEncoder
-from vlmcore.recipes.sft.evaluation import Scores
-from vlmcore.recipes.sft.objective import SftObjective
-from vlmcore.recipes.steps import Candidate, Precompute, Prepare, Splits, Step, Train
-from vlmcore.recipes.vision import CausalRecipe
+from vlmcore.steps.causal import CausalRecipe
+from vlmcore.steps.encoding import answer_ids
+from vlmcore.steps.evaluate import Candidate
+from vlmcore.steps.imitation.encoder import SftEncoder
+from vlmcore.steps.imitation.objective import SftObjective
+from vlmcore.steps.imitation.scores import Scores
+from vlmcore.steps.judge import with_judge
+from vlmcore.steps.pins import Pins, resolving
+from vlmcore.steps.precompute import Precompute
+from vlmcore.steps.recipe import Prepare, Splits, Step
+from vlmcore.steps.sampler import Sampler
+from vlmcore.steps.server import ServerAnswers, require_client
+from vlmcore.steps.train import Train
 from vlmcore.store.root import Store
 from vlmcore.store.tables import Table
 from vlmcore.train.objective import Objective
@@ -46,6 +49,8 @@ log = logging.getLogger(__name__)
 
 
 class DistillRecipe(CausalRecipe[DistillConfig, TextProcessing]):
+    """Answers, teacher, train and evaluate."""
+
     @property
     def steps(self) -> list[Step]:
         method = self.method
@@ -59,9 +64,11 @@ class DistillRecipe(CausalRecipe[DistillConfig, TextProcessing]):
             like_base=False,
             summarise=self._writing,
         )
+        written = [answers] if method.answers == "teacher" else []
         teacher = Precompute(
             self,
             "teacher",
+            reads=written,
             model=lambda: self.teacher,
             compute=self._top_tokens,
             rows=self._to_store,
@@ -74,7 +81,7 @@ class DistillRecipe(CausalRecipe[DistillConfig, TextProcessing]):
         def objective() -> Objective:
             if method.top_k:
                 return DistillObjective(method, self.packing, teacher.job())
-            return SftObjective(Sft(), self.packing)
+            return SftObjective(CrossEntropy(), self.packing)
 
         def scores() -> Scores:
             limit = method.max_new_tokens if self._generates else None
@@ -85,6 +92,7 @@ class DistillRecipe(CausalRecipe[DistillConfig, TextProcessing]):
         train = Train(
             self,
             "train",
+            reads=written,
             start=lambda: self.base,
             objective=objective,
             rows=lambda: self._taught,
@@ -93,6 +101,7 @@ class DistillRecipe(CausalRecipe[DistillConfig, TextProcessing]):
         )
         evaluate = EvaluateWithTeacher(
             self,
+            reads=[train],
             model=train.model,
             against=train.start,
             compute=scores,
@@ -108,7 +117,6 @@ class DistillRecipe(CausalRecipe[DistillConfig, TextProcessing]):
             keyed=lambda rows, _: rows.aliased(key="identity"),
             teacher=self._teacher_on_trial,
         )
-        written = [answers] if method.answers == "teacher" else []
         return [Prepare(self), *written, teacher, train, *with_judge(evaluate)]
 
     @property

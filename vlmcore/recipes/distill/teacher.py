@@ -13,18 +13,21 @@ from vlmcore.data.examples import Example, Examples
 from vlmcore.kernels.distill import top_tokens
 from vlmcore.kernels.reduction import Reduction
 from vlmcore.models.causal import CausalModel
-from vlmcore.models.text_processing import TextProcessing
+from vlmcore.models.processing.packs import Pack
+from vlmcore.models.processing.text import TextProcessing
 from vlmcore.precompute.computation import PackComputation
 from vlmcore.recipes.distill.config import Distill
-from vlmcore.recipes.dpo.encoder import IDS
-from vlmcore.recipes.dpo.sampler import Prompts
-from vlmcore.recipes.dpo.tables import Generating
-from vlmcore.recipes.server import ANSWER_SCHEMA
-from vlmcore.recipes.sft.scoring import SftPack
+from vlmcore.steps.encoding import IDS
+from vlmcore.steps.imitation.encoder import as_prompts
+from vlmcore.steps.imitation.objective import SftPack
+from vlmcore.steps.sampler import Generating
+from vlmcore.steps.server import ANSWER_SCHEMA
 from vlmcore.store.tables import Value
 
 
 class TeacherAnswers(Generating):
+    """The teacher's last answer for each row, as text and as tokens."""
+
     name = "teacher_answers"
     version = 1
     schema = pa.schema([*ANSWER_SCHEMA, ("ids", IDS)])
@@ -35,12 +38,11 @@ class TeacherAnswers(Generating):
     def value_bytes(self, examples: Examples) -> Iterable[int]:
         return [64 + 8 * self.sampler.max_new_tokens] * len(examples)
 
-    def collate(self, rows: list[Example]) -> Prompts:
-        asked = [row | {"prompt_ids": row["input_ids"][: row["prompt_length"]]} for row in rows]
-        return self.sampler.prompts(asked, 1)
+    def collate(self, rows: list[Example]) -> Pack:
+        return self.sampler.processing.prompts(as_prompts(rows))
 
     def compute_pack(self, model: CausalModel, rows: list[Example], prompts: Any) -> list[Value]:
-        drawn = self.sampler.draw(model, prompts, 1)
+        drawn = self.sampler.draw(model, rows, prompts, 1)
         return [
             {"answer": answer.text, "cut": answer.is_cut, "ids": answer.ids} for [answer] in drawn
         ]

@@ -4,24 +4,28 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from vlmcore.config.evaluation import Evaluation, MetricName, own_function
+from vlmcore.config.evaluation import MetricName, Scoring, own_function
 from vlmcore.config.fields import Section
 from vlmcore.config.keys import Indirect, Keyed
-from vlmcore.config.train import Scale, Train, Usual
+from vlmcore.config.methods import MAX_ANSWERS
+from vlmcore.config.train import Scale, TrainSettings, Usual
 from vlmcore.config.vision import VisionConfig
 
-MAX_ANSWERS = 64
 REWARD = "dpo.reward"
 DPOP_PENALTY = 5.0
 _DPOP_SFT_WEIGHT = 0.2
 
 
-class DpoTrain(Train):
+class DpoTrain(TrainSettings):
+    """The batch, the length of training and the optimizer."""
+
     figures = ("loss", "reward_accuracy")
     usual = Usual(batch=64, full_rate=1e-6, lora_rate=1e-4)
 
 
 class Dpo(Section):
+    """The loss, and the reward if one makes the pairs."""
+
     beta: Keyed[PositiveFloat] = 0.1
     """Scales the margin. A larger one keeps the model nearer to where it started."""
     loss: Keyed[Literal["dpop", "sigmoid", "ipo"]] = "dpop"
@@ -49,7 +53,7 @@ class DpoConfig(VisionConfig):
     recipe: Literal["dpo"] = "dpo"
     train: DpoTrain = Field(default_factory=DpoTrain)
     dpo: Dpo = Field(default_factory=Dpo)
-    evaluate: Evaluation = Field(default_factory=Evaluation)
+    evaluate: Scoring = Field(default_factory=Scoring)
 
     @property
     def own_functions(self) -> dict[str, tuple[str, str]]:

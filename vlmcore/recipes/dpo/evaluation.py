@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from torch import Tensor
@@ -12,7 +12,7 @@ from vlmcore.evaluation.answers import AnswerEvaluator
 from vlmcore.evaluation.evaluator import Evaluator
 from vlmcore.evaluation.intervals import Ratio
 from vlmcore.evaluation.scores import Marks
-from vlmcore.recipes.dpo.objective import DpoObjective
+from vlmcore.steps.preference.objective import DpoObjective
 from vlmcore.store.tables import Value
 
 _REPORTED = ("loss", "reward_chosen", "reward_rejected", "reward_margin", "reward_accuracy")
@@ -67,9 +67,10 @@ def _preferences(rows: Examples, values: Sequence[Value]) -> Marks:
 
 @dataclass(frozen=True)
 class AnswersEvaluator(AnswerEvaluator):
-    objective: DpoObjective | None = None  # not yet known while the rows are checked
+    """The metric of the model's own answers, with the pairs' margins beside it."""
+
+    objective: DpoObjective = field(kw_only=True)
 
     def mark(self, rows: Examples, values: Sequence[Value]) -> Marks:
-        assert self.objective
         marks = super().mark(rows, values)
         return replace(marks, metrics=_means(_terms(self.objective, rows, values)) | marks.metrics)

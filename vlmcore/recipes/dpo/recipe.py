@@ -2,158 +2,69 @@
 evaluation. `chair_dpo` takes the same steps, with a score of its own."""
 
 import logging
-from abc import abstractmethod
-from collections.abc import Callable
 from functools import cached_property
 from statistics import fmean
-from typing import ClassVar, Generic
 
-from vlmcore.config.evaluation import Evaluation as Scoring
-from vlmcore.config.evaluation import reads_a_reference
+from vlmcore.config.evaluation import Scoring, reads_a_reference
 from vlmcore.config.keys import keyed
-from vlmcore.data.examples import Example, Examples
 from vlmcore.errors import InputError
 from vlmcore.evaluation.answers import AnswerEvaluator
 from vlmcore.evaluation.evaluator import Evaluation
 from vlmcore.evaluation.judging import Judging
-from vlmcore.models.text_processing import TextProcessing
+from vlmcore.models.processing.text import TextProcessing
 from vlmcore.precompute.computation import Computation
-from vlmcore.recipes.dpo import preferences
 from vlmcore.recipes.dpo.config import DPOP_PENALTY, REWARD, DpoConfig
-from vlmcore.recipes.dpo.encoder import DpoEncoder
 from vlmcore.recipes.dpo.evaluation import AnswersEvaluator, PairEvaluator
-from vlmcore.recipes.dpo.objective import DpoObjective, Loss
-from vlmcore.recipes.dpo.rewards import Rewards, best_and_worst
-from vlmcore.recipes.dpo.sampler import Sampler
-from vlmcore.recipes.dpo.tables import Reference, Samples, Trials
-from vlmcore.recipes.judge import with_judge
-from vlmcore.recipes.steps import Evaluate, Precompute, Prepare, Splits, Step, Train
-from vlmcore.recipes.vision import CausalRecipe, ProcessingT, VisionConfigT
-from vlmcore.store.tables import Table
-from vlmcore.train.job import NotYetError
+from vlmcore.recipes.dpo.rewards import AnswerRewards, best_and_worst
+from vlmcore.steps.evaluate import Evaluate
+from vlmcore.steps.judge import with_judge
+from vlmcore.steps.precompute import Precompute
+from vlmcore.steps.preference import rows as preferences
+from vlmcore.steps.preference.encoder import ReplyEncoder
+from vlmcore.steps.preference.objective import DpoObjective, Loss
+from vlmcore.steps.preference.recipe import PreferenceRecipe, each
+from vlmcore.steps.preference.tables import Reference, Samples, ScoredAnswers
+from vlmcore.steps.recipe import Prepare, Splits, Step
+from vlmcore.steps.sampler import Sampler
 
 _TOLD_APART = 0.75  # of the pairs
 
 log = logging.getLogger(__name__)
 
 
-def each(change: Callable[[Examples], Examples], splits: Splits) -> Splits:
-    return {split: change(rows) for split, rows in splits.items()}
+class DpoRecipe(PreferenceRecipe[DpoConfig, TextProcessing]):
+    """Sample and score if there is a reward, then reference, train and evaluate."""
 
-
-class PreferenceRecipe(
-    CausalRecipe[VisionConfigT, ProcessingT], Generic[VisionConfigT, ProcessingT]
-):
-    """A subclass says how answers are drawn and scored, and what its held-out rows show."""
-
-    reference_class: ClassVar[type[Reference]] = Reference
-    against_ties: ClassVar[str]  # what to try if all answers tie
+    against_ties = "Raise dpo.answers, temperature or max_new_tokens, or give partial rewards."
 
     @property
     def steps(self) -> list[Step]:
-        reference = Precompute(
+        ranking = self.sample_and_score() if self.config.dpo.reward else []
+        reference, train = self.reference_and_train(Reference, reads=ranking)
+        evaluate = Evaluate(
             self,
-            "reference",
-            model=lambda: self.base,
-            compute=lambda: self.reference_class(self.packing),
-            rows=lambda: each(preferences.with_answers, self.ranked),
+            reads=[train],
+            model=train.model,
+            against=lambda: self.base if self._metric else None,
+            compute=self._held_out_scores,
+            rows=lambda: self.ranked,
+            evaluator=self._evaluator,
+            keyed=preferences.by_replies,
         )
-        train = Train(
-            self,
-            "train",
-            start=lambda: self.base,
-            objective=lambda: self.objective(reference.job().table),
-            rows=self.training_rows,
-            settings=self.config.train,
-        )
-        evaluation = with_judge(self.evaluation(train))
-        return [Prepare(self), *self.ranking_steps(), reference, train, *evaluation]
+        return [Prepare(self), *ranking, reference, train, *with_judge(evaluate)]
 
-    def ranking_steps(self) -> list[Step]:
-        sample = Precompute(
-            self, "sample", model=lambda: self.base, compute=self.samples, rows=self.unanswered
-        )
-        score = Precompute(
-            self,
-            "score",
-            model=None,
-            compute=self.scorer,
-            rows=lambda: each(preferences.with_answers, self.answered),
-            summarise=self.scoring,
-        )
-        return [sample, score]
-
-    @abstractmethod
-    def samples(self) -> Samples: ...
-
-    @abstractmethod
-    def scorer(self) -> Computation: ...
-
-    @abstractmethod
-    def objective(self, reference: Table) -> DpoObjective: ...
-
-    @abstractmethod
-    def evaluation(self, train: Train) -> Evaluate: ...
-
-    @abstractmethod
-    def unanswered(self) -> Splits:
-        """The rows to sample for."""
-
-    @property
-    @abstractmethod
-    def answered(self) -> Splits:
-        """With their answers, keyed for `score`."""
-
-    @property
-    @abstractmethod
-    def scored(self) -> Splits:
-        """With their `score`."""
-
-    @property
-    @abstractmethod
-    def ranked(self) -> Splits:
-        """Keyed for `reference`. A training row that ties is left out. A held-out one has no
-        answers then, and is still answered."""
-
-    def training_rows(self) -> Splits:
-        try:
-            rows = self.ranked
-        except NotYetError as error:
-            most = self.step("train", Train).schedule(self.prepared["train"].examples).steps
-            raise NotYetError(f"{error}; at most {most:,} steps, fewer if rows tie") from None
-        if self.scored["train"] and not rows["train"]:
-            raise InputError(
-                f"the answers tie in all {len(self.scored['train'])} rows, so there is nothing to "
-                f"prefer. {self.against_ties}"
-            )
-        return rows
-
-    def scoring(self) -> Evaluation:
-        """What `score` found among the training rows."""
-        rows, kept = self.scored["train"], self.ranked["train"]
-        metrics = {"rows_kept": float(len(kept)), "rows_cut": float(kept.column("cut").sum())}
-        return Evaluation(
-            metrics | ({"tie_share": float(preferences.ties(rows).mean())} if rows else {})
-        )
-
-    def preview(self, example: Example) -> list[tuple[str, bool]]:
-        """The prompt, with the row's own first answer or else its true reply."""
-        prompt, reply = example["prompt_ids"], (*example["answer_ids"], example["target_ids"])[0]
-        return self.processing.preview(prompt + reply, [False] * len(prompt) + [True] * len(reply))
-
-
-class DpoRecipe(PreferenceRecipe[DpoConfig, TextProcessing]):
-    against_ties = "Raise dpo.answers, temperature or max_new_tokens, or give partial rewards."
-
-    def ranking_steps(self) -> list[Step]:
-        return super().ranking_steps() if self.config.dpo.reward else []
+    def objective(self) -> DpoObjective:
+        method = self.config.dpo.resolved()
+        is_ipo, penalty = method.loss == "ipo", DPOP_PENALTY * (method.loss == "dpop")
+        loss = Loss(method.beta, is_ipo=is_ipo, penalty=penalty, xe_weight=method.sft_weight or 0)
+        return DpoObjective(loss, keyed(method, "dpo."), self.packing, self.reference())
 
     @cached_property
-    def encoder(self) -> DpoEncoder:
+    def encoder(self) -> ReplyEncoder:
         config, reader = self.config, self.processing.image_reader(self.config.data)
         needs_reference = any(map(reads_a_reference, (config.dpo.reward, config.evaluate.metric)))
         own = self.processing, self.source.processing, reader, self.max_length
-        return DpoEncoder(
+        return ReplyEncoder(
             *own, bool(config.dpo.reward), needs_reference, judging=Judging.of(config)
         )
 
@@ -161,8 +72,6 @@ class DpoRecipe(PreferenceRecipe[DpoConfig, TextProcessing]):
         super().check_rows()
         if self.config.dpo.reward:
             self._reward.check(self.rows()["train"])
-        if (held_out := self.rows().get("eval")) and (judge := self._judge(None)):
-            judge.check(held_out)
 
     @property
     def lets_references_choose(self) -> bool:
@@ -180,33 +89,8 @@ class DpoRecipe(PreferenceRecipe[DpoConfig, TextProcessing]):
     def samples(self) -> Samples:
         return Samples(self._sampler(self.config.dpo.temperature), self.config.dpo.answers)
 
-    def scorer(self) -> Rewards:
-        return Rewards(self._reward)
-
-    def objective(self, reference: Table) -> DpoObjective:
-        method = self.config.dpo.resolved()
-        is_ipo, penalty = method.loss == "ipo", DPOP_PENALTY * (method.loss == "dpop")
-        loss = Loss(method.beta, is_ipo=is_ipo, penalty=penalty, xe_weight=method.sft_weight or 0)
-        return DpoObjective(loss, keyed(method, "dpo."), self.packing, reference)
-
-    def evaluation(self, train: Train) -> Evaluate:
-        def answers() -> bool:
-            return bool(self.config.evaluate.metric or self.config.dpo.reward or self.suited_metric)
-
-        def evaluator() -> AnswersEvaluator | PairEvaluator:
-            objective = train.objective()
-            assert isinstance(objective, DpoObjective)
-            return self._judge(objective) or PairEvaluator(objective)
-
-        return Evaluate(
-            self,
-            model=train.model,
-            against=lambda: train.start() if answers() else None,
-            compute=lambda: Trials(self._sampler(0)) if answers() else Reference(self.packing),
-            rows=lambda: self.ranked,
-            evaluator=evaluator,
-            keyed=preferences.by_replies,
-        )
+    def scorer(self) -> AnswerRewards:
+        return AnswerRewards(self._reward)
 
     def unanswered(self) -> Splits:
         """Held-out rows need pairs only for the losses that are taken during training."""
@@ -266,12 +150,17 @@ class DpoRecipe(PreferenceRecipe[DpoConfig, TextProcessing]):
     def _reward(self) -> AnswerEvaluator:
         return AnswerEvaluator(Scoring(metric=self.config.dpo.reward), self.functions.get(REWARD))
 
-    def _judge(self, objective: DpoObjective | None) -> AnswersEvaluator | None:
-        """By `evaluate.metric`, or else the reward, or else the metric that suits the pairs."""
-        settings, reward = self.config.evaluate, self.config.dpo.reward
-        if settings.metric:
-            return AnswersEvaluator(settings, self.own_metric, objective)
-        if not (metric := reward or self.suited_metric):
-            return None
-        settings = settings.model_copy(update={"metric": metric})
-        return AnswersEvaluator(settings, self.functions.get(REWARD), objective)
+    @property
+    def _metric(self) -> str | None:
+        """For the model's own answers. Without one, the held-out pairs alone judge it."""
+        return self.config.evaluate.metric or self.config.dpo.reward or self.suited_metric
+
+    def _held_out_scores(self) -> Computation:
+        return ScoredAnswers(self._sampler(0)) if self._metric else Reference(self.packing)
+
+    def _evaluator(self) -> AnswersEvaluator | PairEvaluator:
+        if not self._metric:
+            return PairEvaluator(self.objective())
+        function = self.own_metric if self.config.evaluate.metric else self.functions.get(REWARD)
+        scoring = self.config.evaluate.model_copy(update={"metric": self._metric})
+        return AnswersEvaluator(scoring, function, objective=self.objective())

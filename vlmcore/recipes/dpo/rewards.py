@@ -11,11 +11,11 @@ from vlmcore.errors import RowError
 from vlmcore.evaluation.answers import AnswerEvaluator
 from vlmcore.hashing import digest
 from vlmcore.precompute.computation import RowByRow
-from vlmcore.recipes.dpo.preferences import NUMBERS
+from vlmcore.steps.preference.rows import NUMBERS
 from vlmcore.store.tables import Table, Value
 
 
-class Rewards(RowByRow):
+class AnswerRewards(RowByRow):
     """Each answer's. One that a built-in metric cannot parse gets 0."""
 
     name = "dpo_rewards"

@@ -14,10 +14,12 @@ from pydantic import (
 from vlmcore.config.fields import Section
 from vlmcore.config.keys import Indirect, Keyed
 from vlmcore.config.run import Config
-from vlmcore.config.train import Beta, Train, Usual
+from vlmcore.config.train import Beta, TrainSettings, Usual
 
 
-class ElboKtoTrain(Train):
+class ElboKtoTrain(TrainSettings):
+    """The batch, the length of training and the optimizer."""
+
     figures = ("loss", "auc")
     usual = Usual(batch=8, full_rate=1e-6, lora_rate=2e-5)
 
@@ -25,6 +27,8 @@ class ElboKtoTrain(Train):
 
 
 class ElboKto(Section):
+    """The masks and the loss."""
+
     draws: Keyed[int] = Field(8, ge=1, le=1024)
     """Masks a row. A stored table with more draws serves fewer."""
     beta: Keyed[PositiveFloat] = 0.1

@@ -16,21 +16,26 @@ from vlmcore.evaluation.intervals import Auc
 from vlmcore.evaluation.scores import Marks
 from vlmcore.kernels.kto import auc, kto_loss
 from vlmcore.recipes.elbo_kto.config import ElboKto
-from vlmcore.recipes.elbo_kto.estimates import Draws, estimate
+from vlmcore.recipes.elbo_kto.estimates import estimate
+from vlmcore.steps.masked.draws import Draws
 from vlmcore.store.tables import Table, Value
 from vlmcore.train.engine import Engine
-from vlmcore.train.objective import Objective, Piece, Step
+from vlmcore.train.objective import Objective, OptimizerStep, Piece
 
 _LOSS_SETTINGS = {"beta", "lambda_desirable", "lambda_undesirable", "baseline"}
 
 
 @dataclass(frozen=True)
 class KtoPack:
+    """Masked copies of rows, and each one's place among its step's draws."""
+
     draws: Draws
     places: Tensor  # [draws], each one's index in the step's [rows * K]. Empty for a filler.
 
 
 class KtoObjective(Objective, Evaluator):
+    """The KTO loss of a step. It also marks the held-out rows."""
+
     dropout = False
 
     def __init__(self, method: ElboKto, mask_id: int, reference: Table | dict[str, Value]) -> None:
@@ -52,7 +57,7 @@ class KtoObjective(Objective, Evaluator):
         places = [piece.slot * self.pieces + piece.part for piece in pieces]
         return KtoPack(draws, torch.tensor(places, dtype=torch.long))
 
-    def train(self, engine: Engine, step: Step) -> dict[str, float]:
+    def train(self, engine: Engine, step: OptimizerStep) -> dict[str, float]:
         """z0 needs the whole step's margins. Given them, d loss / d b is a constant for each draw.
 
         So all packs but one are scored without gradient first, and one pack's graph is alive at
@@ -74,7 +79,7 @@ class KtoObjective(Objective, Evaluator):
             engine.backward(score @ weights.to(engine.device, non_blocking=True))
         return metrics
 
-    def evaluate(self, engine: Engine, steps: Iterable[Step]) -> dict[str, float]:
+    def evaluate(self, engine: Engine, steps: Iterable[OptimizerStep]) -> dict[str, float]:
         bounds, examples = [], []
         for step in steps:
             scores = [engine.run(estimate, pack.draws) for pack in step.packs]
@@ -104,7 +109,7 @@ class KtoObjective(Objective, Evaluator):
         found["auc"] = auc(*self._margins(bounds, examples))
         return {name: value for name, value in found.items() if value is not None}
 
-    def _gather(self, engine: Engine, step: Step, scores: list[Tensor]) -> Tensor:
+    def _gather(self, engine: Engine, step: OptimizerStep, scores: list[Tensor]) -> Tensor:
         """Every rank's b, on the host: [rows, K] in float64."""
         b = torch.zeros(len(step.examples) * self.pieces, device=engine.device)
         for pack, score in zip(step.packs, scores, strict=True):

@@ -8,16 +8,20 @@ from vlmcore.config.data import Data
 from vlmcore.config.evaluation import Decoding
 from vlmcore.data.examples import Example
 from vlmcore.data.schedule import shuffled
-from vlmcore.recipes.base import Recipe
 from vlmcore.recipes.elbo_kto.config import ElboKtoConfig
 from vlmcore.recipes.elbo_kto.encoder import KtoEncoder
 from vlmcore.recipes.elbo_kto.estimates import Estimates
-from vlmcore.recipes.elbo_kto.generation import MaskedAnswerer
 from vlmcore.recipes.elbo_kto.objective import KtoObjective
-from vlmcore.recipes.steps import Evaluate, Precompute, Prepare, Splits, Step, Train
+from vlmcore.steps.evaluate import Evaluate
+from vlmcore.steps.masked.answerer import MaskedAnswerer
+from vlmcore.steps.precompute import Precompute
+from vlmcore.steps.recipe import Prepare, Recipe, Splits, Step
+from vlmcore.steps.train import Train
 
 
 class ElboKtoRecipe(Recipe[ElboKtoConfig]):
+    """The reference's bounds, train and evaluate."""
+
     @property
     def steps(self) -> list[Step]:
         method = self.config.elbo_kto
@@ -30,11 +34,12 @@ class ElboKtoRecipe(Recipe[ElboKtoConfig]):
         )
 
         def objective() -> KtoObjective:
-            return KtoObjective(method, self.encoder.mask_id, bref.job().table)
+            return KtoObjective(method, self.encoder.mask_id, bref.table())
 
         train = Train(
             self,
             "train",
+            reads=[],  # its key and its size are known before `bref` is filled
             start=lambda: self.base,
             objective=objective,
             rows=self._kept,
@@ -43,6 +48,7 @@ class ElboKtoRecipe(Recipe[ElboKtoConfig]):
         # The margins are over the starting model, so it needs no table of its own here.
         evaluate = Evaluate(
             self,
+            reads=[train],
             model=train.model,
             compute=bref.compute,
             rows=self.rows,
@@ -53,8 +59,14 @@ class ElboKtoRecipe(Recipe[ElboKtoConfig]):
 
     @cached_property
     def encoder(self) -> KtoEncoder:
-        config = self.config
-        return KtoEncoder.of(self.source, config.elbo_kto, config.data.max_length, config.recipe)
+        method, limit = self.config.elbo_kto, self.config.data.max_length
+        return KtoEncoder.of(
+            *(self.source, self.config.recipe, method.mask_token_id, limit),
+            pad_to=method.pad_to,
+            prng=method.mask_prng,
+            mask_seed=method.mask_seed,
+            draws=method.draws,
+        )
 
     def preview(self, example: Example) -> list[tuple[str, bool]]:
         return self.encoder.preview(example)

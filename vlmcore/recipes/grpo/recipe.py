@@ -5,19 +5,22 @@ from functools import cached_property
 from vlmcore.config.evaluation import Decoding, reads_a_reference
 from vlmcore.data.examples import Example
 from vlmcore.evaluation.judging import Judging
-from vlmcore.models.text_processing import TextProcessing
-from vlmcore.recipes.answerer import VisionAnswerer
-from vlmcore.recipes.dpo.encoder import DpoEncoder
+from vlmcore.models.processing.text import TextProcessing
 from vlmcore.recipes.grpo.config import GrpoConfig
-from vlmcore.recipes.grpo.rewards import RewardEvaluator, Rewards, as_rewarded
-from vlmcore.recipes.grpo.rollouts import Rollouts
-from vlmcore.recipes.grpo.step import Reinforce
-from vlmcore.recipes.judge import with_judge
-from vlmcore.recipes.steps import Evaluate, Prepare, Splits, Step
-from vlmcore.recipes.vision import CausalRecipe
+from vlmcore.steps.answerer import VisionAnswerer
+from vlmcore.steps.causal import CausalRecipe
+from vlmcore.steps.evaluate import Evaluate
+from vlmcore.steps.judge import with_judge
+from vlmcore.steps.preference.encoder import ReplyEncoder
+from vlmcore.steps.recipe import Prepare, Splits, Step
+from vlmcore.steps.reinforce.rewards import RewardEvaluator, Rewards, as_rewarded
+from vlmcore.steps.reinforce.rollouts import Rollouts
+from vlmcore.steps.reinforce.step import Reinforce
 
 
 class GrpoRecipe(CausalRecipe[GrpoConfig, TextProcessing]):
+    """Train on rounds of samples, and evaluate."""
+
     @property
     def steps(self) -> list[Step]:
         train = Reinforce(
@@ -32,6 +35,7 @@ class GrpoRecipe(CausalRecipe[GrpoConfig, TextProcessing]):
         )
         evaluate = Evaluate(
             self,
+            reads=[train],
             model=train.model,
             against=train.start,
             compute=self._answers,
@@ -41,11 +45,11 @@ class GrpoRecipe(CausalRecipe[GrpoConfig, TextProcessing]):
         return [Prepare(self), train, *with_judge(evaluate)]
 
     @cached_property
-    def encoder(self) -> DpoEncoder:
+    def encoder(self) -> ReplyEncoder:
         config, reader = self.config, self.processing.image_reader(self.config.data)
         needs_reference = any(map(reads_a_reference, (*config.grpo.reward, config.evaluate.metric)))
         own = self.processing, self.source.processing, reader, self.max_length
-        return DpoEncoder(*own, True, needs_reference, judging=Judging.of(config))
+        return ReplyEncoder(*own, True, needs_reference, judging=Judging.of(config))
 
     def preview(self, example: Example) -> list[tuple[str, bool]]:
         return self.processing.preview(example["prompt_ids"], [False] * example["prompt_length"])

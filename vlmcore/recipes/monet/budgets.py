@@ -31,6 +31,8 @@ def fitted(sizes: Sequence[Size], row_tokens: int, image_tokens: int, side: int)
 
 @dataclass(frozen=True)
 class Budget:
+    """The most image tokens for a row, and for one image."""
+
     row_tokens: int
     image_tokens: int
     token_side: int

@@ -13,13 +13,13 @@ from pydantic import (
     model_validator,
 )
 
-from vlmcore.config.evaluation import Evaluation
+from vlmcore.config.evaluation import Scoring
 from vlmcore.config.fields import PathOrHubName, Section
 from vlmcore.config.keys import Effect, Indirect, Inert, Keyed
+from vlmcore.config.methods import Grpo, GrpoTrain
 from vlmcore.config.run import NEEDS_HELD_OUT
-from vlmcore.config.train import RESOLVED, Lora, Scale, Train, Usual
+from vlmcore.config.train import RESOLVED, Lora, Scale, TrainSettings, Usual
 from vlmcore.config.vision import Match, VisionConfig
-from vlmcore.recipes.grpo.config import Grpo, GrpoTrain
 
 EPOCHS = {"stage1": 4, "stage2": 2, "stage3": 2}
 VLPO = "vlpo"
@@ -29,12 +29,16 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Budget = tuple[PositiveInt, PositiveInt]
 
 
-class StageTrain(Train):
+class StageTrain(TrainSettings):
+    """One stage's batch, length of training and optimizer."""
+
     figures = ("loss", "ce", "observation_accuracy")
     usual = Usual(batch=128)
 
 
 class MonetTrain(StageTrain):
+    """The batch, the length of training and the optimizer, for all three stages."""
+
     schedule: Literal["constant", "linear", "cosine"] = "linear"
     epochs: PositiveFloat | None = None
     """Passes over the rows in each stage. By default 4, 2 and 2, or as `max_steps` needs."""
@@ -47,7 +51,7 @@ class MonetTrain(StageTrain):
 
 def _optional_train_keys() -> Any:
     fields: dict[str, Any] = {}
-    for name, field in Train.model_fields.items():
+    for name, field in TrainSettings.model_fields.items():
         kind: Any = field.rebuild_annotation()  # with its constraints
         fields[name] = (
             Annotated[kind | None, Effect.INDIRECT],
@@ -60,6 +64,8 @@ _TrainOverrides: Any = _optional_train_keys()
 
 
 class Stage(_TrainOverrides):
+    """What differs in one stage."""
+
     lora: Lora | Literal[False] | None = None
     """Replaces all of `train.lora`. `false` trains this stage in full."""
     emphasis: Indirect[PositiveFloat | None] = None
@@ -69,6 +75,8 @@ class Stage(_TrainOverrides):
 
 
 class ImageMask(Section):
+    """How much of the question's images is hidden as stage 3 goes on."""
+
     schedule: Literal["uniform", "linear", "cosine"] = "uniform"
     """`uniform` draws each row's share. The others move it from `start` to `end`."""
     max: Share = 0.7
@@ -80,6 +88,8 @@ class ImageMask(Section):
 
 
 class LastStage(Stage):
+    """What differs in stage 3."""
+
     image_mask: Indirect[ImageMask | None] = None
     """Hides a share of the question images' tokens from the answer's text."""
     hide_question_images: Indirect[bool] = False
@@ -87,6 +97,8 @@ class LastStage(Stage):
 
 
 class Vlpo(Grpo, _TrainOverrides):
+    """Reinforcement learning after stage 3."""
+
     learning_rate: PositiveFloat | None = None
     """By default as in `grpo`, whatever `train.learning_rate` is."""
     global_batch: PositiveInt | None = None
@@ -103,6 +115,8 @@ class Vlpo(Grpo, _TrainOverrides):
 
 
 class ImageTokens(Section):
+    """How many tokens a row's images may take in each step."""
+
     stage1: Budget = (2000, 1280)
     """The budget of a row and of one image, in stage 1."""
     teacher_reps: Budget = (2000, 1280)
@@ -116,6 +130,8 @@ class ImageTokens(Section):
 
 
 class Monet(Section):
+    """The latents, the teachers and the stages."""
+
     latent_size: Indirect[PositiveInt] = 8
     """The vectors in one latent block."""
     teacher: Inert[Literal["stored", "online"]] = "stored"
@@ -196,7 +212,7 @@ class MonetConfig(VisionConfig):
     recipe: Literal["monet"] = "monet"
     train: MonetTrain = Field(default_factory=MonetTrain)
     monet: Monet = Field(default_factory=Monet)
-    evaluate: Evaluation = Field(default_factory=Evaluation)
+    evaluate: Scoring = Field(default_factory=Scoring)
 
     @model_validator(mode="after")
     def _check_stages(self) -> Self:
@@ -234,9 +250,11 @@ class MonetConfig(VisionConfig):
             own["stage3"] = {"hide_question_images": True}
         return {"monet": own}
 
-    def stage_settings(self, stage: str) -> Train:
+    def stage_settings(self, stage: str) -> TrainSettings:
         """`train`, with the keys that the stage replaces."""
-        own = self.monet.stage(stage).model_dump(include=set(Train.model_fields), exclude_none=True)
+        own = self.monet.stage(stage).model_dump(
+            include=set(TrainSettings.model_fields), exclude_none=True
+        )
         settings = self.train.model_dump() | (
             {"warmup_steps": None} if "warmup_ratio" in own else {}
         )

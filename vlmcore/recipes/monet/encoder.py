@@ -11,20 +11,23 @@ from vlmcore.data.boxes import needs_converting
 from vlmcore.data.conversation import Conversation
 from vlmcore.data.examples import Example
 from vlmcore.data.images import IMAGES_TYPE, identities
+from vlmcore.data.latent_tags import without_tags
 from vlmcore.data.prepare import Place
 from vlmcore.data.rows import Image, Row
 from vlmcore.errors import InputError, RowError
 from vlmcore.evaluation.judging import JUDGED_COLUMNS
 from vlmcore.hashing import digest
 from vlmcore.kernels.latent_visibility import Role
-from vlmcore.models.processing import Processing
-from vlmcore.recipes.encoding import VisionEncoder, require_something_to_imitate
-from vlmcore.recipes.monet.marks import TOKENS, marked_up, without_tags
+from vlmcore.models.processing.staged import StagedProcessing
+from vlmcore.recipes.monet.marks import TOKENS, marked_up
 from vlmcore.recipes.monet.views import STEPS, View
+from vlmcore.steps.encoding import VisionEncoder, require_something_to_imitate
 
 
 @dataclass(frozen=True)
 class MonetEncoder(VisionEncoder):
+    """It also counts each row's tokens as each step will read it."""
+
     needs_answer: ClassVar[bool] = True
     schema: ClassVar[pa.Schema] = pa.schema(
         [
@@ -39,7 +42,7 @@ class MonetEncoder(VisionEncoder):
         ]
     )
 
-    processing: Processing
+    processing: StagedProcessing
     views: dict[str, View]
     allow_no_observation: bool
 

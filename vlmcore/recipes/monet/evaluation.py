@@ -11,25 +11,23 @@ import pyarrow as pa
 from torch import Tensor
 
 from vlmcore.data.examples import Example, Examples
-from vlmcore.data.packing import pack
+from vlmcore.data.latent_tags import without_tags
+from vlmcore.data.packing import pack, packs_ahead
 from vlmcore.evaluation.answers import AnswerEvaluator
 from vlmcore.evaluation.evaluator import BEFORE
 from vlmcore.evaluation.intervals import Ratio
 from vlmcore.evaluation.scores import Marks
 from vlmcore.hashing import digest
 from vlmcore.kernels.latent_visibility import Role
-from vlmcore.models.generation import ROWS_AT_ONCE
-from vlmcore.models.packs import VisionPack
-from vlmcore.models.stages import Inputs
-from vlmcore.models.vision import VisionModel
-from vlmcore.precompute.computation import Computation, packs_ahead
+from vlmcore.models.processing.packs import ROWS_AT_ONCE, Inputs, PackedRows
+from vlmcore.models.staged import StagedVisionModel
+from vlmcore.precompute.computation import Computation
 from vlmcore.precompute.job import TableJob
-from vlmcore.recipes.finishing import Finishing
 from vlmcore.recipes.monet.generation import LatentDecoder, as_text, uses_latents
-from vlmcore.recipes.monet.marks import without_tags
 from vlmcore.recipes.monet.rollout import Rollout
 from vlmcore.recipes.monet.structure import Structure
-from vlmcore.recipes.monet.views import Layout, View
+from vlmcore.recipes.monet.views import TokenLayout, View
+from vlmcore.steps.finishing import Finishing
 from vlmcore.store.tables import Value
 
 TABLE = "answers"  # the trained model's
@@ -118,7 +116,7 @@ class Answers(Computation):
 
     def _answer(
         self,
-        model: VisionModel,
+        model: StagedVisionModel,
         inputs: Inputs,
         structure: Structure,
         asked: dict[int, Example],
@@ -185,13 +183,17 @@ class LatentFinishing(Finishing):
         return row["key"]
 
 
-def _tokens_before_a_block(layout: Layout) -> int | None:
+def _tokens_before_a_block(layout: TokenLayout) -> int | None:
     places = np.flatnonzero(layout.roles[layout.prompt_length :] == Role.LATENT_START)
     return int(places[0]) if len(places) else None
 
 
 def _start_probabilities(
-    model: VisionModel, vision: VisionPack, inputs: Inputs, structure: Structure, rollout: Rollout
+    model: StagedVisionModel,
+    vision: PackedRows,
+    inputs: Inputs,
+    structure: Structure,
+    rollout: Rollout,
 ) -> list[list[float]]:
     """For each row, that of `<abs_vis_token>` at each place where the row has one."""
     starts = structure.where(Role.LATENT_START)
@@ -205,6 +207,8 @@ def _start_probabilities(
 
 
 class MonetEvaluator(AnswerEvaluator):
+    """The metric of the answers, and what changing their latents does to it."""
+
     def plain(self, answer: str) -> str:
         return without_tags(answer)
 

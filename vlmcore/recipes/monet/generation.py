@@ -13,25 +13,24 @@ from torch.nn.utils.rnn import pad_sequence
 from vlmcore.data.boxes import needs_converting
 from vlmcore.data.examples import Example
 from vlmcore.data.images import StoredImage
+from vlmcore.data.latent_tags import LATENT, LATENT_END, LATENT_START, MARK, without_tags
 from vlmcore.data.prepare import Place
 from vlmcore.data.rows import Row, images_of
 from vlmcore.errors import RowError
 from vlmcore.kernels.latent_visibility import Role
-from vlmcore.models.generation import GREEDY, Answer, Decoder, Sampling, last_indexes
-from vlmcore.models.packs import VisionPack
-from vlmcore.models.processing import Processing
-from vlmcore.models.slots import Ask, Prompts, Slots
-from vlmcore.models.stages import Inputs
-from vlmcore.models.vision import VisionModel
-from vlmcore.recipes.answerer import VisionAnswerer
-from vlmcore.recipes.monet.marks import LATENT, LATENT_END, LATENT_START, MARK, without_tags
+from vlmcore.models.decoding.decoder import AnswerRequest, Decoder, Prefill, Slots, last_indexes
+from vlmcore.models.decoding.sampling import GREEDY, Answer, Sampling
+from vlmcore.models.processing.packs import Inputs, PackedRows
+from vlmcore.models.processing.staged import StagedProcessing
+from vlmcore.models.staged import StagedVisionModel
 from vlmcore.recipes.monet.rollout import Rollout
-from vlmcore.recipes.monet.structure import Structure
+from vlmcore.recipes.monet.structure import Structure, blocks_of
 from vlmcore.recipes.monet.views import View
+from vlmcore.steps.answerer import VisionAnswerer
 
 
 @dataclass(frozen=True)
-class MonetPrompts(Prompts):
+class MonetPrefill(Prefill):
     """An earlier answer in a prompt may have blocks of its own."""
 
     roles: Tensor  # [prompts, longest], on the host
@@ -46,11 +45,11 @@ class LatentDecoder(Decoder):
     `opens_after` tokens is made to. With `may_open` false, no row can.
     """
 
-    model: VisionModel
+    model: StagedVisionModel
 
     def __init__(
         self,
-        model: VisionModel,
+        model: StagedVisionModel,
         view: View,
         max_new_tokens: int,
         sampling: Sampling = GREEDY,
@@ -67,30 +66,37 @@ class LatentDecoder(Decoder):
         self._counts = torch.tensor([*map(len, swapped)], device=model.device)
 
     @torch.no_grad()
-    def roll_out(self, inputs: Inputs, structure: Structure) -> MonetPrompts:
+    def roll_out(self, inputs: Inputs, structure: Structure) -> MonetPrefill:
         """As `read`, under the prompts' visibility."""
         lengths, rollout = structure.lengths, Rollout(self.model, inputs, structure)
         states = rollout.advance(dict(enumerate(lengths)))
         positions = inputs.positions.T[last_indexes(lengths, self.model.device)]
         roles = pad_sequence(list(structure.roles.split(lengths)), batch_first=True)
         latents = rollout.latents.split(structure.counts(structure.where(Role.LATENT)))
-        return MonetPrompts(lengths, rollout.cache, states, positions, roles, latents)
+        return MonetPrefill(lengths, rollout.cache, states, positions, roles, latents)
 
-    def begin(self, asks: Sequence[Ask], rows: Tensor, capacity: int) -> Slots:
-        slots, prompts = super().begin(asks, rows, capacity), asks[0].prompts
-        assert isinstance(prompts, MonetPrompts)
-        roles = prompts.roles[[ask.prompt for ask in asks]]
+    def read_rows(self, rows: Sequence[Example], pack: PackedRows) -> MonetPrefill:
+        roles = torch.tensor([role for row in rows for role in row["prompt_roles"]])
+        structure = Structure(pack.lengths, roles, blocks_of(roles), self._view.visibility)
+        return self.roll_out(self.model.embed(pack), structure)
+
+    def begin(self, requests: Sequence[AnswerRequest], rows: Tensor, capacity: int) -> Slots:
+        slots, prompts = super().begin(requests, rows, capacity), requests[0].prompts
+        assert isinstance(prompts, MonetPrefill)
+        roles = prompts.roles[[request.prompt for request in requests]]
         roles = pad(roles, (0, capacity - roles.shape[1])).to(rows.device, non_blocking=True)
         slots.is_picture, slots.was_latent = roles == Role.QUESTION_IMAGE, roles == Role.LATENT
         slots.closed = slots.was_latent.clone()  # the latents of finished blocks
         slots.place = torch.zeros_like(rows)  # in a block, or 0
         slots.prompt, slots.used = rows, torch.zeros_like(rows)
-        due = [self._opens_after[ask.prompt] if self._opens_after else -1 for ask in asks]
+        due = [
+            self._opens_after[request.prompt] if self._opens_after else -1 for request in requests
+        ]
         slots.opens_after = torch.tensor(due).to(rows.device, non_blocking=True)
         if self.keeps_scores:
-            slots.latents = slots.states.new_zeros(len(asks), capacity, slots.states.shape[1])
-            for own, ask in zip(slots.latents, asks, strict=True):
-                earlier = prompts.latents[ask.prompt]
+            slots.latents = slots.states.new_zeros(len(requests), capacity, slots.states.shape[1])
+            for own, request in zip(slots.latents, requests, strict=True):
+                earlier = prompts.latents[request.prompt]
                 own[: len(earlier)] = earlier
             slots.kept = slots.was_latent.sum(1)
         return slots
@@ -138,6 +144,8 @@ class LatentDecoder(Decoder):
 
 @dataclass(frozen=True)
 class MonetAnswerer(VisionAnswerer):
+    """Its answers may open latent blocks."""
+
     view: View  # stage 3's
 
     @property
@@ -163,7 +171,7 @@ class MonetAnswerer(VisionAnswerer):
         budget = self.view.budget
         return budget.apply(images, [False] * len(images)) if budget else images
 
-    def answers(self, model: VisionModel, pack: VisionPack, length: int) -> list[list[int]]:
+    def answers(self, model: StagedVisionModel, pack: PackedRows, length: int) -> list[list[int]]:
         decoder = LatentDecoder(model, self.view, length, self.sampling)
         structure = self.view.plain_structure(pack)
         return decoder.generate(decoder.roll_out(model.embed(pack), structure))
@@ -175,7 +183,7 @@ class MonetAnswerer(VisionAnswerer):
         return without_tags(answer).strip()
 
 
-def as_text(processing: Processing, answer: Sequence[int]) -> str:
+def as_text(processing: StagedProcessing, answer: Sequence[int]) -> str:
     """Each latent block shows as a helper image's mark."""
     tokenizer = processing.tokenizer
     start = tokenizer.convert_tokens_to_ids(LATENT_START)
@@ -185,5 +193,5 @@ def as_text(processing: Processing, answer: Sequence[int]) -> str:
     ).strip()
 
 
-def uses_latents(processing: Processing, answer: Sequence[int]) -> bool:
+def uses_latents(processing: StagedProcessing, answer: Sequence[int]) -> bool:
     return processing.tokenizer.convert_tokens_to_ids(LATENT_START) in answer

@@ -18,9 +18,8 @@ from torch import Tensor
 
 from vlmcore.kernels.latent_losses import alignment, weighted_cross_entropy
 from vlmcore.kernels.latent_visibility import Role
-from vlmcore.models.packs import VisionPack
-from vlmcore.models.stages import Inputs
-from vlmcore.models.vision import VisionModel
+from vlmcore.models.processing.packs import Inputs, PackedRows
+from vlmcore.models.staged import StagedVisionModel
 from vlmcore.recipes.monet.config import Monet
 from vlmcore.recipes.monet.rollout import Rollout
 from vlmcore.recipes.monet.structure import Structure
@@ -38,6 +37,8 @@ def target_roles(method: Monet) -> tuple[Role, ...]:
 
 @dataclass(frozen=True)
 class Aligning:
+    """Which states are drawn towards the teacher's, and how strongly."""
+
     roles: Sequence[Role]
     layers: Sequence[int]
     axis: str
@@ -46,15 +47,17 @@ class Aligning:
 
 
 @dataclass(frozen=True)
-class Batch:
-    pack: VisionPack
+class MonetBatch:
+    """A pack with its roles, its targets and the teacher's states."""
+
+    pack: PackedRows
     structure: Structure
     targets: Tensor  # their indexes in the pack
     weights: Tensor  # [targets]
     teacher: Tensor | None = None  # [layers, aligned positions, width]. A filler has none.
 
     @classmethod
-    def of(cls, pack: VisionPack, structure: Structure, emphasis: float, method: Monet) -> Self:
+    def of(cls, pack: PackedRows, structure: Structure, emphasis: float, method: Monet) -> Self:
         targets = structure.where(*target_roles(method))
         weights = torch.where(structure.roles[targets] == Role.OBSERVATION, emphasis, 1.0)
         return cls(pack, structure, targets, weights)
@@ -67,7 +70,7 @@ class Sums(NamedTuple):
     metrics: Tensor  # `SUMS`, then alignment by layer
 
 
-def pack_sums(engine: Engine, batch: Batch, aligning: Aligning | None) -> Sums:
+def pack_sums(engine: Engine, batch: MonetBatch, aligning: Aligning | None) -> Sums:
     """Stage 1 has no `aligning`, and no latents."""
     inputs = Inputs(*engine.run(_embed, batch.pack))
     latents = slope = None
@@ -83,15 +86,15 @@ def pack_sums(engine: Engine, batch: Batch, aligning: Aligning | None) -> Sums:
     return Sums(*engine.run(_whole_pass, inputs, batch, aligning, latents, slope))
 
 
-def _embed(model: VisionModel, pack: VisionPack) -> tuple[Any, ...]:
+def _embed(model: StagedVisionModel, pack: PackedRows) -> tuple[Any, ...]:
     """As a tuple, in which every strategy finds the tensors to hook."""
     return tuple(vars(model.embed(pack)).values())
 
 
 def _roll_out(
-    model: VisionModel,
+    model: StagedVisionModel,
     inputs: Inputs,
-    batch: Batch,
+    batch: MonetBatch,
     aligning: Aligning,
     passes: int,
     wants_slope: bool,
@@ -117,9 +120,9 @@ def _roll_out(
 
 
 def _whole_pass(
-    model: VisionModel,
+    model: StagedVisionModel,
     inputs: Inputs,
-    batch: Batch,
+    batch: MonetBatch,
     aligning: Aligning | None,
     latents: Tensor | None,
     slope: Tensor | None,
@@ -152,13 +155,13 @@ def _whole_pass(
     return loss, torch.stack([metric.detach().float() for metric in metrics])
 
 
-def _cross_entropy(log_probs: Tensor, batch: Batch) -> Tensor:
+def _cross_entropy(log_probs: Tensor, batch: MonetBatch) -> Tensor:
     counts = torch.tensor(batch.structure.counts(batch.targets))
     weights, counts = (x.to(log_probs.device, non_blocking=True) for x in (batch.weights, counts))
     return weighted_cross_entropy(log_probs, weights, counts).sum()
 
 
-def _alignment(student: Tensor | None, batch: Batch, aligning: Aligning) -> Tensor:
+def _alignment(student: Tensor | None, batch: MonetBatch, aligning: Aligning) -> Tensor:
     """[layers], summed over the rows."""
     assert student is not None
     teacher = student.detach() if batch.teacher is None else batch.teacher

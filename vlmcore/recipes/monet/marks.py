@@ -1,16 +1,21 @@
 """Monet's five tokens, and the tags that an answer's text may hold."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from vlmcore.data.latent_tags import (
+    LATENT,
+    LATENT_END,
+    LATENT_START,
+    MARK,
+    OBSERVATION_END,
+    OBSERVATION_START,
+    TAG,
+)
 from vlmcore.data.rows import Context, Image, Markup, Part, Turn
 from vlmcore.errors import RowError
 from vlmcore.kernels.latent_visibility import Role
 
-LATENT, LATENT_START, LATENT_END = "<abs_vis_token_pad>", "<abs_vis_token>", "</abs_vis_token>"
-OBSERVATION_START, OBSERVATION_END = "<observation>", "</observation>"
-MARK = LATENT_START + LATENT_END
 TOKENS = {  # in the order in which they are added
     LATENT: Role.LATENT,
     LATENT_START: Role.LATENT_START,
@@ -18,12 +23,6 @@ TOKENS = {  # in the order in which they are added
     OBSERVATION_START: Role.OBSERVATION_START,
     OBSERVATION_END: Role.OBSERVATION_END,
 }
-
-_TAG = re.compile(rf"({LATENT_START}\s*{LATENT_END}|</?abs_vis_token>|</?observation>)")
-
-
-def without_tags(text: str) -> str:
-    return _TAG.sub("", text)
 
 
 def marked_up(turns: Sequence[Turn], image_markup: str) -> list[Turn]:
@@ -47,7 +46,7 @@ def marked_up(turns: Sequence[Turn], image_markup: str) -> list[Turn]:
 def _answer(turn: Turn, name: str, helper: Markup, after_a_helper: bool) -> tuple[Part, ...]:
     parts: list[Part] = []
     is_open = keeps_tags = False
-    for index, piece in enumerate(_TAG.split(turn.text)):
+    for index, piece in enumerate(TAG.split(turn.text)):
         if index % 2 == 0:
             # Text on both sides of a dropped tag is one part, as some templates space parts out.
             before = parts.pop() if parts and isinstance(parts[-1], str) else ""

@@ -13,16 +13,16 @@ from vlmcore.data.examples import Example
 from vlmcore.hashing import seed_from
 from vlmcore.kernels.latent_visibility import Role, curriculum_share, masked_tokens, uniform_share
 from vlmcore.models.base import Model
-from vlmcore.models.packs import VisionPack
+from vlmcore.models.processing.packs import PackedRows
 from vlmcore.precompute.job import TableJob
 from vlmcore.recipes.monet.config import ImageMask, Monet
-from vlmcore.recipes.monet.gradient import SUMS, Aligning, Batch, pack_sums
+from vlmcore.recipes.monet.gradient import SUMS, Aligning, MonetBatch, pack_sums
 from vlmcore.recipes.monet.marks import TOKENS
 from vlmcore.recipes.monet.structure import Structure
 from vlmcore.recipes.monet.teachers import Teacher
 from vlmcore.recipes.monet.views import View
 from vlmcore.train.engine import Engine
-from vlmcore.train.objective import Piece, Step, SumObjective
+from vlmcore.train.objective import OptimizerStep, Piece, SumObjective
 
 BY_LAYER = "alignment_by_layer/"
 
@@ -50,8 +50,10 @@ class Masking:
 
 @dataclass(frozen=True)
 class MonetPack:
-    batch: Batch
-    for_teacher: tuple[VisionPack, Structure] | None = None  # the same rows, for an online one
+    """A batch, and the teacher's own if that is online."""
+
+    batch: MonetBatch
+    for_teacher: tuple[PackedRows, Structure] | None = None  # the same rows, for an online one
 
 
 @dataclass
@@ -86,7 +88,7 @@ class MonetObjective(SumObjective):
         pack, structure = self.view.pack(examples)
         if self.masking and examples and step:  # held-out rows are never masked
             structure = replace(structure, masked=self.masking.draw(examples, structure, step))
-        batch = Batch.of(pack, structure, self.emphasis, self.method)
+        batch = MonetBatch.of(pack, structure, self.emphasis, self.method)
         if not (self.teacher and examples):
             return MonetPack(batch)
         if self._is_online:
@@ -104,7 +106,7 @@ class MonetObjective(SumObjective):
         return self.teacher.computation
 
     def score(
-        self, engine: Engine, pack: MonetPack, step: Step
+        self, engine: Engine, pack: MonetPack, step: OptimizerStep
     ) -> tuple[Tensor, dict[str, Tensor]]:
         batch = pack.batch
         # This comes in the empty step that precedes training, so it cannot disturb dropout's seed.

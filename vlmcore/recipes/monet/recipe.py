@@ -1,6 +1,5 @@
 """Monet's steps: which model each starts from, which rows it reads and who teaches it."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
@@ -10,18 +9,16 @@ from vlmcore.config.data import Data
 from vlmcore.config.evaluation import Decoding
 from vlmcore.config.run import ModelSettings
 from vlmcore.data.examples import Example, Examples
+from vlmcore.data.latent_tags import without_tags
 from vlmcore.errors import InputError
 from vlmcore.evaluation.judging import Judging
 from vlmcore.hashing import digest
 from vlmcore.kernels.latent_visibility import Visibility
-from vlmcore.models.export import generation_settings
-from vlmcore.models.processing import Processing
+from vlmcore.models.export.folder import generation_settings
+from vlmcore.models.processing.staged import StagedProcessing
 from vlmcore.models.sizes import weight_bytes
 from vlmcore.models.source import Source, resolve_model
 from vlmcore.models.towers import tower_of
-from vlmcore.recipes.grpo.rewards import Rewards, as_rewarded
-from vlmcore.recipes.grpo.step import Reinforce
-from vlmcore.recipes.judge import with_judge
 from vlmcore.recipes.monet.config import EPOCHS, VLPO, MonetConfig, Vlpo
 from vlmcore.recipes.monet.encoder import MonetEncoder
 from vlmcore.recipes.monet.evaluation import (
@@ -33,30 +30,39 @@ from vlmcore.recipes.monet.evaluation import (
 )
 from vlmcore.recipes.monet.generation import MonetAnswerer
 from vlmcore.recipes.monet.gradient import Aligning, target_roles
-from vlmcore.recipes.monet.marks import TOKENS, without_tags
+from vlmcore.recipes.monet.marks import TOKENS
 from vlmcore.recipes.monet.objective import Masking, MonetObjective
 from vlmcore.recipes.monet.plot import alignment_plot
 from vlmcore.recipes.monet.teachers import ALIGNED, Latents, Representations, Teacher
 from vlmcore.recipes.monet.views import STEPS, View
 from vlmcore.recipes.monet.vlpo import LatentRollouts
-from vlmcore.recipes.pins import Pins, resolving
-from vlmcore.recipes.steps import Evaluate, Precompute, Prepare, Splits, Step, Train
-from vlmcore.recipes.vision import VisionRecipe
+from vlmcore.steps.causal import VisionRecipe
+from vlmcore.steps.evaluate import Evaluate
+from vlmcore.steps.judge import with_judge
+from vlmcore.steps.pins import Pins, resolving
+from vlmcore.steps.precompute import Precompute
+from vlmcore.steps.recipe import Prepare, Splits, Step
+from vlmcore.steps.reinforce.rewards import Rewards, as_rewarded
+from vlmcore.steps.reinforce.step import Reinforce
+from vlmcore.steps.train import Train
 
 
 class MonetRecipe(VisionRecipe[MonetConfig]):
+    """Three stages with a teacher's table between each two, perhaps VLPO, and evaluate."""
+
     @property
     def steps(self) -> list[Step]:
-        stage1 = self._stage("stage1", start=lambda: self.base)
-        reps = self._teacher("teacher_reps", Representations, stage1.model, student="stage2")
-        stage2 = self._stage("stage2", start=stage1.model, teacher=reps)
-        latents = self._teacher("teacher_latents", Latents, stage2.model, student="stage3")
-        stage3 = self._stage("stage3", start=stage1.model, teacher=latents)
+        stage1 = self._stage("stage1")
+        reps = self._teacher("teacher_reps", Representations, stage1, student="stage2")
+        stage2 = self._stage("stage2", start=stage1, teacher=reps)
+        latents = self._teacher("teacher_latents", Latents, stage2, student="stage3")
+        stage3 = self._stage("stage3", start=stage1, teacher=latents)
         stages = (
             [stage3, self._vlpo(stage3, vlpo)] if (vlpo := self.config.monet.vlpo) else [stage3]
         )
         evaluate: Evaluate = Evaluate(
             self,
+            reads=stages[-1:],
             model=stages[-1].model,
             compute=lambda: self._answers(evaluate.asked(), self._last_view),
             against=stage1.start,
@@ -87,7 +93,7 @@ class MonetRecipe(VisionRecipe[MonetConfig]):
         return self._with_tokens[0]
 
     @cached_property
-    def processing(self) -> Processing:
+    def processing(self) -> StagedProcessing:
         return self._with_tokens[1]
 
     @cached_property
@@ -146,10 +152,10 @@ class MonetRecipe(VisionRecipe[MonetConfig]):
         return MonetAnswerer(decoding, plain.encoder, self.views["stage3"])
 
     @cached_property
-    def _with_tokens(self) -> tuple[Source, Processing]:
+    def _with_tokens(self) -> tuple[Source, StagedProcessing]:
         return self._add_tokens(self.source)
 
-    def _add_tokens(self, source: Source) -> tuple[Source, Processing]:
+    def _add_tokens(self, source: Source) -> tuple[Source, StagedProcessing]:
         processing = self.family.read_processing(source)
         return source.with_tokens(processing.add_tokens(list(TOKENS)), self.store), processing
 
@@ -177,7 +183,7 @@ class MonetRecipe(VisionRecipe[MonetConfig]):
                 raise InputError(f"it was trained with monet.latent_size={size}. Set that too.")
         return source
 
-    def _require_like_base(self, other: Processing) -> None:
+    def _require_like_base(self, other: StagedProcessing) -> None:
         """All stages read the same prepared tokens, and align states of one shape."""
         if other.tokenizer.get_vocab() != self.processing.tokenizer.get_vocab():
             raise InputError("its tokenizer differs from that of model.path")
@@ -192,7 +198,7 @@ class MonetRecipe(VisionRecipe[MonetConfig]):
         return replace(self.views[step], processing=self.packing)
 
     def _stage(
-        self, stage: str, start: Callable[[], Source], teacher: Precompute | None = None
+        self, stage: str, start: Train | None = None, teacher: Precompute | None = None
     ) -> Train:
         method, settings = self.config.monet, self.config.stage_settings(stage)
 
@@ -209,7 +215,8 @@ class MonetRecipe(VisionRecipe[MonetConfig]):
         step = Train(
             self,
             stage,
-            start=start,
+            reads=[start, *(teacher.reads or ())] if start and teacher else [],
+            start=start.model if start else lambda: self.base,
             objective=objective,
             rows=lambda: self._as_read_by(stage),
             settings=settings,
@@ -219,9 +226,7 @@ class MonetRecipe(VisionRecipe[MonetConfig]):
         )
         return step
 
-    def _teacher(
-        self, name: str, kind: type[Teacher], model: Callable[[], Source], student: str
-    ) -> Precompute:
+    def _teacher(self, name: str, kind: type[Teacher], stage: Train, student: str) -> Precompute:
         method = self.config.monet
 
         def compute() -> Teacher:
@@ -241,7 +246,9 @@ class MonetRecipe(VisionRecipe[MonetConfig]):
             )
 
         needed = method.teacher == "stored" and not self._given(student)
-        return Precompute(self, name, model=model, compute=compute, rows=rows, needed=needed)
+        return Precompute(
+            self, name, reads=[stage], model=stage.model, compute=compute, rows=rows, needed=needed
+        )
 
     def _vlpo(self, stage3: Train, method: Vlpo) -> Reinforce:
         generation = self.config.generation_settings()
@@ -249,6 +256,7 @@ class MonetRecipe(VisionRecipe[MonetConfig]):
         return Reinforce(
             self,
             VLPO,
+            reads=[stage3],
             start=stage3.model,
             rows=lambda: {
                 split: as_rewarded(rows, method.max_new_tokens, self.max_length)

@@ -6,10 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from vlmcore.kernels.cache import Cache, Span
+from vlmcore.kernels.cache import Cache, CacheSpan
 from vlmcore.kernels.latent_visibility import Role
-from vlmcore.models.stages import Inputs, States
-from vlmcore.models.vision import VisionModel
+from vlmcore.models.decoding.stages import States
+from vlmcore.models.processing.packs import Inputs
+from vlmcore.models.staged import StagedVisionModel
 from vlmcore.recipes.monet.structure import Structure
 
 
@@ -23,7 +24,7 @@ class Rollout:
     @torch.no_grad()
     def __init__(
         self,
-        model: VisionModel,
+        model: StagedVisionModel,
         inputs: Inputs,
         structure: Structure,
         passes: int = 0,
@@ -41,19 +42,23 @@ class Rollout:
         places = structure.latent_places()
         for number in range(max(passes, *map(len, places))):
             if ends := {row: own[number] for row, own in enumerate(places) if number < len(own)}:
-                latents = self._indexes([Span(row, end, end + 1) for row, end in ends.items()])
+                latents = self._indexes([CacheSpan(row, end, end + 1) for row, end in ends.items()])
                 self._inputs.embeds[self._on_device(latents)] = self.advance(ends)
             else:
                 model.decode(self._select(torch.tensor([0])), model.causal([1]))
         self._latent_indexes = structure.where(Role.LATENT)
         self.latents = self._inputs.embeds[self._on_device(self._latent_indexes)]
-        self._tails = [Span(r, own[0], structure.lengths[r]) for r, own in enumerate(places) if own]
-        self._tails = self._tails or [Span(0, 0, 1)]  # a pack without latents calls the model too
+        self._tails = [
+            CacheSpan(r, own[0], structure.lengths[r]) for r, own in enumerate(places) if own
+        ]
+        self._tails = self._tails or [
+            CacheSpan(0, 0, 1)
+        ]  # a pack without latents calls the model too
         self.tail = self._indexes(self._tails)  # all the tokens that a latent can affect
 
     def advance(self, ends: Mapping[int, int]) -> Tensor:
         """Read on in some rows, up to these lengths. Returns their last states: [rows, width]."""
-        spans = [Span(row, self._cached[row], end) for row, end in ends.items()]
+        spans = [CacheSpan(row, self._cached[row], end) for row, end in ends.items()]
         for row, end in ends.items():
             self._cached[row] = end
         inputs = self._select(self._indexes(spans))
@@ -81,7 +86,7 @@ class Rollout:
             inputs = Inputs(inputs.embeds, inputs.positions)
         return inputs.select(self._on_device(indexes))
 
-    def _indexes(self, spans: Sequence[Span]) -> Tensor:
+    def _indexes(self, spans: Sequence[CacheSpan]) -> Tensor:
         return torch.cat(
             [self._offsets[row] + torch.arange(start, end) for row, start, end in spans]
         )

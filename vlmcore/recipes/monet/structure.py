@@ -10,7 +10,7 @@ from torch import Tensor
 from vlmcore.kernels.attention import Attention
 from vlmcore.kernels.latent_visibility import Role, Visibility
 from vlmcore.kernels.visibility import Restricted, Rule
-from vlmcore.models.vision import VisionModel
+from vlmcore.models.staged import StagedVisionModel
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,12 @@ class Structure:
             roles, groups, None if self.masked is None else self.masked.to(device)
         )
 
-    def attention(self, model: VisionModel) -> Attention:
+    def attention(self, model: StagedVisionModel) -> Attention:
         if rule := self.rule(model.device):
             return model.ruled(Restricted(self.lengths, rule, model.device))
         return model.causal(self.lengths)
+
+
+def blocks_of(roles: Tensor) -> Tensor:
+    """For each token, how many latent blocks have begun."""
+    return (roles == Role.LATENT_START).cumsum(0)

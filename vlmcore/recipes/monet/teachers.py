@@ -13,8 +13,8 @@ from torch import Tensor
 from vlmcore.data.examples import Example, Examples
 from vlmcore.kernels.latent_losses import pooled
 from vlmcore.kernels.latent_visibility import Role
-from vlmcore.models.packs import VisionPack
-from vlmcore.models.vision import VisionModel
+from vlmcore.models.processing.packs import PackedRows
+from vlmcore.models.staged import StagedVisionModel
 from vlmcore.precompute.computation import PackComputation
 from vlmcore.recipes.monet.rollout import Rollout
 from vlmcore.recipes.monet.structure import Structure
@@ -57,14 +57,18 @@ class Teacher(PackComputation):
         positions = examples.column(column).astype(np.int64) * each
         return 256 + positions * len(self.layers) * self.state_bytes
 
-    def collate(self, rows: list[Example]) -> tuple[VisionPack, Structure]:
+    def collate(self, rows: list[Example]) -> tuple[PackedRows, Structure]:
         return self.view.pack(rows)
 
-    def compute_pack(self, model: VisionModel, rows: list[Example], collated: Any) -> list[Value]:
+    def compute_pack(
+        self, model: StagedVisionModel, rows: list[Example], collated: Any
+    ) -> list[Value]:
         return [{"states": states.cpu()} for states in self.states(model, *collated)]
 
     @abstractmethod
-    def states(self, model: VisionModel, pack: VisionPack, structure: Structure) -> list[Tensor]:
+    def states(
+        self, model: StagedVisionModel, pack: PackedRows, structure: Structure
+    ) -> list[Tensor]:
         """Each row's. An online teacher calls this too."""
 
 
@@ -73,7 +77,9 @@ class Representations(Teacher):
 
     name = "monet_teacher_reps"
 
-    def states(self, model: VisionModel, pack: VisionPack, structure: Structure) -> list[Tensor]:
+    def states(
+        self, model: StagedVisionModel, pack: PackedRows, structure: Structure
+    ) -> list[Tensor]:
         of_images = self.align_at != "observations"
         at = structure.where(*((Role.HELPER_IMAGE,) if of_images else ALIGNED["observations"]))
         attention = structure.attention(model)
@@ -99,7 +105,9 @@ class Latents(Teacher):
 
     name = "monet_teacher_latents"
 
-    def states(self, model: VisionModel, pack: VisionPack, structure: Structure) -> list[Tensor]:
+    def states(
+        self, model: StagedVisionModel, pack: PackedRows, structure: Structure
+    ) -> list[Tensor]:
         rollout, at = Rollout(model, model.embed(pack), structure), structure.where(Role.LATENT)
         states = rollout.replay(rollout.latents, self.layers, at).layers
         assert states is not None

@@ -15,8 +15,8 @@ from vlmcore.config.keys import flatten
 from vlmcore.data.examples import Example
 from vlmcore.data.images import StoredImage
 from vlmcore.kernels.latent_visibility import Role, Visibility
-from vlmcore.models.packs import VisionPack
-from vlmcore.models.processing import Processing
+from vlmcore.models.processing.packs import PackedRows
+from vlmcore.models.processing.staged import StagedProcessing
 from vlmcore.recipes.monet.budgets import Budget
 from vlmcore.recipes.monet.config import Monet
 from vlmcore.recipes.monet.structure import Structure
@@ -27,7 +27,9 @@ _BLOCK = (Role.LATENT_START, Role.LATENT, Role.LATENT_END)
 
 
 @dataclass(frozen=True)
-class Layout:
+class TokenLayout:
+    """A row's tokens in one view, each with its role."""
+
     ids: np.ndarray
     roles: np.ndarray
     groups: np.ndarray
@@ -37,14 +39,16 @@ class Layout:
 
 @dataclass(frozen=True)
 class View:
-    processing: Processing
+    """Which helper images and latents one step gives a row, and what each token sees."""
+
+    processing: StagedProcessing
     helper_images: bool
     latent_size: int  # 0 where there are no blocks
     budget: Budget | None
     visibility: Visibility
 
     @classmethod
-    def of(cls, step: str, method: Monet, processing: Processing) -> Self:
+    def of(cls, step: str, method: Monet, processing: StagedProcessing) -> Self:
         budget = None
         if not processing.fixed_image_tokens:
             row, image = getattr(method.image_tokens, step)
@@ -70,7 +74,7 @@ class View:
     def settings(self) -> dict[str, Any]:
         return flatten(self.sizes | asdict(self.visibility), "monet.")
 
-    def layout(self, example: Example) -> Layout:
+    def layout(self, example: Example) -> TokenLayout:
         processing = self.processing
         ids, roles = np.array(example["input_ids"]), np.array(example["roles"])
         groups = np.where(
@@ -93,9 +97,11 @@ class View:
         delimits = ids != processing.image_id  # Idefics3's delimiters come with the expansion
         roles[delimits & (roles == Role.QUESTION_IMAGE)] = Role.QUESTION
         roles[delimits & (roles == Role.HELPER_IMAGE)] = Role.HELPER_DELIMITER
-        return Layout(ids, roles, groups, images, int(repeats[: example["prompt_length"]].sum()))
+        return TokenLayout(
+            ids, roles, groups, images, int(repeats[: example["prompt_length"]].sum())
+        )
 
-    def pack(self, examples: Sequence[Example]) -> tuple[VisionPack, Structure]:
+    def pack(self, examples: Sequence[Example]) -> tuple[PackedRows, Structure]:
         """No examples give a filler: one row that is all question."""
         layouts = [self.layout(example) for example in examples]
         images = [image for layout in layouts for image in layout.images]
@@ -106,7 +112,7 @@ class View:
         groups = torch.from_numpy(np.concatenate([layout.groups for layout in layouts]))
         return pack, Structure(pack.lengths, roles, groups, self.visibility)
 
-    def plain_structure(self, pack: VisionPack) -> Structure:
+    def plain_structure(self, pack: PackedRows) -> Structure:
         """For a pack that holds no answer."""
         roles = torch.full_like(pack.input_ids, Role.QUESTION)
         roles[pack.image_places] = Role.QUESTION_IMAGE

@@ -9,25 +9,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vlmcore.config.compute import Compute
 from vlmcore.data.examples import Example
+from vlmcore.data.latent_tags import LATENT_START
 from vlmcore.kernels.grpo import latent_log_probs
 from vlmcore.kernels.latent_visibility import Role
 from vlmcore.kernels.reduction import Reduction
 from vlmcore.kernels.sampling import tempered_log_probs
 from vlmcore.models.base import Model
-from vlmcore.models.generation import Answer, Sampling
-from vlmcore.models.slots import Prompts
-from vlmcore.recipes.dpo.replies import ReplyPack, states_before
-from vlmcore.recipes.grpo.rollouts import Rollouts, Sample
+from vlmcore.models.decoding.sampling import Answer, Prompt, Sampling
+from vlmcore.models.processing.packs import ReplyPack
 from vlmcore.recipes.monet.config import Vlpo
 from vlmcore.recipes.monet.generation import LatentDecoder, as_text, uses_latents
-from vlmcore.recipes.monet.marks import LATENT_START, TOKENS
-from vlmcore.recipes.monet.structure import Structure
+from vlmcore.recipes.monet.marks import TOKENS
+from vlmcore.recipes.monet.structure import blocks_of
 from vlmcore.recipes.monet.views import View
+from vlmcore.steps.reinforce.rollouts import Rollouts, Sample
 
 
 @dataclass(frozen=True)
 class LatentPack:
+    """Sampled answers, with the latents that were fed in them."""
+
     replies: ReplyPack
     roles: Tensor  # [tokens]
     latents: Tensor | None  # [latents, width], in the pack's order
@@ -61,14 +64,12 @@ class LatentRollouts(Rollouts):
         opened = [uses_latents(self.view.processing, sample.ids) for sample in samples]
         return super().figures(samples) | {"latent_share": sum(opened) / len(opened)}
 
-    def decoder(self, model: Any, sampling: Sampling) -> LatentDecoder:
+    def answer_groups(
+        self, model: Any, prompts: Sequence[Prompt], sampling: Sampling, compute: Compute
+    ) -> list[list[Answer]]:
         limit = self.method.max_new_tokens
-        return LatentDecoder(model, self.view, limit, sampling, keeps_scores=True)
-
-    def read(self, decoder: LatentDecoder, rows: Sequence[Example], prompts: Any) -> Prompts:
-        roles = torch.tensor([role for row in rows for role in row["prompt_roles"]])
-        structure = Structure(prompts.lengths, roles, _blocks(roles), self.view.visibility)
-        return decoder.roll_out(decoder.model.embed(prompts), structure)
+        decoder = LatentDecoder(model, self.view, limit, sampling, keeps_scores=True)
+        return decoder.answer_groups(self.processing, prompts, compute)
 
     def sample(self, answer: Answer) -> Sample:
         assert answer.scores is not None and answer.latents is not None
@@ -104,16 +105,14 @@ class LatentRollouts(Rollouts):
         def on_device(tensor: Tensor) -> Tensor:
             return tensor.to(model.device, non_blocking=True)
 
-        replies, roles, inputs = (
-            collated.replies,
-            collated.roles,
-            model.embed(collated.replies.pack),
-        )
+        replies, roles = collated.replies, collated.roles
+        pack: Any = replies.pack
+        inputs = model.embed(pack)
         latents = inputs.embeds[:0] if collated.latents is None else on_device(collated.latents)
         pads = on_device((roles == Role.LATENT).nonzero()[:, 0])
         inputs = replace(inputs, embeds=inputs.embeds.index_copy(0, pads, latents))
-        rule = self.view.visibility.rule(on_device(roles), on_device(_blocks(roles)))
-        states = states_before(model, replies, inputs, rule)
+        rule = self.view.visibility.rule(on_device(roles), on_device(blocks_of(roles)))
+        states = model.states_before(replace(replies, pack=replace(pack, inputs=inputs)), rule)
         roles = roles[sum(replies.pack.lengths) :]
         at_text, at_latents = (
             own.nonzero()[:, 0]
@@ -137,7 +136,3 @@ class LatentRollouts(Rollouts):
         for start in np.flatnonzero(np.array(ids) == self._start_id):
             roles[start : start + len(block)] = block
         return roles[: len(ids)]
-
-
-def _blocks(roles: Tensor) -> Tensor:
-    return (roles == Role.LATENT_START).cumsum(0)

@@ -1,32 +1,24 @@
 """Settings of the `sft` recipe."""
 
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import (
     Field,
-    NonNegativeFloat,
     NonNegativeInt,
     PositiveInt,
     model_validator,
 )
 
-from vlmcore.config.evaluation import Evaluation
-from vlmcore.config.fields import Names, Section
-from vlmcore.config.keys import Indirect, Inert, Keyed
-from vlmcore.config.train import Train, Usual
+from vlmcore.config.evaluation import Scoring
+from vlmcore.config.fields import Names
+from vlmcore.config.keys import Indirect, Inert
+from vlmcore.config.methods import CrossEntropy, SftTrain
 from vlmcore.config.vision import Match, VisionConfig
 
 
-class SftTrain(Train):
-    figures: ClassVar[tuple[str, ...]] = ("loss", "token_accuracy")
-    usual = Usual(batch=64, epochs=3.0)
+class Sft(CrossEntropy):
+    """The loss, new tokens, and the held-out answers."""
 
-
-class Sft(Section):
-    loss_average: Keyed[Literal["token", "row"]] = "token"
-    """`token` divides by the step's target tokens. `row` averages each row first."""
-    router_loss_weight: Keyed[NonNegativeFloat] = 0.0
-    """Mixture of experts: the weight of the router's balance loss. Qwen's own is 0.001."""
     generate: Indirect[bool] = True
     """Whether evaluation also answers each held-out row's last question."""
     match: Inert[Match | None] = None
@@ -45,7 +37,7 @@ class SftConfig(VisionConfig):
     recipe: Literal["sft"] = "sft"
     train: SftTrain = Field(default_factory=SftTrain)
     sft: Sft = Field(default_factory=Sft)
-    evaluate: Evaluation = Field(default_factory=Evaluation)
+    evaluate: Scoring = Field(default_factory=Scoring)
 
     @model_validator(mode="after")
     def _check_metric(self) -> Self:

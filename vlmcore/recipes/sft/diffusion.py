@@ -17,11 +17,11 @@ from vlmcore.hashing import seed_from
 from vlmcore.kernels.logprobs import segment_sums
 from vlmcore.models.masked import MaskedModel
 from vlmcore.precompute.computation import PackComputation
-from vlmcore.recipes.elbo_kto.estimates import Draws
-from vlmcore.recipes.elbo_kto.generation import MaskedAnswerer
 from vlmcore.recipes.sft.config import Sft
-from vlmcore.recipes.sft.evaluation import Scores
-from vlmcore.recipes.sft.objective import SftLoss
+from vlmcore.steps.imitation.objective import SftLoss
+from vlmcore.steps.imitation.scores import Scores
+from vlmcore.steps.masked.answerer import MaskedAnswerer
+from vlmcore.steps.masked.draws import Draws
 from vlmcore.store.tables import Value
 from vlmcore.train.objective import Piece
 
@@ -30,6 +30,8 @@ HELD_OUT_DRAWS = range(8)  # the same masks for every model and step
 
 @dataclass(frozen=True)
 class MaskedRows:
+    """Masked copies of some rows, as one pack."""
+
     draws: Draws
     counts: Tensor  # [rows], each answer's length. A filler is one row with none.
 
@@ -53,6 +55,8 @@ def score(model: MaskedModel, rows: MaskedRows, _routers: bool = False) -> tuple
 
 
 class DiffusionObjective(SftLoss):
+    """Each row gets one new mask at each step."""
+
     by_row = staticmethod(score)
 
     def __init__(self, method: Sft, mask_id: int, seed: int) -> None:
@@ -69,6 +73,8 @@ class DiffusionObjective(SftLoss):
 
 
 class DiffusionScores(PackComputation):
+    """A frozen masked model's loss on each row, and perhaps its answer."""
+
     name = "diffusion_sft_scores"
     version = 1
     schema = Scores.schema.set(1, pa.field("right", pa.float64()))

@@ -15,10 +15,9 @@ from vlmcore.data.rows import Row
 from vlmcore.evaluation.judging import JUDGED_COLUMNS, Judging
 from vlmcore.hashing import digest
 from vlmcore.models.source import Source
-from vlmcore.recipes.elbo_kto.config import ElboKto
-from vlmcore.recipes.elbo_kto.encoder import KtoEncoder
-from vlmcore.recipes.encoding import require_something_to_imitate
 from vlmcore.recipes.sft.config import SftConfig
+from vlmcore.steps.encoding import require_something_to_imitate
+from vlmcore.steps.masked.encoder import SEQUENCE_COLUMNS, MaskedEncoder
 
 # The model is given no answer's length when it generates, so it must learn to write end tokens.
 # LLaDA fills to a batch's longest row, which would make a row's loss depend on its batch.
@@ -27,27 +26,26 @@ BLOCK = 32
 
 @dataclass(frozen=True)
 class DiffusionEncoder:
+    """It gives one row for each answer that is learned."""
+
     takes_images: ClassVar[bool] = False
     takes_videos: ClassVar[bool] = False
     needs_answer: ClassVar[bool] = True
     needs_question: ClassVar[bool] = True
     schema: ClassVar[pa.Schema] = pa.schema(
         [
-            *map(
-                KtoEncoder.schema.field, ("input_ids", "start", "completion_length", "base", "prng")
-            ),
+            *SEQUENCE_COLUMNS,
             *(("target", pa.list_(pa.bool_())), ("images", IMAGES_TYPE)),
             *JUDGED_COLUMNS,
         ]
     )
 
-    masked: KtoEncoder
+    masked: MaskedEncoder
     judging: Judging
 
     @classmethod
     def of(cls, config: SftConfig, source: Source) -> Self:
-        method = ElboKto(mask_token_id=config.sft.mask_token_id)
-        masked = KtoEncoder.of(source, method, config.data.max_length, "sft")
+        masked = MaskedEncoder.of(source, "sft", config.sft.mask_token_id, config.data.max_length)
         return cls(masked, Judging.of(config))
 
     @property

@@ -9,21 +9,23 @@ from vlmcore.config.evaluation import Decoding
 from vlmcore.data.examples import Example
 from vlmcore.errors import InputError
 from vlmcore.evaluation.judging import Judging
-from vlmcore.models.families import is_masked
+from vlmcore.models.families.registry import is_masked
+from vlmcore.models.processing.text import TextProcessing
 from vlmcore.models.source import Source
-from vlmcore.models.text_processing import TextProcessing
 from vlmcore.precompute.computation import Computation
-from vlmcore.recipes.base import Recipe
-from vlmcore.recipes.elbo_kto.generation import MaskedAnswerer
-from vlmcore.recipes.judge import with_judge
 from vlmcore.recipes.sft.config import SftConfig
 from vlmcore.recipes.sft.diffusion import DiffusionObjective, DiffusionScores
 from vlmcore.recipes.sft.diffusion_encoder import DiffusionEncoder
-from vlmcore.recipes.sft.encoder import SftEncoder
-from vlmcore.recipes.sft.evaluation import Scores, SftEvaluator
-from vlmcore.recipes.sft.objective import SftLoss, SftObjective
-from vlmcore.recipes.steps import Evaluate, Prepare, Step, Train
-from vlmcore.recipes.vision import CausalRecipe
+from vlmcore.recipes.sft.evaluation import SftEvaluator
+from vlmcore.steps.causal import CausalRecipe
+from vlmcore.steps.evaluate import Evaluate
+from vlmcore.steps.imitation.encoder import SftEncoder
+from vlmcore.steps.imitation.objective import SftLoss, SftObjective
+from vlmcore.steps.imitation.scores import Scores
+from vlmcore.steps.judge import with_judge
+from vlmcore.steps.masked.answerer import MaskedAnswerer
+from vlmcore.steps.recipe import Prepare, Recipe, Step
+from vlmcore.steps.train import Train
 from vlmcore.store.root import Store
 
 _NO_ROUTER = "sft.router_loss_weight: this model is not a mixture of experts"
@@ -32,7 +34,6 @@ _NO_ROUTER = "sft.router_loss_weight: this model is not a mixture of experts"
 class _Sft(Recipe[SftConfig]):
     @property
     def steps(self) -> list[Step]:
-        method = self.config.sft
         train = Train(
             self,
             "train",
@@ -43,17 +44,12 @@ class _Sft(Recipe[SftConfig]):
         )
         evaluate = Evaluate(
             self,
+            reads=[train],
             model=train.model,
             against=train.start,
-            compute=lambda: self.scores(method.max_new_tokens if method.generate else None),
+            compute=self._held_out_scores,
             rows=self.rows,
-            evaluator=lambda: SftEvaluator(
-                self.config.evaluate,
-                self.own_metric,
-                match=method.match,
-                suited=self.suited_metric,
-                method=method,
-            ),
+            evaluator=self._evaluator,
         )
         return [Prepare(self), train, *with_judge(evaluate)]
 
@@ -71,8 +67,20 @@ class _Sft(Recipe[SftConfig]):
     @abstractmethod
     def scores(self, max_new_tokens: int | None) -> Computation: ...
 
+    def _held_out_scores(self) -> Computation:
+        method = self.config.sft
+        return self.scores(method.max_new_tokens if method.generate else None)
+
+    def _evaluator(self) -> SftEvaluator:
+        method, scoring, suited = self.config.sft, self.config.evaluate, self.suited_metric
+        return SftEvaluator(
+            scoring, self.own_metric, match=method.match, suited=suited, method=method
+        )
+
 
 class SftRecipe(_Sft, CausalRecipe[SftConfig, TextProcessing]):
+    """Train a causal model on its rows' answers, and evaluate."""
+
     @classmethod
     def of(cls, config: SftConfig, store: Store, source: Source) -> _Sft:
         """A subclass takes causal models alone, since the other class would lack its steps."""
@@ -126,7 +134,7 @@ class SftRecipe(_Sft, CausalRecipe[SftConfig, TextProcessing]):
         if self.config.sft.router_loss_weight:
             if not getattr(text, "num_experts_per_tok", None):
                 raise InputError(_NO_ROUTER)
-            if self.family.route.general:
+            if not self.family.gives_router_logits:
                 raise InputError("sft.router_loss_weight: vlmflow cannot read this model's routers")
 
     def passes(self) -> float:
@@ -134,6 +142,8 @@ class SftRecipe(_Sft, CausalRecipe[SftConfig, TextProcessing]):
 
 
 class DiffusionSftRecipe(_Sft):
+    """The same steps for a masked model."""
+
     def objective(self) -> DiffusionObjective:
         return DiffusionObjective(self.config.sft, self.encoder.masked.mask_id, self.config.seed)
 

@@ -1,0 +1,1 @@
+"""How a run starts a step's nodes, asks whether they live, and stops them."""

@@ -1,0 +1,1 @@
+"""Writing answers a token at a time."""

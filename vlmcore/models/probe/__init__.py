@@ -1,0 +1,1 @@
+"""Finding the fastest way to run a model that gives the stock model's results."""

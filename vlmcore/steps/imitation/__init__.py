@@ -1,0 +1,1 @@
+"""Learning a conversation's answers as they are, by cross-entropy."""

@@ -1,0 +1,1 @@
+"""Encoding, masking and unmasking rows for a masked diffusion model."""

@@ -1,0 +1,104 @@
+"""Opening a recipe: afresh from a config, or as a run's record has it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from vlmcore.config.keys import lasting
+from vlmcore.config.loading import recorded_config
+from vlmcore.config.registry import RECIPES
+from vlmcore.config.run import Config
+from vlmcore.data.prepare import reopen
+from vlmcore.data.sources import DataFile
+from vlmcore.errors import InputError
+from vlmcore.hardware import find_hardware
+from vlmcore.hashing import digest
+from vlmcore.models.source import Source
+from vlmcore.steps.judge import pin_judge
+from vlmcore.steps.pins import Pins
+from vlmcore.steps.recipe import Recipe, StepKind
+from vlmcore.steps.train import TRIAL_STEPS, Train
+from vlmcore.store.root import Store
+from vlmcore.store.runs import RunRecord
+
+_NOT_IDENTITY = ("compute", "precompute", "schedule", "notify")
+
+
+def step_kinds(config: Config) -> dict[str, StepKind]:
+    """The recipe's steps in order, without a look at its model or data."""
+    recipe = build_recipe(config, Store(config.store.folder), Source(folder=Path()))
+    return {step.name: step.kind for step in recipe.steps}
+
+
+def build_recipe(config: Config, store: Store, source: Source) -> Recipe[Any]:
+    return RECIPES[config.recipe].recipe_class.of(config, store, source)
+
+
+def recipe_of(record: RunRecord, store: Store) -> Recipe[Any]:
+    """The recipe as the run began it. All that it reads in the store is leased."""
+    config = recorded_config(record.config, origin=record.run)
+    recipe = build_recipe(config, store, Source.model_validate(record.source))
+    recipe.prepared = reopen(store, record.prepared, config.data.eval_share)
+    recipe.failed_rows = {step.name: set(step.failed_rows) for step in record.steps}
+    recipe.pins = recipe.resolve_names() if record.pins is None else Pins(**record.pins)
+    if recipe.pins.code != recipe.code:
+        raise InputError(
+            f"the code of the recipe {config.recipe} is not that with which {record.run} began. "
+            "Use `vlmflow run`, with one version of it on every node."
+        )
+    if record.is_trial:
+        most = TRIAL_STEPS * max(step.settings.batch for step in recipe.steps_of(Train))
+        recipe.prepared = {"train": replace(recipe.prepared["train"], longest=most)}
+        recipe.is_trial = True
+    for model in filter(None, (recipe.source, *recipe.pins.models.values(), recipe.pins.judge)):
+        for folder in (model.folder, *model.overlays):
+            store.use(folder)
+    for rows in recipe.prepared.values():
+        store.use(rows.folder)
+    return recipe
+
+
+def pin_for_retry(record: RunRecord, store: Store) -> None:
+    """Find the run's models unchanged, wherever they lie now. A record without pins gets them."""
+    since = f"{record.run} began"
+    if (source := Source(**record.source)).weights:  # `evaluate` may have no model
+        record.source = source.located(store, since).model_dump(mode="json")
+    (recipe := recipe_of(record, store)).pin_functions()
+    recipe.pin_session()
+    pins = recipe.pins
+    pins.models = {setting: model.located(store, since) for setting, model in pins.models.items()}
+    pins.judge = pins.judge and pins.judge.located(store, since)
+    record.pins = pins.model_dump(mode="json")
+
+
+def open_recipe(config: Config, store: Store) -> Recipe[Any]:
+    """Resolve a config afresh, and check all that can be checked without reading rows."""
+    find_hardware(config.compute)
+    for extra in (name for name in config.tracking.also if not find_spec(name)):
+        raise InputError(f"tracking.also: {extra} is missing. pip install 'vlmflow[{extra}]'")
+    try:
+        recipe = RECIPES[config.recipe].recipe_class.open(config, store)
+        pin_judge(recipe)
+        for setting, (file, _) in config.own_functions.items():
+            recipe.pins.files[setting] = Path(file).read_bytes()
+    except OSError as error:
+        raise InputError(f"{error.filename}: {error.strerror}") from error
+    for folder in (recipe.source.folder, *recipe.source.overlays):
+        if store.root.is_relative_to(folder):
+            raise InputError(f"the store, {store.root}, may not lie inside the model's folder")
+    recipe.pin_functions()
+    recipe.pin_session()
+    return recipe
+
+
+def run_identity(recipe: Recipe[Any], files: Mapping[str, Sequence[DataFile]]) -> str:
+    """A hash of all that makes a run this one and no other. `files` are its data's, by split."""
+    settings = lasting(recipe.config)
+    settings["model"]["dtype"] = recipe.dtype
+    fixed = {key: value for key, value in settings.items() if key not in _NOT_IDENTITY}
+    contents = [file.digest(recipe.store) for split in files.values() for file in split]
+    return digest(
+        [fixed, recipe.source.fingerprints | recipe.pins.fingerprints | recipe.code, contents]
+    )

@@ -1,0 +1,1 @@
+"""Learning which of several answers is better, over a frozen model's log-probabilities."""

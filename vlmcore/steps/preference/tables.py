@@ -1,0 +1,96 @@
+"""What `sample`, `reference` and `evaluate` store for each row."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import pyarrow as pa
+
+from vlmcore.data.examples import Example, Examples
+from vlmcore.models.causal import CausalModel
+from vlmcore.models.processing.packs import Pack, ReplyPack
+from vlmcore.models.processing.text import TextProcessing
+from vlmcore.precompute.computation import PackComputation
+from vlmcore.steps.encoding import IDS, TEXTS
+from vlmcore.steps.preference.rows import NUMBERS
+from vlmcore.steps.sampler import Generating, SampledAnswer, Sampler
+from vlmcore.store.tables import Value
+
+
+class Samples(Generating):
+    """Answers as text, and as tokens."""
+
+    name = "dpo_samples"
+    version = 1
+    schema = pa.schema([("answers", TEXTS), ("answer_ids", pa.list_(IDS))])
+
+    def __init__(self, sampler: Sampler, answers: int) -> None:
+        super().__init__(sampler)
+        self.depth = answers
+
+    def tokens(self, example: Example) -> int:
+        return (example["prompt_length"] + self.sampler.max_new_tokens) * self.depth
+
+    def value_bytes(self, examples: Examples) -> Iterable[int]:
+        return [64 + 9 * self.sampler.max_new_tokens * self.depth] * len(examples)
+
+    def collate(self, rows: list[Example]) -> Pack:
+        return self.sampler.processing.prompts(rows, self.depth)
+
+    def compute_pack(self, model: CausalModel, rows: list[Example], prompts: Any) -> list[Value]:
+        return [
+            {"answers": [answer.text for answer in own], "answer_ids": list(map(self.ids, own))}
+            for own in self.sampler.draw(model, rows, prompts, self.depth)
+        ]
+
+    def ids(self, answer: SampledAnswer) -> list[int]:
+        return answer.ids
+
+
+class Reference(PackComputation):
+    """Each answer's summed log-probability."""
+
+    name = "dpo_reference"
+    version = 1
+    schema = pa.schema([("log_probs", NUMBERS)])
+
+    def __init__(self, processing: TextProcessing) -> None:
+        self.processing = processing
+
+    def collate(self, rows: list[Example]) -> ReplyPack:
+        return self.processing.replies(rows, targets=False)
+
+    def compute_pack(self, model: CausalModel, rows: list[Example], replies: Any) -> list[Value]:
+        found = zip(model.reply_log_probs(replies).tolist(), rows, strict=True)
+        return [{"log_probs": of_answers(*pair)} for pair in found]
+
+
+class ScoredAnswers(Generating):
+    """A model's own answer to a held-out row, and how likely it finds the row's answers."""
+
+    name = "dpo_trials"
+    version = 1
+    schema = pa.schema([("answer", pa.string()), ("cut", pa.bool_()), ("log_probs", NUMBERS)])
+
+    @property
+    def answer_limit(self) -> int | None:
+        return None if self.sampler.temperature else self.sampler.max_new_tokens
+
+    def tokens(self, example: Example) -> int:
+        return example["tokens"] + self.sampler.max_new_tokens
+
+    def value_bytes(self, examples: Examples) -> Iterable[int]:
+        return [100 + 5 * self.sampler.max_new_tokens] * len(examples)
+
+    def collate(self, rows: list[Example]) -> ReplyPack:
+        return self.sampler.processing.replies(rows, targets=False)
+
+    def compute_pack(self, model: CausalModel, rows: list[Example], replies: Any) -> list[Value]:
+        found, answers = self.sampler.score_and_answer(model, rows, replies)
+        return [
+            {"answer": answer.text, "cut": answer.is_cut, "log_probs": of_answers(own, row)}
+            for row, own, answer in zip(rows, found.tolist(), answers, strict=True)
+        ]
+
+
+def of_answers(found: list[float], row: Example) -> list[float]:
+    return found[1 : 1 + len(row["answer_ids"])]

@@ -1,0 +1,1 @@
+"""Learning from rewards for the model's own samples."""
