@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
+from contextlib import closing
 from functools import cache
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import torch
 from hypothesis import settings
 
 from tests.support import any_model, models, ranks, vision
+from tests.support.servers import PrefectServer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -69,6 +71,22 @@ def empty_databases(tmp_path_factory):
 def used_home(home, empty_databases):
     """With Prefect's and MLflow's databases, whose creation takes a first run ten seconds."""
     return shutil.copytree(empty_databases, home, dirs_exist_ok=True)
+
+
+@pytest.fixture(scope="session")
+def prefect_server(tmp_path_factory, empty_databases):
+    folder = shutil.copytree(
+        empty_databases / "prefect", tmp_path_factory.mktemp("server") / "home"
+    )
+    with closing(PrefectServer(folder)) as running:
+        yield running
+
+
+@pytest.fixture
+def prefect_api(prefect_server, used_home, monkeypatch):
+    """One server for all the tests that are not about a command's own."""
+    monkeypatch.setenv("PREFECT_API_URL", prefect_server.api)
+    return prefect_server.api
 
 
 @pytest.fixture(autouse=True)

@@ -9,6 +9,7 @@ import jsonschema
 import pytest
 from ruamel.yaml import YAML
 
+from vlmcore.config.keys import flatten
 from vlmcore.config.loading import build_config, load_config
 
 ROOT = Path(__file__).parents[1]
@@ -60,4 +61,6 @@ def test_a_pages_yaml_is_a_valid_config_or_part_of_one(page):
         settings = YAML(typ="safe").load(block) or {}
         data = ({} if "recipe" in settings else least["data"]) | settings.get("data", {})
         config = build_config(least | settings | {"data": data or least["data"]})
-        assert config.data.train or config.data.eval
+        read = flatten(config.model_dump(mode="json"))
+        typed = {key: x for key, x in flatten(settings).items() if isinstance(x, int | float)}
+        assert {key: read[key] for key in typed} == typed

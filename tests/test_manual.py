@@ -5,13 +5,15 @@ import re
 import shlex
 import subprocess
 import sys
+from itertools import pairwise
+from pathlib import Path
 
 import pytest
 from ruamel.yaml import YAML
 from typer.main import get_command
 from typer.testing import CliRunner
 
-from tests.support.cli import report, vlmflow
+from tests.support.cli import invoke, report, vlmflow
 from tests.support.packages import EXAMPLE, install_example
 from tests.support.runs import carry_out, write_rows
 from tests.support.serving import Serving
@@ -102,16 +104,26 @@ def test_the_benchmark_command_runs():
 def test_the_vlmflow_commands_run(tmp_path, vlm, llada, monkeypatch, used_home):
     write_readme_folder(tmp_path, vlm("own:qwen3_vl"))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(install_example(tmp_path)), prepend=":")
+    site = install_example(tmp_path)
     [serve] = [words for words in of("vlmflow") if words[0] == "serve"]
     with Serving(tmp_path, *serve[1:]):
         run = report("demo", f"model.path={llada}", "train.max_steps=2")["run"]
         for words in of("vlmflow"):
-            carry_out_command([run if word == "RUN" else word for word in words])
+            with monkeypatch.context() as changed:
+                if "recipe=hard_rows" in words:
+                    changed.setenv("PYTHONPATH", str(site), prepend=":")
+                carry_out_command([run if word == "RUN" else word for word in words])
+    runs = invoke("status")["runs"]
+    assert {run["state"] for run in runs} == {"completed"}
+    assert {"elbo_kto", "sft", "hard_rows", "predict", "evaluate"} <= {r["recipe"] for r in runs}
+    for words in of("vlmflow"):
+        written = [words[2]] if words[0] == "export" else []
+        written += [name for flag, name in pairwise(words) if flag in ("--out", "--plot")]
+        assert all(Path(name).exists() for name in written), words
 
 
 @pytest.mark.slow
-def test_the_tutorial_runs_on_a_small_model(tmp_path, vlm, monkeypatch, used_home):
+def test_the_tutorial_runs_on_a_small_model(tmp_path, vlm, monkeypatch, prefect_api):
     monkeypatch.chdir(tmp_path)
     [(script, folder)] = of("python", [TUTORIAL])
     subprocess.run([sys.executable, ROOT / script, folder], check=True)

@@ -74,7 +74,7 @@ def test_what_is_not_rows_is_not_looked_up_on_the_hub():
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("used_home")
+@pytest.mark.usefixtures("prefect_api")
 def test_the_example_runs_in_a_kernel(tmp_path, vlm):
     notebook = nbformat.read(ROOT / "examples/dataframe-to-model.ipynb", as_version=4)
     [parameters] = (

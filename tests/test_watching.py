@@ -194,7 +194,7 @@ def test_tensorboard_gets_each_point_once_across_attempts(tmp_path, settings):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("used_home")
+@pytest.mark.usefixtures("prefect_api")
 def test_a_flow_sends_its_curves_to_both(tmp_path, settings, home, monkeypatch):
     own = {"MODE": "offline", "ERROR_REPORTING": "false"} | dict.fromkeys(
         ("CACHE_DIR", "CONFIG_DIR", "DATA_DIR"), str(tmp_path)

@@ -1,6 +1,7 @@
 """Fails a step that has stopped making progress, after finding out where each process is."""
 
 import faulthandler
+import os
 import signal
 import threading
 import time
@@ -25,7 +26,7 @@ class Watchdog:
         self._record, self._minutes, self._logs = record, minutes, logs
         self._checks = Repeated("watching for a stall", 1, self._check)
         self._last_seen: object = None
-        self._since = time.monotonic()
+        self._since = clock()
         self._ask: Callable[[Path], str] = child_stacks
         self.failure: RunError | None = None
 
@@ -55,8 +56,8 @@ class Watchdog:
         step = next((step.name for step in self._record.steps if step.state == "running"), None)
         seen = (step, (bar := Bar.current) and bar.moved)
         if step is None or seen != self._last_seen:
-            self._last_seen, self._since = seen, time.monotonic()
-        elif time.monotonic() - self._since > 60 * self._minutes and not self.failure:
+            self._last_seen, self._since = seen, clock()
+        elif clock() - self._since > 60 * self._minutes and not self.failure:
             self.failure = RunError(
                 f"{step} made no progress for {self._minutes:g} minutes. The stack traces are in "
                 f"{self._logs / STACKS}. If it is only slow, retry with a higher "
@@ -75,3 +76,9 @@ class Watchdog:
         with (self._logs / STACKS).open("w", buffering=1) as stacks:
             stacks.write(f"{self._ask(self._logs)}The flow's own process\n")
             faulthandler.dump_traceback(stacks)
+
+
+def clock() -> float:
+    """In seconds. A test puts it forward by the number in the file that this variable names."""
+    path = os.environ.get("VLMFLOW_TEST_CLOCK")
+    return time.monotonic() + (float(Path(path).read_text() or 0) if path else 0)

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 from tests.support.cli import descendants, steps, wait_for, write_config
+from tests.support.clock import Clock
 from tests.support.servers import free_ports
 from tests.support.watching import (
     assert_same_weights,
@@ -20,10 +21,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cluster"), pytest.mark.
 
 
 @contextmanager
-def launched(folder, settings, **compute):
-    changed = {"store": {"path": str(folder / "store")}, "compute": {"strategy": "fsdp", **compute}}
+def launched(folder, settings, **environment):
+    changed = {"store": {"path": str(folder / "store")}, "compute": {"strategy": "fsdp"}}
     config = write_config(folder, settings | changed)
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(*free_ports(1)), "WORLD_SIZE": "2"}
+    shared |= environment
     with ExitStack() as stack:
         yield [
             stack.enter_context(started(config, rank, env=os.environ | shared | {"RANK": rank}))
@@ -35,8 +37,8 @@ def test_two_copies_carry_out_one_run_show_where_each_stalled_and_outlive_one(
     tmp_path, kto, prefect_api
 ):
     (settings, expected), store = kto, tmp_path / "store"
-    # The limit also covers the ranks' start on a busy machine.
-    with launched(tmp_path, settings, stall_minutes=0.9) as (first, second):
+    clock = Clock(tmp_path)
+    with launched(tmp_path, settings, **clock.environment) as (first, second):
         [held] = first.until(lambda: descendants(first.process, "compute.worker"))
         held.suspend()
         [worker] = first.until(lambda: descendants(second.process, "compute.worker"))
@@ -46,6 +48,7 @@ def test_two_copies_carry_out_one_run_show_where_each_stalled_and_outlive_one(
         worker.resume()
         wait_for(lambda: steps_taken(store))
         descendants(second.process, "compute.rank")[-1].suspend()
+        clock.advance_until(lambda: list(store.glob("runs/*/logs/stacks.txt")), minutes=60)
         assert "train made no progress" in first.report(status=1)["error"]
         assert second.process.wait() == 1 and "train made no progress" in second.stderr
     nodes = next(store.glob("runs/*/logs/stacks.txt")).read_text().split("Node ")[1:]

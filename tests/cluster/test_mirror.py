@@ -2,6 +2,7 @@
 
 import shutil
 
+import httpx
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -89,7 +90,7 @@ def test_a_run_outlives_an_outage_and_the_loss_of_its_disk(
     torch.testing.assert_close(load_file(mirrored), weights, atol=0, rtol=0)
     assert not list(store.glob("*/*/awaiting-upload"))
     shown = [
-        prefect_api.http.post(f"/{kind}/filter").raise_for_status().text
+        httpx.post(f"{prefect_api}/{kind}/filter", trust_env=False).raise_for_status().text
         for kind in ("flow_runs", "logs", "artifacts")
     ]
     assert all(run.name.removeprefix("elbo_") in text for text in shown)  # Markdown escapes `_`

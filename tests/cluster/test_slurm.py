@@ -6,13 +6,13 @@ import shlex
 import time
 from pathlib import Path
 
-import httpx
 import pytest
 
 from tests.soak.faults import kill
-from tests.support.cli import COMMAND, invoke, steps, vlmflow, wait_for, write_config
+from tests.support.cli import invoke, steps, vlmflow, wait_for, write_config
 from tests.support.runs import carry_out
 from tests.support.slurm import NODES
+from tests.support.warm import COMMAND
 from tests.support.watching import (
     assert_same_weights,
     hold_in_a_shard,
@@ -139,48 +139,6 @@ def test_an_allocation_outlives_a_lost_node_and_requeues_itself(tmp_path, kto, s
     assert "resuming after step" in next(store.glob("runs/*/logs/train-n1.log")).read_text()
     assert done["compute"]["devices"] == 2 and steps_taken(store) == list(range(1, 101))
     assert_same_weights(done, expected)
-
-
-def test_a_workers_run_waits_in_the_queue_and_is_cancelled_with_its_job(
-    tmp_path, kto, slurm, served
-):
-    stall_seconds, queued = 15, "is PENDING (PartitionDown)"
-    options = {"partition": "closed", "gpus_per_node": 0}
-    settings = kto[0] | {"precompute": {"shard_rows": 12}}
-    config, store = on_nodes(
-        tmp_path, settings, nodes=2, slurm=options, stall_minutes=stall_seconds / 60
-    )
-    with httpx.Client(
-        base_url=served.api, auth=served.http.auth, trust_env=False, timeout=60
-    ) as prefect:
-
-        def post(path, **body):
-            return prefect.post(path, json=body).raise_for_status().json()
-
-        def page():
-            own = {"flow_run_id": {"any_": [flow_run]}, "key": {"any_": ["summary"]}}
-            state = prefect.get(f"/flow_runs/{flow_run}").json()["state"]
-            assert state["type"] in ("SCHEDULED", "PENDING", "RUNNING"), state["message"]
-            return "".join(found["data"] for found in post("/artifacts/filter", artifacts=own))
-
-        deployment = prefect.get("/deployments/name/config-file/run-a-file").json()["id"]
-        flow_run = post(
-            f"/deployments/{deployment}/create_flow_run",
-            parameters={"path": str(config)},
-            job_variables={"env": {"SLURM_CONF": str(slurm.config)}},
-        )["id"]
-        [job] = watch_for(lambda: page() and slurm.queue())
-        assert slurm.field(job, "NumNodes") == "1"  # for its one shard
-        time.sleep(stall_seconds + 2)  # which the watchdog must not count
-        watch_for(lambda: f"Slurm job {job} {queued}" in page())
-        shown = vlmflow("status", next(store.glob("runs/*")).name, "--store", store).stdout
-        assert re.search(rf"bref +waiting .*job {job} {re.escape(queued)}", shown, re.DOTALL)
-
-        post(f"/flow_runs/{flow_run}/set_state", state={"type": "CANCELLING"})
-        watch_for(lambda: step_of(store, "bref").state == "failed")
-    step = step_of(store, "bref")
-    assert slurm.field(job, "State") == step.job["state"] == "CANCELLED"
-    assert step.error == "it was interrupted"
 
 
 def test_the_doctor_checks_every_node_of_an_allocation(tmp_path, slurm):

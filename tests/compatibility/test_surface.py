@@ -1,4 +1,4 @@
-"""The public surface is `surface.txt`. A line that changes or goes needs a step in CHANGELOG.md."""
+"""`surface.txt` lists the public surface, so that no change to it goes unseen."""
 
 import inspect
 import json
@@ -111,5 +111,4 @@ def test_the_public_surface_is_as_declared(stored, tmp_path):
         found.update(config_keys(listing.config_class, f"config {recipe} "))
     (tmp_path / SURFACE.name).write_text("".join(f"{line}\n" for line in sorted(found)))
     declared = set(SURFACE.read_text().splitlines())
-    assert not declared - found, "a released name is gone or has changed"
-    assert not found - declared, f"to declare these, copy {tmp_path / SURFACE.name}"
+    assert found == declared, f"if users gain by this change, copy {tmp_path / SURFACE.name}"

@@ -11,7 +11,7 @@ from tests.support import cli
 from tests.support.runs import write_rows
 from tests.support.vision import write_pictures
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("used_home")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("prefect_api")]
 
 
 def test_two_workers_predict_and_evaluate_reuses_their_answers(tmp_path, vlm, home, monkeypatch):

@@ -8,7 +8,7 @@ from tests.support.cli import report, steps, write_config
 
 
 @pytest.mark.slow
-def test_images_and_questions_become_a_model_and_a_page(tmp_path, vlm, used_home):
+def test_images_and_questions_become_a_model_and_a_page(tmp_path, vlm, prefect_api):
     rows = list(map(question, range(6)))
     settings = chair_settings(tmp_path, vlm("own:qwen3_vl"), rows[:4], rows[4:])
     changes = (*detecting(write_detector(tmp_path / "detector")), "chair_dpo.keep_ties=true")

@@ -8,7 +8,7 @@ from tests.support.monet import monet_settings
 from tests.support.runs import carry_out, retry
 from vlmcore.errors import RunError
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("used_home")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("prefect_api")]
 
 
 def test_a_failed_teacher_shard_is_retried_alone_and_the_run_then_finishes(tmp_path, vlm, home):

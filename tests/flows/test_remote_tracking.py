@@ -57,7 +57,7 @@ def mlflow(tmp_path, s3, monkeypatch):
 
 
 def test_a_refused_upload_holds_back_nothing_and_is_sent_later(
-    tmp_path, vlm, s3, mlflow, monkeypatch
+    tmp_path, vlm, s3, mlflow, monkeypatch, prefect_api
 ):
     settings = sft_settings(tmp_path, vlm("own:qwen3_vl"))
     settings["data"]["eval"] = str(write_rows(tmp_path / "eval.jsonl", chat_rows()[:2]))

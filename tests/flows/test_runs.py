@@ -210,7 +210,9 @@ def test_kills_lose_nothing_and_leave_nothing_running(tmp_path, modernbert, home
     )
 
 
-def test_the_python_api_goes_on_without_a_failed_row_and_then_reuses(tmp_path, llada, home):
+def test_the_python_api_goes_on_without_a_failed_row_and_then_reuses(
+    tmp_path, llada, home, prefect_api
+):
     settings = poisoned(tmp_path, llada)
     first = api.run(settings, "precompute.max_failed_rows=1", "train.lora.r=2")
     assert steps(first)["bref"]["failed_rows"] == ["train.jsonl row 6: its b is not finite"]
@@ -228,7 +230,7 @@ def test_the_python_api_goes_on_without_a_failed_row_and_then_reuses(tmp_path, l
     ]
 
 
-def test_a_model_that_does_not_load_is_not_tried_for_every_shard(tmp_path, llada):
+def test_a_model_that_does_not_load_is_not_tried_for_every_shard(tmp_path, llada, prefect_api):
     model = shutil.copytree(llada, tmp_path / "model")
     edit_weights(model, lambda weights: weights.pop("model.transformer.ln_f.weight"))
     settings = kto_settings(tmp_path, model) | {"precompute": {"shard_rows": 1, "retries": 1}}

@@ -8,7 +8,7 @@ from tests.flows.test_runs import mlflow_at
 from tests.support.cli import invoke, report, steps, write_config
 from tests.support.vision import write_pictures
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("used_home")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("prefect_api")]
 
 
 def test_a_table_of_questions_becomes_a_model_with_samples_in_mlflow(tmp_path, vlm, home):

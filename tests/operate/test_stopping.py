@@ -1,13 +1,18 @@
 """Runs that are cancelled, killed or stuck under `vlmflow serve`, and `serve` itself."""
 
+import re
+
 import psutil
 import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import choose, look_away, open_summary
 from tests.support.cli import descendants, invoke, is_gone, steps, vlmflow, wait_for, write_config
+from tests.support.clock import Clock
 from tests.support.runs import kto_rows, kto_settings
 from tests.support.servers import free_ports
+from tests.support.slurm import running_slurm
+from tests.support.watching import step_of, watch_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("serve")]
 
@@ -18,16 +23,20 @@ def test_a_cancel_a_kill_and_a_stall_each_leave_no_process_and_a_run_that_resume
     prefect, folder = serving.prefect, serving.folder / "stopping"
     settings = kto_settings(folder, llada, kto_rows(12, seed=5)) | {"store": {}}
     settings["train"] |= {"max_steps": 100_000, "save_every": 10}
-    config = str(write_config(folder, settings))
+    config, clock = str(write_config(folder, settings)), Clock(folder)
 
     def in_mid_training(*overrides):
-        flow_run = prefect.start("config-file/run-a-file", path=config, overrides=overrides)
+        flow_run = prefect.start(
+            "config-file/run-a-file",
+            path=config,
+            overrides=overrides,
+            environment=clock.environment,
+        )
         wait_for(lambda: descendants(serving.process, "vlmflow-rank"), every=0.5)
         before = serving.steps_taken(flow_run)
         wait_for(lambda: serving.steps_taken(flow_run) > before + 15, every=0.5)
-        [flow] = [
-            p for p in descendants(serving.process, "vlmflow.deployments.engine") if p.children()
-        ]
+        [node] = (p for p in descendants(serving.process, "vlmflow-node") if p.children())
+        flow = node.parent()
         return flow_run, flow, flow.children(recursive=True)
 
     def status(flow_run):
@@ -66,11 +75,39 @@ def test_a_cancel_a_kill_and_a_stall_each_leave_no_process_and_a_run_that_resume
     wait_for(lambda: status(killed) == "KILLED", every=1)
     assert "Finish the run" in prefect.summary(killed)
 
-    stalled, flow, tree = in_mid_training("compute.stall_minutes=1.1")  # covers the rank's start
+    stalled, flow, tree = in_mid_training("compute.stall_minutes=20")
     tree[-1].suspend()
-    assert "train made no progress for 1.1 minutes" in prefect.wait(stalled)["message"]
+    clock.advance_until((serving.runs.folder(run) / "logs/stacks.txt").exists, minutes=21)
+    assert "train made no progress for 20 minutes" in prefect.wait(stalled)["message"]
     assert "vlmcore/train/loop.py" in prefect.summary(stalled)
     wait_for(lambda: all(map(is_gone, tree)), seconds=30)
+
+
+def test_a_run_waits_in_slurms_queue_and_is_cancelled_with_its_job(serving, tmp_path, llada):
+    prefect, store, clock = serving.prefect, tmp_path / "store", Clock(tmp_path)
+    compute = {"nodes": 2, "slurm": {"partition": "closed", "gpus_per_node": 0}}
+    config = write_config(tmp_path, kto_settings(tmp_path, llada) | {"compute": compute})
+
+    def page():
+        state = prefect.state(flow_run)
+        assert state["type"] in ("SCHEDULED", "PENDING", "RUNNING"), state["message"]
+        return prefect.summary(flow_run)
+
+    with running_slurm() as slurm:
+        environment = {"SLURM_CONF": str(slurm.config)} | clock.environment
+        flow_run = prefect.start("config-file/run-a-file", None, environment, path=str(config))
+        [job] = watch_for(lambda: page() and slurm.queue())
+        assert slurm.field(job, "NumNodes") == "1"  # for its one shard
+        watch_for(lambda: f"Slurm job {job} is PENDING (PartitionDown)" in page())
+        clock.advance(minutes=600)  # which the watchdog must not count
+        shown = vlmflow("status", next(store.glob("runs/*")).name, "--store", store).stdout
+        assert re.search(rf"bref +waiting .*job {job} is PENDING \(Partition", shown, re.DOTALL)
+
+        prefect.post(f"/flow_runs/{flow_run}/set_state", state={"type": "CANCELLING"})
+        watch_for(lambda: step_of(store, "bref").state == "failed")
+        step = step_of(store, "bref")
+        assert slurm.field(job, "State") == step.job["state"] == "CANCELLED"
+    assert step.error == "it was interrupted"
 
 
 def test_the_servers_are_on_loopback_and_take_under_two_gigabytes(serving):

@@ -3,6 +3,7 @@
 import shutil
 from statistics import fmean, stdev
 
+import numpy as np
 import pytest
 import torch
 
@@ -23,7 +24,8 @@ from tests.support.vision import write_pictures
 from vlmcore.config.loading import build_config
 from vlmcore.errors import InputError, RunError
 from vlmcore.models.probe.reference import in_float32
-from vlmcore.steps.reinforce.rollouts import Rollouts
+from vlmcore.steps.reinforce.groups import Group, chunks_of
+from vlmcore.steps.reinforce.rollouts import Rollouts, Sample
 from vlmcore.steps.reinforce.stored import StoredRound
 from vlmcore.store.tables import Table
 
@@ -92,7 +94,6 @@ def test_its_steps_are_those_of_a_plain_loop(tmp_path, model, method):  # noqa: 
     )
     trained = [x for name, x in policy.named_parameters() if name in outcome.weights()]
     optimizer, losses, rewards = torch.optim.AdamW(trained, lr=1e-3, weight_decay=0), [], []
-    repeats = []  # of an answer in its group, which then passes once
     for step in range(1, 5):
         if step % 2:
             sampler.load_state_dict(policy.state_dict())
@@ -100,7 +101,6 @@ def test_its_steps_are_those_of_a_plain_loop(tmp_path, model, method):  # noqa: 
         for row in job.examples.select(job.schedule.rows_of(step)):
             samples, pays = stored_samples(job, step, row), row["row"] > 1
             found += (totals := [total(sample.text, pays) for sample in samples])
-            repeats.append(len({tuple(sample.ids) for sample in samples}) == 2)
             first = fmean(pays * sum(sample.text.encode()) / 5000 for sample in samples)
             if own.max_accuracy and not 0 < first <= own.max_accuracy:
                 continue
@@ -125,9 +125,18 @@ def test_its_steps_are_those_of_a_plain_loop(tmp_path, model, method):  # noqa: 
     assert outcome.curve("reward") == pytest.approx(rewards)
     plain = {name: x.detach() for name, x in policy.named_parameters() if name in outcome.weights()}
     assert_same_training(outcome.weights(), plain, starting_weights(recipe), 0.02)
-    assert any(repeats) or own.max_new_tokens > 2
     gaps = [gap or 0 for gap in outcome.curve("ratio_gap")]
     assert max(gaps[::2]) < 2e-4 < max(gaps[1::2]) and max(outcome.curve("idle_share")) > 0
+
+
+def test_an_answer_that_a_group_repeats_passes_once_with_all_its_shares(tmp_path, tiny):
+    step = prepared(grpo_settings(tmp_path, tiny("llama"))).step("train")
+    rollouts, row = step.rollouts(), step.rows()["train"][0]
+    samples = [Sample("", ids, False) for ids in ([5, 6], [7], [5, 6])]
+    group = Group(row, samples, np.zeros((3, 2)), [1.0, -2.0, 1.0], is_kept=True)
+    [chunk] = chunks_of([group], rollouts, pack_tokens=512)
+    assert [sample.ids for sample in chunk["samples"]] == [[5, 6], [7]]
+    assert chunk["credit"] == {(5, 6): (1.0, 2 / 3), (7,): (-2.0, 1 / 3)}
 
 
 def test_a_run_shows_its_groups_and_each_reward_before_and_after(tmp_path, tiny):

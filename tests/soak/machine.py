@@ -1,15 +1,9 @@
-"""What a trial runs on, and can break: a small disk and a Prefect server."""
+"""What a trial runs on, and can break: a small disk."""
 
 import os
 import shutil
 import subprocess
-import sys
 from contextlib import suppress
-
-import httpx
-
-from tests.support.cli import wait_for
-from tests.support.servers import free_ports
 
 
 def mount(*arguments):
@@ -40,31 +34,3 @@ class Disk:
     def close(self):
         while os.path.ismount(self.folder):
             subprocess.run(["umount", "--lazy", self.folder], check=True)
-
-
-class Server:
-    def __init__(self, folder):
-        self._folder, self._port = folder, str(free_ports(1)[0])
-        self.api = f"http://127.0.0.1:{self._port}/api"
-        self._start()
-
-    def restart(self):
-        self.close()
-        self._start()
-
-    def close(self):
-        self._process.kill()
-        self._process.wait()
-
-    def _start(self):
-        settings = {"PREFECT_HOME": str(self._folder), "PREFECT_SERVER_ANALYTICS_ENABLED": "false"}
-        self._process = subprocess.Popen(
-            [sys.executable, "-m", "prefect", "server", "start", "--no-ui", "--port", self._port],
-            env=os.environ | settings | {"DO_NOT_TRACK": "true"},
-            stdout=subprocess.DEVNULL,
-        )
-        wait_for(self._answers, every=0.2)
-
-    def _answers(self):
-        with suppress(httpx.TransportError):
-            return httpx.get(f"{self.api}/health", trust_env=False).is_success

@@ -1,13 +1,11 @@
 """Every recipe under faults. `make soak` runs the long form."""
 
-import shutil
 from contextlib import closing
 from itertools import count
 
 import pytest
 import torch
 
-from tests.soak.machine import Server
 from tests.soak.subjects import settings_of
 from tests.soak.trial import Trial
 from tests.support.cli import write_config
@@ -30,17 +28,8 @@ SHORT_FORM, SHORT_FAULTS = ("sft", "single"), 4
 FAULTS_A_TRIAL = 24
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory, empty_databases):
-    folder = shutil.copytree(
-        empty_databases / "prefect", tmp_path_factory.mktemp("server") / "home"
-    )
-    with closing(Server(folder)) as running:
-        yield running
-
-
 @pytest.mark.parametrize(("recipe", "strategy"), CASES)
-def test_no_fault_loses_anything(recipe, strategy, request, tmp_path, server, vlm, llada):
+def test_no_fault_loses_anything(recipe, strategy, request, tmp_path, prefect_server, vlm, llada):
     total, seed = map(request.config.getoption, ("--faults", "--soak-seed"))
     if not total and (recipe, strategy) != SHORT_FORM:
         pytest.skip("only `make soak` runs it")
@@ -48,13 +37,13 @@ def test_no_fault_loses_anything(recipe, strategy, request, tmp_path, server, vl
     (inputs := tmp_path / "inputs").mkdir()
     models = lambda name: llada if name == "llada" else vlm(name)  # noqa: E731
     config = write_config(inputs, settings_of(recipe, inputs, models, strategy))
-    with closing(Trial(tmp_path / "unbroken", config, server, seed)) as trial:
+    with closing(Trial(tmp_path / "unbroken", config, prefect_server, seed)) as trial:
         expected = trial.run(0)
     assert not trial.struck
 
     struck = []
     for number in count():
-        shared = None if number % 2 else server
+        shared = None if number % 2 else prefect_server
         trial = Trial(
             tmp_path / str(number), config, shared, f"{seed} {recipe} {strategy} {number}"
         )

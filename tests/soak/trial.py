@@ -15,7 +15,8 @@ from safetensors.torch import load_file
 
 from tests.soak import faults
 from tests.soak.machine import Disk
-from tests.support.cli import COMMAND, is_gone, wait_for
+from tests.support.cli import is_gone, wait_for
+from tests.support.warm import COMMAND
 from vlmcore.config.loading import build_config
 from vlmcore.errors import DamagedError
 from vlmcore.steps.opening import step_kinds

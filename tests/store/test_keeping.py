@@ -14,9 +14,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support.cli import COMMAND, invoke
+from tests.support.cli import invoke
 from tests.support.monet import monet_settings
 from tests.support.runs import carry_out, kto_settings, retry
+from tests.support.warm import COMMAND
 from vlmcore.errors import RunError
 from vlmcore.store import files
 from vlmcore.store.garbage import collect_garbage

@@ -2,22 +2,25 @@
 
 import json
 import subprocess
-import sys
 import time
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import psutil
 from typer.testing import CliRunner
 
+from tests.support import warm
 from vlmflow.cli.main import app
-
-COMMAND = [str(Path(sys.executable).with_name("vlmflow"))]
 
 
 def vlmflow(*arguments, status=0, cwd=None):
-    done = subprocess.run(
-        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, cwd=cwd, check=False
-    )
+    with TemporaryDirectory() as folder:
+        out, err = Path(folder, "out"), Path(folder, "err")
+        process = warm.start(arguments, out, err, cwd)
+        try:
+            done = subprocess.CompletedProcess((), process.wait(), out.read_text(), err.read_text())
+        finally:
+            process.kill()
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr
     return done

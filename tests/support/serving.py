@@ -8,8 +8,9 @@ import httpx
 import psutil
 from mlflow import MlflowClient
 
-from tests.support.cli import COMMAND, descendants, is_gone, wait_for
+from tests.support.cli import descendants, is_gone, wait_for
 from tests.support.servers import free_ports
+from tests.support.warm import COMMAND
 from vlmcore.store.journal import Journal
 from vlmcore.store.root import Store
 from vlmcore.store.runs import Runs
@@ -41,9 +42,10 @@ class Prefect:
     def deployment(self, name):
         return self.get(f"/deployments/name/{name}")
 
-    def start(self, name, run_name=None, **parameters):
+    def start(self, name, run_name=None, environment=None, **parameters):
         path = f"/deployments/{self.deployment(name)['id']}/create_flow_run"
         named = {"name": run_name} if run_name else {}
+        named |= {"job_variables": {"env": environment}} if environment else {}
         return self.post(path, parameters=parameters, **named)["id"]
 
     def state(self, flow_run):

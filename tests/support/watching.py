@@ -1,14 +1,14 @@
 """Following a run from outside, while the real command carries it out."""
 
 import json
-import subprocess
 import time
 from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 
-from tests.support.cli import COMMAND, wait_for
+from tests.support import warm
+from tests.support.cli import wait_for
 from tests.support.runs import assert_same_training, starting_weights
 from tests.support.servers import kill_tree
 from vlmcore.store.checkpoints import Checkpoints
@@ -50,9 +50,7 @@ class Command:
 @contextmanager
 def started(config, name="command", **options):
     out, err = config.with_name(f"{name}.out"), config.with_name(f"{name}.err")
-    with out.open("w") as stdout, err.open("w") as stderr:
-        command = [*COMMAND, "run", config, "--json"]
-        process = subprocess.Popen(command, stdout=stdout, stderr=stderr, **options)
+    process = warm.start(["run", config, "--json"], out, err, **options)
     try:
         yield Command(process, out, err)
     finally:
