@@ -54,6 +54,12 @@ def test_a_pages_links_and_examples_exist(page):
         assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]
 
 
+def test_the_files_that_the_architecture_names_exist():
+    named = re.findall(r"`(\w+/[\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
+    assert len(named) > 25
+    assert [x for x in named if not ((ROOT / x).exists() or (ROOT / "vlmcore" / x).exists())] == []
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
 def test_a_pages_yaml_is_a_valid_config_or_part_of_one(page):
     least = {"recipe": "sft", "model": {"path": "m"}, "data": {"train": "a"}}
