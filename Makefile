@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 
-.PHONY: install demo test quick soak lint docs screenshots lock
+.PHONY: install demo test quick gpu soak lint docs screenshots lock
 
 install: .venv/installed
 
@@ -17,9 +17,13 @@ demo: install
 
 test: install
 	$(PYTEST)
+	HF_HUB_OFFLINE=1 $(PYTEST) tests/gpu --pretend-gpu
 
 quick: install
 	$(PYTEST) -m 'not slow'
+
+gpu: install
+	$(BIN)/python -m benchmarks.gpu docs/gpu.json
 
 FAULTS ?= 200
 SEED ?= 0
@@ -35,6 +39,7 @@ lint: install
 docs: install
 	$(BIN)/python docs/config_reference.py > docs/config.md
 	$(BIN)/python docs/config_schema.py > docs/config.schema.json
+	$(BIN)/python -m benchmarks.gpu_tables
 
 screenshots: install
 	SCREENSHOTS=docs/images $(BIN)/pytest tests/operate/test_browser.py --basetemp /tmp/vlmflow-manual

@@ -14,8 +14,9 @@ from vlmflow.tasks.services.environment import configure
 AGAINST_PLAIN = {
     **dict.fromkeys(("bref", "kto"), "elbo_kto"),
     **dict.fromkeys(("monet", "monet-8b"), "monet"),
-    **{"sft": "sft", "dpo": "chair_dpo"},
+    **{"sft": "sft", "dpo": "chair_dpo", "graphs": "graphs"},
 }
+WITH_OPTIONS = ("dpo", "monet", "monet-8b")
 AGAINST_PEERS = ("trl-sft", "trl-sft-once", "trl-dpo", "trl-distill")
 WHOLE = {
     **dict.fromkeys((*AGAINST_PEERS, "trl-memory"), "against_peers"),
@@ -36,12 +37,15 @@ def main() -> None:
     instead = parser.add_mutually_exclusive_group()
     instead.add_argument("--gains", action="store_true", help="time each gain on its own")
     instead.add_argument("--memory", action="store_true", help="compare peaks of memory")
+    instead.add_argument("--options", action="store_true", help="time the settings for speed")
     instead.add_argument("--together", action="store_true", help="run the peers at once, on a core")
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
     if arguments.case in WHOLE and (arguments.gains or arguments.memory):
         parser.error(f"--gains and --memory are for {', '.join(AGAINST_PLAIN)}")
+    if arguments.options and arguments.case not in WITH_OPTIONS:
+        parser.error(f"--options is for {', '.join(WITH_OPTIONS)}")
     if arguments.together and arguments.case not in AGAINST_PEERS:
         parser.error(f"--together is for {', '.join(AGAINST_PEERS)}")
     configure()
@@ -59,6 +63,8 @@ def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
 
     if arguments.memory:
         return harness.memory(case)
+    if arguments.options:
+        return harness.options(case, arguments.rounds)
     return (harness.gains if arguments.gains else harness.compare)(case, arguments.rounds)
 
 

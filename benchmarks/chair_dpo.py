@@ -21,7 +21,7 @@ from transformers import AutoModelForImageTextToText
 
 from benchmarks import shapes
 from benchmarks.features import with_stored_features
-from benchmarks.harness import Case, GradientsOnly, Work, checkpointed, random_network, twin
+from benchmarks.harness import Case, GradientsOnly, Side, checkpointed, random_network, twin
 from benchmarks.shapes import IMAGE_ID, LLAVA_IMAGE_SIDE
 from vlmcore.data.packing import pack_for_ranks
 from vlmcore.models.causal import CausalModel
@@ -38,7 +38,7 @@ _ADAPTED = r".*language_model.*_proj"
 
 
 @dataclass(frozen=True)
-class Row:
+class PairRow:
     prompt: list[int]
     answers: list[list[int]]  # the chosen one first
     pixels: Tensor
@@ -57,7 +57,7 @@ def dpo(device: torch.device) -> Case:
     rows, stock = _rows(16 if device.type == "cuda" else 4), checkpointed(network)
     batches = [_batch(rows[i : i + PLAIN_BATCH]) for i in range(0, len(rows), PLAIN_BATCH)]
 
-    def plain(all_logits: bool = True, live_reference: bool = True) -> Work:
+    def plain(all_logits: bool = True, live_reference: bool = True) -> Side:
         summed = partial(_plain_log_probs, stock, all_logits=all_logits)
         stored = [
             _without_adapters(stock, summed, batch) for batch in batches if not live_reference
@@ -69,9 +69,9 @@ def dpo(device: torch.device) -> Case:
                 chosen, rejected = (summed(batch) - reference).T
                 (-logsigmoid(METHOD.beta * (chosen - rejected)).sum() / len(rows)).backward()
 
-        return Work(len(rows), run)
+        return Side(len(rows), run)
 
-    def tuned(stored_features: bool = True, with_reference: bool = False, **compute: Any) -> Work:
+    def tuned(stored_features: bool = True, with_reference: bool = False, **compute: Any) -> Side:
         model, lengths = Llava(twin(network)), [row.tokens for row in rows]
         engine = GradientsOnly(model, device, max(lengths), True, **compute)
         [groups] = pack_for_ranks(lengths, int(engine.compute.pack_tokens), ranks=1)
@@ -97,8 +97,8 @@ def dpo(device: torch.device) -> Case:
                 engine.backward(terms["loss"].sum().float() / len(rows))
 
         if with_reference:
-            return Work(len(rows), lambda: run(reference_pass()))
-        return Work(len(rows), partial(run, reference_pass()))
+            return Side(len(rows), lambda: run(reference_pass()))
+        return Side(len(rows), partial(run, reference_pass()))
 
     gains = {
         "stored reference": lambda: plain(live_reference=False),
@@ -111,14 +111,14 @@ def dpo(device: torch.device) -> Case:
     return Case(network, plain(), batches[0]["input_ids"].numel(), tuned, gains, others)
 
 
-def _rows(count: int) -> list[Row]:
+def _rows(count: int) -> list[PairRow]:
     generator = np.random.default_rng(0)
 
     def text(length: int) -> list[int]:
         return generator.integers(3, shapes.WORDS, length).tolist()
 
     return [
-        Row(
+        PairRow(
             [*text(5), *[IMAGE_ID] * IMAGE_TOKENS, *text(PROMPT_TOKENS - IMAGE_TOKENS - 5)],
             [text(ANSWER_TOKENS), text(ANSWER_TOKENS)],
             torch.randn(3, LLAVA_IMAGE_SIDE, LLAVA_IMAGE_SIDE),
@@ -138,7 +138,7 @@ def _without_adapters(network: Any, function: Callable[[Any], Tensor], batch: An
     return found
 
 
-def _batch(rows: list[Row]) -> dict[str, Tensor]:
+def _batch(rows: list[PairRow]) -> dict[str, Tensor]:
     """The sequences are of one length, so it needs no padding."""
     pairs = [(row, answer) for row in rows for answer in row.answers]
     return {
@@ -157,7 +157,7 @@ def _plain_log_probs(network: Any, batch: dict[str, Tensor], all_logits: bool) -
     return by_token.sum(1).view(-1, 2)
 
 
-def _packed(rows: list[Row]) -> ReplyPack:
+def _packed(rows: list[PairRow]) -> ReplyPack:
     ids = torch.tensor([token for row in rows for token in row.prompt])
     lengths = [len(row.prompt) for row in rows]
     positions = torch.cat([torch.arange(length) for length in lengths])[None]

@@ -15,7 +15,7 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 
 from benchmarks import shapes
-from benchmarks.harness import Case, GradientsOnly, Work, checkpointed, random_network, twin
+from benchmarks.harness import Case, GradientsOnly, Side, checkpointed, random_network, twin
 from vlmcore.config.compute import Compute
 from vlmcore.data.examples import Example, Examples
 from vlmcore.kernels.kto import kto_loss
@@ -44,17 +44,17 @@ LENGTHS = [
 def bref(device: torch.device) -> Case:
     network, rows = _network(device), _rows()
 
-    def plain(all_logits: bool) -> Work:
+    def plain(all_logits: bool) -> Side:
         # Padding makes every row cost the same, so one of them gives the plain rate.
-        return Work(1, torch.no_grad()(lambda: _plain_bound(network, rows[3], all_logits).item()))
+        return Side(1, torch.no_grad()(lambda: _plain_bound(network, rows[3], all_logits).item()))
 
-    def tuned(**settings: Any) -> Work:
+    def tuned(**settings: Any) -> Side:
         model, compute = Llada(twin(network)).to(device), Compute(**settings)
         if compute.compile:
             model.compile_blocks()
         tokens = precompute_pack_tokens(compute, device.type == "cuda")
         run = partial(Estimates(DRAWS, MASK_ID).compute, model, rows, tokens)
-        return Work(len(rows), torch.no_grad()(run), _flops(network, rows))
+        return Side(len(rows), torch.no_grad()(run), _flops(network, rows))
 
     gains = {"head": lambda: plain(all_logits=False), "no padding": tuned}
     return Case(network, plain(all_logits=True), PAD_TO, tuned, gains)
@@ -68,7 +68,7 @@ def kto(device: torch.device) -> Case:
         margin = _plain_bound(stock, row, all_logits)[None] - row["given_b_ref"]
         kto_loss(margin, torch.tensor([True], device=device), 0.1)[0].backward()
 
-    def tuned(**compute: Any) -> Work:
+    def tuned(**compute: Any) -> Side:
         longest = max(row["tokens"] for row in rows)
         engine = GradientsOnly(Llada(twin(network)), device, longest, False, **compute)
         objective = KtoObjective(ElboKto(), MASK_ID, reference={})
@@ -79,14 +79,14 @@ def kto(device: torch.device) -> Case:
             engine.begin_step(len(step.packs))
             objective.train(engine, step)
 
-        return Work(len(rows), run)
+        return Side(len(rows), run)
 
     gains = {
-        "head": lambda: Work(1, partial(plain, all_logits=False)),
+        "head": lambda: Side(1, partial(plain, all_logits=False)),
         "no padding": lambda: tuned(activation_checkpointing=True),
         "checkpointing": tuned,
     }
-    return Case(network, Work(1, partial(plain, all_logits=True)), PAD_TO, tuned, gains)
+    return Case(network, Side(1, partial(plain, all_logits=True)), PAD_TO, tuned, gains)
 
 
 def _network(device: torch.device) -> Any:

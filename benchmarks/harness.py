@@ -15,6 +15,7 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks.timing import Stopwatch
 from vlmcore.config.compute import Compute
 from vlmcore.config.train import TrainSettings
+from vlmcore.errors import describe
 from vlmcore.hardware import find_hardware, local_device
 from vlmcore.models.base import Model
 from vlmcore.train.engine import Engine
@@ -22,7 +23,9 @@ from vlmcore.train.memory import Footprint, choose_for_training
 
 
 @dataclass(frozen=True)
-class Work:
+class Side:
+    """One way of doing a case's rows."""
+
     rows: int
     run: Callable[[], object]
     flops: float | None = None  # in its matrix products
@@ -30,30 +33,36 @@ class Work:
 
 @dataclass(frozen=True)
 class Case:
-    """All its works share the weights of `network`."""
+    """All its sides share the weights of `network`."""
 
     network: Any
-    plain: Work
+    plain: Side
     plain_tokens: int  # in plain's largest pass
-    tuned: Callable[..., Work]  # takes settings of `compute`
-    gains: dict[str, Callable[[], Work]]  # each adds one gain to the one before, from plain on
-    others: dict[str, Callable[[], Work]] = field(default_factory=dict)  # more to set against plain
+    tuned: Callable[..., Side]  # takes settings of `compute`
+    gains: dict[str, Callable[[], Side]]  # each adds one gain to the one before, from plain on
+    others: dict[str, Callable[[], Side]] = field(default_factory=dict)  # more to set against plain
 
 
 Build = Callable[[torch.device], Case]
+_OPTIONS = {
+    "precompute.image_features": {"stored_features": True},
+    "compute.flex_attention": {"flex_attention": True},
+    "compute.compile": {"compile": True},
+}
 
 
 def compare(build: Build, rounds: int) -> dict[str, Any]:
     device, case = _start(build)
-    works = {"plain": case.plain, "tuned": case.tuned()}
-    works |= {name: make() for name, make in case.others.items()}
-    rates, by_wall = _rates(case, works, device, rounds)
+    sides = {"plain": case.plain, "tuned": case.tuned()}
+    sides |= {name: make() for name, make in case.others.items()}
+    rates, by_wall, peaks = _rates(case, sides, device, rounds)
     result: dict[str, Any] = {"device": _name(device), **rates}
     result["ratio"] = rates["tuned"] / rates["plain"]
     result |= {f"ratio_{name}": rates[name] / rates["plain"] for name in case.others}
     result["ratio_by_wall"] = by_wall["tuned"] / by_wall["plain"]
-    if flops := works["tuned"].flops:
-        reached = flops * rates["tuned"] / works["tuned"].rows
+    result |= {"peak_gib": peaks} if device.type != "cpu" else {}
+    if flops := sides["tuned"].flops:
+        reached = flops * rates["tuned"] / sides["tuned"].rows
         result["share_of_matmul_rate"] = reached / _matmul_rate(case.network.dtype, device)
     return result
 
@@ -61,23 +70,37 @@ def compare(build: Build, rounds: int) -> dict[str, Any]:
 def gains(build: Build, rounds: int) -> dict[str, Any]:
     """Each gain as a factor over all those before it. Fusion is `compute.compile`."""
     device, case = _start(build)
-    works = {"plain": case.plain} | {name: make() for name, make in case.gains.items()}
-    works["fusion"] = case.tuned(compile=True)
-    works["fusion"].run()
-    rates = _rates(case, works, device, rounds)[0]
+    sides = {"plain": case.plain} | {name: make() for name, make in case.gains.items()}
+    sides["fusion"] = case.tuned(compile=True)
+    sides["fusion"].run()
+    rates = _rates(case, sides, device, rounds)[0]
     factors = {name: rates[name] / rates[before] for before, name in pairwise(rates)}
     return {"device": _name(device), "gains": factors, "ratio": rates["fusion"] / rates["plain"]}
+
+
+def options(build: Build, rounds: int) -> dict[str, Any]:
+    """Each setting's speed over that with none of them, or why it failed."""
+    device, case = _start(build)
+    bare, factors = case.tuned(stored_features=False), dict[str, float | str]()
+    for name, own in _OPTIONS.items():
+        try:
+            sides = {"bare": bare, name: case.tuned(**{"stored_features": False} | own)}
+            rates = _rates(case, sides, device, rounds)[0]
+            factors[name] = rates[name] / rates["bare"]
+        except Exception as error:
+            factors[name] = describe(error)
+    return {"device": _name(device), "options": factors}
 
 
 def memory(build: Build) -> dict[str, Any]:
     """The peak beside the weights, at plain's tokens a pass. It includes the gradients."""
     device, case = _start(build)
-    works = {"plain": case.plain}
+    sides = {"plain": case.plain}
     for name, checkpointing in (("tuned", True), ("tuned_without_checkpointing", False)):
-        works[name] = case.tuned(
+        sides[name] = case.tuned(
             pack_tokens=case.plain_tokens, activation_checkpointing=checkpointing
         )
-    peaks = {name: _peak_bytes(case, work, device) / 2**20 for name, work in works.items()}
+    peaks = {name: _peak_bytes(case, side, device) / 2**20 for name, side in sides.items()}
     return {"device": _name(device), "tokens_a_pass": case.plain_tokens, "peak_mib": peaks}
 
 
@@ -90,30 +113,31 @@ def _start(build: Build) -> tuple[torch.device, Case]:
 
 
 def _rates(
-    case: Case, works: dict[str, Work], device: torch.device, rounds: int
+    case: Case, sides: dict[str, Side], device: torch.device, rounds: int
 ) -> list[dict[str, float]]:
-    """Rows a second by the device's clock, and by the wall's. The works take turns."""
-    times: dict[str, list[dict[str, float]]] = {name: [] for name in works}
-    warm_up = int(device.type == "cuda")  # a CPU needs none, and the median drops a slow start
+    """Rows a second by the device's clock and by the wall's, and a GPU's peak GiB."""
+    runs: dict[str, list[dict[str, float]]] = {name: [] for name in sides}
+    warm_up = int(device.type != "cpu")  # a CPU needs none, and the median drops a slow start
     for _ in range(warm_up + rounds):
-        for name, work in works.items():
+        for name, side in sides.items():  # in turns, so that they meet the same drift
             _clear(case)
-            times[name].append(_seconds(work.run, device))
-    return [
-        {
-            name: work.rows / statistics.median(run[clock] for run in times[name][warm_up:])
-            for name, work in works.items()
-        }
-        for clock in (_clock(device), "wall")
-    ]
+            runs[name].append(_seconds(side.run, device))
+
+    def medians(figure: str) -> dict[str, float]:
+        return {x: statistics.median(run[figure] for run in runs[x][warm_up:]) for x in sides}
+
+    clocks = map(medians, (_clock(device), "wall"))
+    return [*({x: sides[x].rows / own[x] for x in sides} for own in clocks), medians("peak_gib")]
 
 
 def _seconds(run: Callable[[], object], device: torch.device) -> dict[str, float]:
+    if on_gpu := device.type != "cpu":
+        torch.cuda.reset_peak_memory_stats()
     with Stopwatch() as watch:
         run()
-        if device.type == "cuda":
+        if on_gpu:
             torch.cuda.synchronize()
-    return watch.seconds
+    return watch.seconds | {"peak_gib": torch.cuda.max_memory_allocated() / 2**30 if on_gpu else 0}
 
 
 def _matmul_rate(dtype: torch.dtype, device: torch.device) -> float:
@@ -128,15 +152,15 @@ def _matmul_rate(dtype: torch.dtype, device: torch.device) -> float:
     return count * 2 * side**3 / seconds
 
 
-def _peak_bytes(case: Case, work: Work, device: torch.device) -> int:
+def _peak_bytes(case: Case, side: Side, device: torch.device) -> int:
     _clear(case)
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        work.run()
+        side.run()
         return torch.cuda.max_memory_allocated() - before
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
-        work.run()
+        side.run()
         _clear(case)
     assert recorded.profiler and recorded.profiler.kineto_results
     changes = [e for e in recorded.profiler.kineto_results.events() if e.name() == "[memory]"]
@@ -149,16 +173,16 @@ def _clear(case: Case) -> None:
 
 
 def _clock(device: torch.device) -> str:
-    return "wall" if device.type == "cuda" else "cpu"
+    return "cpu" if device.type == "cpu" else "wall"
 
 
 def _name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+    return "cpu" if device.type == "cpu" else torch.cuda.get_device_name(device)
 
 
 def random_network(auto_class: Any, config: Any, device: torch.device) -> Any:
     """A stock model with sdpa: bfloat16 on a GPU, and float32 on a CPU."""
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
     with device:
         return auto_class.from_config(config, dtype=dtype, attn_implementation="sdpa")
 
@@ -181,7 +205,7 @@ class GradientsOnly(Engine):
     def __init__(
         self, model: Model, device: torch.device, longest: int, dropout: bool, **compute: Any
     ) -> None:
-        dtype = "bfloat16" if device.type == "cuda" else "float32"
+        dtype = "float32" if device.type == "cpu" else "bfloat16"
         wanted = Compute(devices=1, offload=True, **compute)  # the estimate leaves that state out
         footprint, hardware = Footprint.of(model, dtype), find_hardware(wanted)
         choice = choose_for_training(footprint, wanted, hardware, longest, images=False)

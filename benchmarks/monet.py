@@ -18,7 +18,7 @@ from transformers import AutoModelForImageTextToText, DynamicCache
 
 from benchmarks import shapes
 from benchmarks.features import with_stored_features
-from benchmarks.harness import Case, GradientsOnly, Work, checkpointed, random_network, twin
+from benchmarks.harness import Case, GradientsOnly, Side, checkpointed, random_network, twin
 from benchmarks.shapes import IMAGE_ID
 from vlmcore.data.packing import pack_for_ranks
 from vlmcore.kernels.latent_visibility import Role, Visibility
@@ -35,7 +35,7 @@ _OBSERVED = ALIGNED["observations"]
 
 
 @dataclass(frozen=True)
-class Row:
+class LatentRow:
     grids: list[tuple[int, int]]  # in tokens
     patches: Tensor
     teacher: Tensor
@@ -64,7 +64,7 @@ def _case(shape: shapes.Shape, device: torch.device) -> Case:
         for batch in singles:
             (_plain_loss(network, stock, batch, all_logits) / len(rows)).backward()
 
-    def tuned(stored_features: bool = True, **compute: Any) -> Work:
+    def tuned(stored_features: bool = True, **compute: Any) -> Side:
         model = QwenVl(twin(network))
         engine = GradientsOnly(model, device, max(lengths), True, **compute)
         [groups] = pack_for_ranks(lengths, int(engine.compute.pack_tokens), ranks=1)
@@ -77,16 +77,16 @@ def _case(shape: shapes.Shape, device: torch.device) -> Case:
             for batch in batches:
                 engine.backward(pack_sums(engine, batch, aligning).loss / len(rows))
 
-        return Work(len(rows), run)
+        return Side(len(rows), run)
 
     gains = {
-        "head": lambda: Work(len(rows), partial(plain, all_logits=False)),
+        "head": lambda: Side(len(rows), partial(plain, all_logits=False)),
         "one backward pass": lambda: tuned(stored_features=False, activation_checkpointing=True),
         "stored features": lambda: tuned(activation_checkpointing=True),
         "checkpointing": tuned,
     }
-    work = Work(len(rows), partial(plain, all_logits=True))
-    return Case(network, work, max(lengths), tuned, gains)
+    side = Side(len(rows), partial(plain, all_logits=True))
+    return Case(network, side, max(lengths), tuned, gains)
 
 
 def _plain_loss(network: Any, stock: Any, batch: MonetBatch, all_logits: bool) -> Tensor:
@@ -147,7 +147,7 @@ def _plain_loss(network: Any, stock: Any, batch: MonetBatch, all_logits: bool) -
     return entropy + (torch.stack(sources).float() * slope).sum()
 
 
-def _rows(count: int, network: Any) -> list[Row]:
+def _rows(count: int, network: Any) -> list[LatentRow]:
     """Rows of 1,400 tokens on average: a question image, a helper image, and one latent block."""
     generator, rows = np.random.default_rng(0), []
     text = network.config.get_text_config()
@@ -166,11 +166,13 @@ def _rows(count: int, network: Any) -> list[Row]:
         patches = torch.randn(4 * int(is_image.sum()), 3 * 2 * 16 * 16)
         shape = text.num_hidden_layers + 1, int(np.isin(roles, _OBSERVED).sum()), text.hidden_size
         teacher = torch.randn(shape, dtype=network.dtype)
-        rows.append(Row(grids, patches, teacher, *map(torch.from_numpy, (ids, roles, groups))))
+        rows.append(
+            LatentRow(grids, patches, teacher, *map(torch.from_numpy, (ids, roles, groups)))
+        )
     return rows
 
 
-def _batch(rows: list[Row]) -> MonetBatch:
+def _batch(rows: list[LatentRow]) -> MonetBatch:
     ids, lengths = torch.cat([row.ids for row in rows]), [len(row.ids) for row in rows]
     grids = [grid for row in rows for grid in row.grids]
     positions = rotary_positions([(row.ids == IMAGE_ID).numpy() for row in rows], grids)

@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForImageTextToText
 
 from benchmarks import shapes
-from benchmarks.harness import Case, GradientsOnly, Work, checkpointed, random_network, twin
+from benchmarks.harness import Case, GradientsOnly, Side, checkpointed, random_network, twin
 from benchmarks.shapes import IMAGE_ID
 from vlmcore.data.packing import pack_for_ranks
 from vlmcore.models.families.qwen import QwenVl, rotary_positions
@@ -28,7 +28,7 @@ _PATCH_NUMBERS = 3 * 2 * 14 * 14
 
 
 @dataclass(frozen=True)
-class Row:
+class SftRow:
     ids: Tensor
     grid: tuple[int, int]  # in tokens
     patches: Tensor
@@ -50,7 +50,7 @@ def sft(device: torch.device) -> Case:
             else:
                 (_entropy_at_targets(stock, **inputs) / targets).backward()
 
-    def tuned(**compute: Any) -> Work:
+    def tuned(**compute: Any) -> Side:
         engine = GradientsOnly(QwenVl(twin(network)), device, max(lengths), True, **compute)
         [groups] = pack_for_ranks(lengths, int(engine.compute.pack_tokens), ranks=1)
         packs = [_packed([rows[index] for index in group]) for group in groups]
@@ -60,15 +60,15 @@ def sft(device: torch.device) -> Case:
             for pack in packs:
                 engine.backward(engine.run(score, pack)[0].sum() / targets)
 
-        return Work(len(rows), run)
+        return Side(len(rows), run)
 
     gains = {
-        "head": lambda: Work(len(rows), partial(plain, all_logits=False)),
+        "head": lambda: Side(len(rows), partial(plain, all_logits=False)),
         "no padding": lambda: tuned(activation_checkpointing=True),
         "checkpointing": tuned,
     }
-    work = Work(len(rows), partial(plain, all_logits=True))
-    return Case(network, work, PLAIN_BATCH * max(lengths), tuned, gains)
+    side = Side(len(rows), partial(plain, all_logits=True))
+    return Case(network, side, PLAIN_BATCH * max(lengths), tuned, gains)
 
 
 def _entropy_at_targets(network: Any, labels: Tensor, **inputs: Tensor) -> Tensor:
@@ -78,7 +78,7 @@ def _entropy_at_targets(network: Any, labels: Tensor, **inputs: Tensor) -> Tenso
     return cross_entropy(logits, labels[:, 1:][is_target], reduction="sum")
 
 
-def _rows(count: int) -> list[Row]:
+def _rows(count: int) -> list[SftRow]:
     """Images of 150 to 1,200 tokens, questions of 50, and answers of 20 to 300, in mixed order."""
     generator, rows = np.random.default_rng(0), []
     for image_tokens in generator.permutation(np.linspace(150, 1200, count)):
@@ -87,20 +87,20 @@ def _rows(count: int) -> list[Row]:
         text = generator.integers(3, shapes.WORDS, 50 + answer)
         ids = np.concatenate([text[:15], [IMAGE_ID] * (grid[0] * grid[1]), text[15:]])
         patches = torch.randn(4 * grid[0] * grid[1], _PATCH_NUMBERS)
-        rows.append(Row(torch.from_numpy(ids), grid, patches, answer))
+        rows.append(SftRow(torch.from_numpy(ids), grid, patches, answer))
     return rows
 
 
-def _pixels(rows: list[Row]) -> Pixels:
+def _pixels(rows: list[SftRow]) -> Pixels:
     grids = torch.tensor([[1, 2 * row.grid[0], 2 * row.grid[1]] for row in rows])
     return {"pixel_values": torch.cat([row.patches for row in rows]), "image_grid_thw": grids}
 
 
-def _is_target(row: Row) -> Tensor:
+def _is_target(row: SftRow) -> Tensor:
     return torch.arange(len(row.ids)) >= len(row.ids) - row.answer_tokens
 
 
-def _padded(rows: list[Row]) -> dict[str, Tensor]:
+def _padded(rows: list[SftRow]) -> dict[str, Tensor]:
     ids = pad_sequence([row.ids for row in rows], batch_first=True)
     is_target = pad_sequence([_is_target(row) for row in rows], batch_first=True)
     return {
@@ -112,7 +112,7 @@ def _padded(rows: list[Row]) -> dict[str, Tensor]:
     }
 
 
-def _packed(rows: list[Row]) -> SftPack:
+def _packed(rows: list[SftRow]) -> SftPack:
     ids, lengths = torch.cat([row.ids for row in rows]), [len(row.ids) for row in rows]
     is_image = [(row.ids == IMAGE_ID).numpy() for row in rows]
     positions = torch.from_numpy(rotary_positions(is_image, [row.grid for row in rows]))

@@ -16,8 +16,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.support import any_model, models, ranks, vision
-from tests.support.servers import PrefectServer
+from tests.support import any_model, models, pretend_gpu, ranks, vision
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -27,6 +26,12 @@ torch.set_num_threads(1)
 def pytest_addoption(parser):
     parser.addoption("--faults", type=int, default=0, help="Run the soak test's long form.")
     parser.addoption("--soak-seed", type=int, default=0)
+    parser.addoption("--pretend-gpu", action="store_true", help="For the tests in tests/gpu.")
+
+
+def pytest_configure(config):
+    if config.getoption("pretend_gpu"):
+        pretend_gpu.install(cards=2)
 
 
 def pytest_collection_modifyitems(items):
@@ -42,11 +47,6 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.section(f"{len(faults)} faults lost nothing, {in_writes} in mid-write")
         for name, count in sorted(Counter(name for name, _ in faults).items()):
             terminalreporter.line(f"{count:4} {name}")
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
 
 
 @pytest.fixture(autouse=True)
@@ -75,6 +75,8 @@ def used_home(home, empty_databases):
 
 @pytest.fixture(scope="session")
 def prefect_server(tmp_path_factory, empty_databases):
+    from tests.support.servers import PrefectServer  # the GPU tests need no Prefect
+
     folder = shutil.copytree(
         empty_databases / "prefect", tmp_path_factory.mktemp("server") / "home"
     )

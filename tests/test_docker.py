@@ -10,6 +10,7 @@ from tests.support.cli import descendants, wait_for, write_config
 from tests.support.compose import PASSWORD, Stack, compose_config
 from tests.support.runs import kto_settings
 from tests.support.serving import Prefect
+from tests.support.watching import steps_taken
 from vlmcore.store.journal import Journal
 from vlmcore.store.root import Store
 from vlmcore.store.runs import Runs
@@ -36,7 +37,7 @@ def test_a_run_on_postgresql_outlasts_mlflow_and_stopping_leaves_nothing(
     tmp_path, llada, monkeypatch
 ):
     settings = kto_settings(tmp_path, llada) | {"store": {}}
-    settings["train"] |= {"max_steps": 150}
+    settings["train"] |= {"max_steps": 400}
     config = str(write_config(tmp_path, settings))
     stack, runs = Stack(tmp_path), Runs(Store(tmp_path / "data/store"))
     worker = stack.environment("worker")
@@ -61,13 +62,14 @@ def test_a_run_on_postgresql_outlasts_mlflow_and_stopping_leaves_nothing(
             assert httpx.get(address, auth=("vlmflow", "guess"), trust_env=False).status_code == 401
 
         flow_run = prefect.start("config-file/run-a-file", path=config)
-        step = wait_for(training, every=0.1)
+        wait_for(lambda: steps_taken(tmp_path / "data/store"))
         [rank] = [
             p for p in descendants(stack.running["worker"], "vlmflow-rank") if not p.children()
         ]
-        rank.suspend()  # so that the outage begins in mid-training, however slowly MLflow stops
+        rank.suspend()  # so that the outage begins in mid-training, however slow MLflow is
+        step = wait_for(training, every=0.1)
         stack.stop("mlflow")
-        assert len(Journal(tmp_path / step.curves).read()) < 150
+        assert len(Journal(tmp_path / step.curves).read()) < 400
         rank.resume()
         assert prefect.wait(flow_run)["type"] == "COMPLETED"
 
@@ -80,7 +82,7 @@ def test_a_run_on_postgresql_outlasts_mlflow_and_stopping_leaves_nothing(
         assert points == [
             (e["step"], e["train"]["loss"]) for e in Journal(tmp_path / step.curves).read()
         ]
-        assert len(points) == 150
+        assert len(points) == 400
 
         endless = ["train.max_steps=100000"]
         flow_run = prefect.start("config-file/run-a-file", path=config, overrides=endless)

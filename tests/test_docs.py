@@ -9,6 +9,7 @@ import jsonschema
 import pytest
 from ruamel.yaml import YAML
 
+from benchmarks import gpu_tables
 from vlmcore.config.keys import flatten
 from vlmcore.config.loading import build_config, load_config
 
@@ -22,6 +23,13 @@ def test_the_config_reference_is_current_and_explains_every_key():
     page = runpy.run_path(str(ROOT / "docs/config_reference.py"))["page"]()
     assert page == (ROOT / "docs/config.md").read_text(), "run `make docs`"
     assert "|  |" not in page
+
+
+def test_the_gpu_tables_are_those_of_their_file():
+    page = (ROOT / "docs/performance.md").read_text()
+    assert gpu_tables.tables(json.loads((ROOT / "docs/gpu.json").read_text())) in page, (
+        "run `make docs`"
+    )
 
 
 def test_the_json_schema_is_current_and_finds_mistakes():

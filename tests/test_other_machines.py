@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
@@ -23,6 +24,8 @@ from vlmcore.hardware import GIB, host_memory, local_hardware, resolve_dtype
 from vlmcore.kernels.attention import has_flash
 from vlmflow.cli.main import app
 from vlmflow.tasks import executor
+from vlmflow.tasks.compute.workload import Attempt
+from vlmflow.tasks.services.processes import Fork
 
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
 LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
@@ -176,10 +179,39 @@ def test_a_schedulers_limit_is_the_hosts_memory(tmp_path, line, limited):
     ("majors", "dtype"), [([7], "float32"), ([8, 7], "float32"), ([9], "bfloat16")]
 )
 def test_only_cards_from_ampere_on_get_bfloat16_and_flash_attention(monkeypatch, majors, dtype):
-    cards = [SimpleNamespace(name="a", uuid=n, total_memory=GIB, major=n) for n in majors]
+    cards = [
+        SimpleNamespace(name="a", uuid=n, total_memory=GIB, major=n, multi_processor_count=1)
+        for n in majors
+    ]
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
+    monkeypatch.setattr(torch.cuda, "init", lambda: None)
     monkeypatch.setattr(torch.cuda, "get_device_properties", cards.__getitem__)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (majors[-1], 5))
     assert resolve_dtype("auto", Compute()) == dtype
     assert local_hardware([0]).bfloat16 == (majors[0] >= 8)
     assert has_flash(torch.device("cuda"), torch.bfloat16) == (dtype == "bfloat16")
+
+
+def test_under_mig_only_the_cards_that_cuda_can_use_are_counted(monkeypatch):
+    cards = [
+        SimpleNamespace(name="MIG 1g", uuid=0, total_memory=GIB, major=9, multi_processor_count=16)
+    ]
+    counts = [4]  # NVML's, until CUDA has started
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: counts[-1])
+    monkeypatch.setattr(torch.cuda, "init", lambda: counts.append(1))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", cards.__getitem__)
+    assert local_hardware(None).gpus == ("MIG-0",)
+    with pytest.raises(InputError, match="devices is 2, but torch sees 1 GPUs"):
+        local_hardware(2)
+
+
+@pytest.mark.parametrize("child", ["worker", "rank"])
+def test_a_child_that_cannot_start_its_gpu_says_so_and_takes_no_cpu(tmp_path, child):
+    attempt = Attempt(tmp_path / "store/runs/a/work/train.0/starts/0000")
+    attempt.folder.mkdir(parents=True)
+    arguments = [attempt.folder, *(["a", "", "1"] if child == "worker" else ["1"])]
+    given = {"CUDA_VISIBLE_DEVICES": "GPU-absent", "LOCAL_RANK": "0"}
+    main = import_module(f"vlmflow.tasks.compute.{child}").main
+    with Fork("test", lambda: main(*map(str, arguments)), tmp_path / "log", given) as fork:
+        fork.wait()
+    assert attempt.cause("error")["cause"].startswith("CUDA does not start (")

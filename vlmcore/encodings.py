@@ -15,7 +15,7 @@ def decoded(content: bytes, name: object) -> str:
         return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{name} line {line} is not UTF-8. {SAVE_AS_UTF_8}") from None
+        raise InputError(f"{name}, line {line}: not UTF-8. Save the file as UTF-8.") from None
 
 
 def as_text(raw: Any) -> IO[str]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:  # a node that only starts workers and ranks needs no torch
 
 GIB = 2**30
 _ASSUMED_GPU_BYTES = 80 * 10**9  # for `plan`. A step asks the nodes that it is given.
+_ASSUMED_GPU_FLOPS, _CPU_FLOPS = 490e12, 20e9  # an H100's, and a CPU process's
 # Of a device's even share of a model that is spread: the first also holds the logits and the cache.
 FIRST_DEVICE_SPARES = 0.3
 _FOR_WEIGHTS = 0.85  # of a card that runs a frozen model
@@ -38,6 +39,7 @@ class Hardware:
     cpus: int | None = None  # of all the nodes. By default, this machine's.
     host_memory: int | None = None  # of each node, if it is known
     bfloat16: bool = True  # whether every GPU computes in it
+    flops: float = 0  # about how many operations a second all the devices reach in a model
 
     @classmethod
     def joined(cls, nodes: Sequence["Hardware"]) -> "Hardware":
@@ -49,6 +51,7 @@ class Hardware:
             cpus=sum(node.cpus or cpu_count() for node in nodes),
             host_memory=min(filter(None, (node.host_memory for node in nodes)), default=None),
             bfloat16=all(node.bfloat16 for node in nodes),
+            flops=sum(node.flops for node in nodes),
         )
 
     @property
@@ -103,6 +106,7 @@ def find_hardware(compute: Compute) -> Hardware:
         node = local_hardware(compute.devices)
     elif indexes := _gpu_indexes(compute.devices, placement.gpus, "each node has"):
         node = Hardware(len(indexes), _ASSUMED_GPU_BYTES, tuple(map(str, indexes)))
+        node = replace(node, flops=len(indexes) * _ASSUMED_GPU_FLOPS)
     else:
         node = replace(_on_cpu(compute.devices), host_memory=None)
     return Hardware.joined([node] * placement.nodes)
@@ -111,14 +115,9 @@ def find_hardware(compute: Compute) -> Hardware:
 def local_hardware(wanted: int | list[int] | None) -> Hardware:
     import torch
 
-    indexes = _gpu_indexes(wanted, torch.cuda.device_count(), "torch sees")
-    if not indexes:
+    if not (indexes := _gpu_indexes(wanted, started_gpus(), "torch sees")):
         return _on_cpu(wanted)
-    try:  # torch counts them without starting CUDA
-        cards = [torch.cuda.get_device_properties(index) for index in indexes]
-    except RuntimeError as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise DriverError(f"CUDA does not start ({cause}). See `vlmflow doctor`.") from error
+    cards = [torch.cuda.get_device_properties(index) for index in indexes]
     uuids = tuple(f"{'MIG' if 'MIG' in card.name else 'GPU'}-{card.uuid}" for card in cards)
     return Hardware(
         len(cards),
@@ -128,7 +127,30 @@ def local_hardware(wanted: int | list[int] | None) -> Hardware:
         host_memory=host_memory(),
         # From Ampere on. `is_bf16_supported` counts a slow emulation too.
         bfloat16=all(card.major >= 8 for card in cards),
+        flops=sum(map(_flops, cards)),
     )
+
+
+def _flops(card: Any) -> float:
+    """About half of its peak: in float32 before Ampere, and in bfloat16 from then on."""
+    each = 0.1e12 if card.major < 8 else 1.4e12 if card.major == 8 else 3.7e12
+    return each * card.multi_processor_count
+
+
+def started_gpus() -> int:
+    """Start CUDA if there are GPUs, and count those that it can use."""
+    import torch
+
+    # A node names the GPUs of its workers and ranks so.
+    is_given_some = os.environ.get("CUDA_VISIBLE_DEVICES", "").startswith(("GPU-", "MIG-"))
+    if not (torch.cuda.device_count() or is_given_some):
+        return 0
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise DriverError(f"CUDA does not start ({cause}). See `vlmflow doctor`.") from error
+    return torch.cuda.device_count()  # the first count was NVML's, which may be higher under MIG
 
 
 def host_memory(proc: Path = Path("/proc"), groups: Path = Path("/sys/fs/cgroup")) -> int:
@@ -145,7 +167,13 @@ def host_memory(proc: Path = Path("/proc"), groups: Path = Path("/sys/fs/cgroup"
 
 def _on_cpu(wanted: int | list[int] | None) -> Hardware:
     count = wanted if isinstance(wanted, int) else 1
-    return Hardware(count, host_memory() // count, cpus=cpu_count(), host_memory=host_memory())
+    return Hardware(
+        count,
+        host_memory() // count,
+        cpus=cpu_count(),
+        host_memory=host_memory(),
+        flops=count * _CPU_FLOPS,
+    )
 
 
 def _gpu_indexes(wanted: int | list[int] | None, available: int, has: str) -> list[int]:
@@ -167,18 +195,22 @@ def resolve_dtype(setting: str, compute: Compute | None = None) -> str:
     return "bfloat16" if hardware.gpus and hardware.bfloat16 else "float32"
 
 
-def local_device(index: int = 0) -> "torch.device":
+def local_device(index: int | None = None) -> "torch.device":
+    """The CPU, or the GPU that this process works on. That is `index` from now on."""
     import torch
 
-    if not torch.cuda.is_available():
+    if not started_gpus():
         return torch.device("cpu")
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+    if index is not None:
+        torch.cuda.set_device(index)
+    kind = torch.accelerator.current_accelerator()
+    assert kind
+    return torch.device(kind.type, torch.cuda.current_device())
 
 
 def local_devices(count: int) -> list["torch.device"]:
     """The first of those that this process sees. All of a CPU's are the same."""
     import torch
 
-    first = local_device()
+    first = local_device(0)
     return [first, *(torch.device(first.type, index) for index in range(1, count))]

@@ -1,13 +1,14 @@
 """This machine's node, which forks each step's workers and ranks, so that they import nothing.
 
-It is a fork of the run's own process, made before that has threads. The standard library's
-`forkserver` is a new interpreter, so with it a run would import torch and transformers twice.
+It is a fork of the run's own process, unless that already has threads, as after reading a bucket.
+The standard library's `forkserver` is always a new interpreter, which imports torch a second time.
 """
 
 import ctypes
 import gc
 import logging
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -20,11 +21,11 @@ from typing import ClassVar
 from vlmcore.config.placement import find_placement
 from vlmcore.config.registry import RECIPES
 from vlmcore.config.run import Config
-from vlmcore.lifeline import LIFELINE
+from vlmcore.lifeline import LIFELINE, exit_with_owner
 from vlmflow.tasks.compute.node import Node, begin_node
 from vlmflow.tasks.compute.ranks import device_environment
 from vlmflow.tasks.compute.workload import Attempt, Workload
-from vlmflow.tasks.services.processes import Fork, write_output_to
+from vlmflow.tasks.services.processes import Child, Fork, Process, write_output_to
 from vlmflow.tasks.services.progress import leave_console
 
 _MODULES = ("vlmcore.steps.opening", "vlmcore.precompute.shards", "vlmcore.train.loop")
@@ -46,8 +47,13 @@ class ForkServer:
 
         self._pipe, theirs = Pipe()
         self._is_busy = False
+        self.process: Process
         with theirs:
-            self.process = Fork("vlmflow-node", serve, Path(os.devnull), {})
+            if can_fork():
+                self.process = Fork("vlmflow-node", serve, Path(os.devnull), {})
+            else:
+                end = [theirs.fileno()]
+                self.process = Child(__name__, end, Path(os.devnull), pass_fds=end)
 
     def send(self, attempt: Attempt) -> None:
         self._is_busy = True
@@ -70,14 +76,10 @@ class ForkServer:
 @contextmanager
 def fork_server(config: Config | None = None) -> Iterator[None]:
     """Enter this before importing Prefect, which starts threads. A form has no config yet."""
-    is_wanted = not config or (
-        config.compute.fork and find_placement(config.compute).kind == "local"
-    )
-    if is_wanted:
-        import_ahead(config.recipe if config else None)
-    if not (is_wanted and can_fork()):
+    if config and not (config.compute.fork and find_placement(config.compute).kind == "local"):
         yield
         return
+    import_ahead(config.recipe if config else None)
     ForkServer.current = ForkServer()
     with ForkServer.current.process:
         try:
@@ -105,7 +107,7 @@ def can_fork(driver: str = "libcuda.so.1") -> bool:
     with suppress(OSError):  # it is not loaded
         count = ctypes.CDLL(driver, os.RTLD_NOLOAD).cuDeviceGetCount
         if count(ctypes.byref(ctypes.c_int())) != _CUDA_NOT_INITIALIZED:
-            log.warning("CUDA has started here, so each process does its own imports")
+            log.warning("CUDA has started here, so a new process must do the imports again")
             return False
     # The lifeline only sleeps and reads /proc, so it holds no lock that a fork would need.
     return all(x is threading.current_thread() or x.name == LIFELINE for x in threading.enumerate())
@@ -135,3 +137,9 @@ def _serve(pipe: Connection) -> None:
             os.environ.update(environment)
             pipe.send(False)
     os._exit(0)  # an orderly exit takes seconds
+
+
+if __name__ == "__main__":
+    exit_with_owner()
+    import_ahead(None)
+    _serve(Connection(int(sys.argv[1])))

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vlmcore.errors import VlmflowError, describe
+from vlmcore.hardware import DriverError, local_devices
 from vlmcore.store.runs import Runs
-from vlmflow.tasks.compute.workload import POLL_SECONDS, ShardClaim, Workload
+from vlmflow.tasks.compute.workload import POLL_SECONDS, Attempt, ShardClaim, Workload
 from vlmflow.tasks.services.processes import begin_child
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ class Worker:
             for own in Runs(workload.store).shard_plan(record.run, workload.step).read()
             if own["name"] in wanted and own["table"] in self._jobs
         }
-        on_gpu = devices[0].type == "cuda"
+        on_gpu = devices[0].type != "cpu"
         self._pack_tokens = precompute_pack_tokens(recipe.config.compute, on_gpu)
         self._may_fail = recipe.config.precompute.max_failed_rows - record.rows_failed
         self._computer: ShardComputer | None = None
@@ -103,11 +104,13 @@ class Worker:
 
 def main(attempt: str, identity: str, node: str, devices: str) -> None:
     begin_child()
-    from vlmcore.hardware import local_devices
-
     workload = Workload(Path(attempt).parents[1])
-    worker = Worker(workload, open_recipe(workload), local_devices(int(devices)), identity, node)
-    is_done = worker.compute_all()
+    try:
+        own = local_devices(int(devices))
+    except DriverError as error:
+        Attempt(Path(attempt)).report(describe(error))
+        raise
+    is_done = Worker(workload, open_recipe(workload), own, identity, node).compute_all()
     os._exit(0 if is_done else 1)  # an orderly exit takes seconds, with the device still held
 
 

@@ -50,12 +50,13 @@ def test_a_run_outlives_an_outage_and_the_loss_of_its_disk(
         manifests = s3.files.glob(f"{bucket}/mirror/models/*/checkpoints/*/manifest.json")
         return sorted(map(step_number, manifests))
 
+    trained = expected.recipe.step("train").job().entry.name
     with started(config) as first:
-        rank = first.until(lambda: descendants(first.process, "vlmflow-rank"))[0]
-        rank.suspend()
-        first.until(lambda: len(s3.files.glob(f"{bucket}/mirror/tables/*/shards/*/manif*")) == 12)
-        s3.stop()
-        rank.resume()
+        with Store(store).lease(f"ranks/{trained}").acquire():  # which training waits for
+            tables = f"{bucket}/mirror/tables/*/shards/*/manif*"
+            first.until(lambda: len(s3.files.glob(tables)) == 12)
+            s3.stop()
+        rank = wait_for(lambda: descendants(first.process, "vlmflow-rank"), seconds=60)[0]
         wait_for(lambda: 40 in here())
         rank.suspend()
         first.until(lambda: "an upload failed, and will be tried again" in first.stderr)

@@ -71,11 +71,11 @@ def test_ranks_that_cannot_meet_fail_the_collectives(tmp_path, monkeypatch):
 def test_a_driver_that_is_too_old_is_named_and_no_run_falls_to_the_cpu(
     tmp_path, llada, monkeypatch
 ):
-    def start_cuda(_index):
+    def start_cuda():
         raise RuntimeError("The NVIDIA driver on your system is too old\nPlease update")
 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", start_cuda)
+    monkeypatch.setattr(torch.cuda, "init", start_cuda)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     answers = {"Init": None, "SystemGetDriverVersion": "535.1", "DeviceGetCount": 8}

@@ -9,8 +9,6 @@ from vlmcore.models.processing.dummy_rows import dummy_row
 from vlmcore.models.source import Source
 from vlmcore.steps.imitation.objective import SftPack, score
 
-pytestmark = pytest.mark.gpu
-
 
 def examples_of(processing):
     for kind in ("text", "image")[: 1 + processing.takes_images]:
@@ -20,7 +18,9 @@ def examples_of(processing):
             yield {"input_ids": tokens.ids.tolist(), "target": tokens.target, "images": media}
 
 
-@pytest.mark.parametrize("settings", [{}, {"quantize": "nf4"}])
+@pytest.mark.parametrize(
+    "settings", [{}, pytest.param({"quantize": "nf4"}, marks=pytest.mark.real_gpu)]
+)
 @pytest.mark.parametrize("kind", ["llama", "lfm2", "internvl", "qwen3_5", "gemma3", "mllama"])
 def test_loss_and_gradient_are_those_of_the_host(tiny, kind, settings):
     if settings:

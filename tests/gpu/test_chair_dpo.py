@@ -1,4 +1,4 @@
-"""`chair_dpo` on a GPU, through vlmcore alone and with no download."""
+"""`chair_dpo` on a GPU."""
 
 import math
 
@@ -15,10 +15,10 @@ from tests.support.chair import (
 )
 from tests.support.runs import carry_out
 from tests.support.vision import write_own_qwen
+from vlmcore.hardware import local_device
 from vlmcore.kernels.attention import Call
 from vlmcore.kernels.branches import Branched
 
-pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("gpu")]
 BF16 = "model.dtype=bfloat16"
 
 
@@ -28,7 +28,7 @@ def test_branched_flash_attention_equals_separate_sequences_in_float32(kv_heads)
     prompts, branches, call = [600, 2, 130], [[0, 200, 41], [], [1, 77, 150]], Call(0, 0.3)
     tokens = sum(prompts) + sum(map(sum, branches))
     states = [
-        (torch.randn(tokens, heads, 128, device="cuda") / 2).bfloat16().requires_grad_()
+        (torch.randn(tokens, heads, 128, device=local_device()) / 2).bfloat16().requires_grad_()
         for heads in (16, kv_heads, kv_heads)
     ]
     found = Branched(prompts, branches, states[0].device)(*states, call)
@@ -42,6 +42,7 @@ def test_branched_flash_attention_equals_separate_sequences_in_float32(kv_heads)
     )
 
 
+@pytest.mark.real_gpu
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
 def test_bfloat16_starts_at_ln_2_and_follows_float32(tmp_path, family):
     model = write_own_qwen(tmp_path / "model", family, width=128)

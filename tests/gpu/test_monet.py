@@ -1,4 +1,4 @@
-"""Monet on a GPU in bfloat16, through vlmcore alone."""
+"""Monet on a GPU in bfloat16."""
 
 import pytest
 import torch
@@ -6,11 +6,11 @@ import torch
 from tests.support import vision
 from tests.support.monet import STAGES, monet_rows, monet_settings, row
 from tests.support.runs import carry_out, prepared
+from vlmcore.hardware import local_device
 from vlmcore.kernels.latent_visibility import Role
 from vlmcore.recipes.monet.generation import LatentDecoder
 from vlmcore.recipes.monet.rollout import Rollout
 
-pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("gpu")]
 BF16 = "model.dtype=bfloat16"
 
 
@@ -25,7 +25,7 @@ def test_the_rollout_agrees_with_the_cpus(tmp_path, model, stage):
     recipe = prepared(monet_settings(tmp_path, model), "monet.hide_latents=true")
     view, found = recipe.views[stage], []
     pack, structure = view.pack(list(recipe.prepared["train"].examples))
-    for dtype, device in (("float32", "cpu"), ("bfloat16", "cuda")):
+    for dtype, device in (("float32", "cpu"), ("bfloat16", local_device())):
         loaded = recipe.family.load(recipe.base, dtype).to(device)
         inputs = loaded.embed(pack)
         rollout = Rollout(loaded, inputs, structure)
@@ -37,6 +37,7 @@ def test_the_rollout_agrees_with_the_cpus(tmp_path, model, stage):
     assert len(decoder.generate(decoder.roll_out(inputs, structure))) == 3
 
 
+@pytest.mark.real_gpu
 @pytest.mark.parametrize(
     "changes",
     [
@@ -59,3 +60,18 @@ def test_a_whole_run_in_bfloat16_follows_float32(tmp_path, model, changes):
         assert norms[0] == pytest.approx(norms[1], rel=0.2)
         assert found.curve("loss", stage)[-1] < found.curve("loss", stage)[0]
     assert "correct_swapped" in found.recipe.step("evaluate").results().metrics
+
+
+def test_every_step_runs_through_to_vlpo(tmp_path, vlm):
+    settings = monet_settings(tmp_path, vlm("own:qwen3_vl"))
+    settings["data"]["eval"] = settings["data"]["train"]
+    (tmp_path / "own.py").write_text("def size(answer, row):\n    return sum(answer.encode())\n")
+    vlpo = {"reward": f"{tmp_path}/own.py:size", "max_accuracy": None, "group": 2, "prompts": 3}
+    settings["monet"] |= {
+        "max_new_tokens": 6,
+        "vlpo": vlpo | {"max_new_tokens": 6, "global_batch": 3},
+    }
+    outcome = carry_out(settings, BF16, "train.lora.r=4", "train.global_batch=3")
+    assert outcome.trained == [*STAGES, "vlpo"]
+    assert all(outcome.curve("grad_norm", step)[0] > 0 for step in outcome.trained)
+    assert "correct_swapped" in outcome.recipe.step("evaluate").results().metrics

@@ -7,7 +7,6 @@ from tests.recipes.test_dpo import dpo_settings
 from tests.support.runs import carry_out
 from tests.support.vision import write_own_qwen
 
-pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("gpu")]
 BF16 = "model.dtype=bfloat16"
 
 

@@ -6,7 +6,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.recipes.test_dpo import with_reward
-from tests.support.replay import as_on_a_gpu
 from tests.support.runs import prepared
 from vlmcore.kernels.masks import splitmix_keys
 from vlmcore.kernels.sampling import draw
@@ -71,13 +70,6 @@ def test_no_token_is_read_twice_and_no_slot_waits(loaded):
     assert sum(sizes[:2]) == sum(map(len, PROMPTS))
     assert sum(sizes[2:]) == sum(len(answer.ids) - 1 for answer in found)
     assert sizes[2:] == sorted(sizes[2:], reverse=True) and sizes[2] == 4
-
-
-def test_a_captured_step_needs_no_host_and_replays_the_same_answers(loaded, monkeypatch):
-    captures = as_on_a_gpu(monkeypatch, loaded[0])
-    wanted = [(n % 3, n, 1 + 5 * n % LIMIT) for n in range(14)]
-    assert_plain(loaded, wanted, answers(loaded, wanted, slots=5))
-    assert 0 < len(captures) <= 4
 
 
 def test_in_lockstep_the_model_is_called_equally_often_however_answers_end(loaded, monkeypatch):

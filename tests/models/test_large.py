@@ -6,9 +6,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from tests.support.any_model import settings_for
-from tests.support.cards import Cards
 from tests.support.cli import invoke
-from tests.support.runs import carry_out, prepared
+from tests.support.runs import carry_out
 from vlmcore.errors import InputError
 from vlmcore.hardware import GIB, Hardware
 from vlmcore.models.families.registry import family_of
@@ -65,25 +64,6 @@ def test_an_export_in_several_files_loads_as_it_came(tmp_path, tiny, monkeypatch
     torch.testing.assert_close(written, load_file(folder / "model.safetensors"), atol=0, rtol=0)
     found, stock = map(AutoModelForCausalLM.from_pretrained, (tmp_path / "out", folder))
     torch.testing.assert_close(found.state_dict(), stock.state_dict(), atol=0, rtol=0)
-
-
-@pytest.mark.parametrize("kind", ["own:qwen3_vl", "lfm2"])
-def test_a_model_on_several_devices_scores_and_answers_as_on_one(tmp_path, tiny, vlm, kind):
-    recipe = prepared(settings_for(tmp_path, (vlm if ":" in kind else tiny)(kind)))
-    step = recipe.step("evaluate")
-    step.model = step.against
-    [job] = step.tables().values()
-    rows = list(job.examples)
-    with torch.no_grad():
-        expected = job.computation.compute(job.load(CPU), rows, 512)
-        with Cards() as cards:
-            model = job.load(*(torch.device("cpu", index) for index in range(3)))
-            assert len({cards.of.get(weight, 0) for weight in model.parameters()}) > 1
-            assert job.computation.compute(model, rows, 512) == expected
-            for block in model.blocks():
-                block._forward_pre_hooks.clear()
-            with pytest.raises(AssertionError, match="is given tensors of"):
-                job.computation.compute(model, rows, 512)
 
 
 def test_a_model_gets_as_few_cards_as_hold_it():

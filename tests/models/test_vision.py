@@ -189,13 +189,14 @@ def test_hidden_states_equal_the_stock_models(case):
 def test_a_visibility_rule_hides_an_image_from_the_text(case):
     pack = case.pack().pack
     inputs = case.model.embed(pack)
-    text, plain = ~inputs.is_image, case.model.decode(inputs, case.model.causal(pack.lengths)).last
+    text = ~torch.isin(torch.arange(len(pack.input_ids)), pack.image_places)
+    plain = case.model.decode(inputs, case.model.causal(pack.lengths)).last
 
     def states(rule, inputs=inputs):
         return case.model.decode(inputs, Restricted(pack.lengths, rule, case.model.device)).last
 
     torch.testing.assert_close(states(lambda q, k: k <= q), plain, atol=1e-4, rtol=1e-4)
-    other = replace(inputs, embeds=inputs.embeds + inputs.is_image[:, None])
+    other = replace(inputs, embeds=inputs.embeds + ~text[:, None])
     assert torch.equal(
         states(lambda q, k: text[k])[text], states(lambda q, k: text[k], other)[text]
     )

@@ -103,13 +103,18 @@ def test_a_schedule_fires_and_computes_only_what_is_new(serving, page):
         s["schedule"]["cron"]: s["id"] for s in serving.prefect.get(deployment)["schedules"]
     }
     assert schedules.keys() == {"* * * * *", "0 2 29 2 *"}
-    daily = f"0 {(datetime.now(UTC).hour + 12) % 24} * * *"  # never while the tests run
+    hour = (datetime.now(UTC).hour + 12) % 24  # never while the tests run
+    daily = f"0 {hour} * * *"
     serving.prefect.http.patch(
         f"{deployment}/schedules/{schedules['* * * * *']}", json={"schedule": {"cron": daily}}
     ).raise_for_status()
     [first] = wait_for(lambda: ended("Completed"), every=1)
     settings = serving.record(first["id"]).config["train"]
     assert (settings["lora"]["r"], settings["global_batch"]) == (2, 5)
+    for planned in upcoming(type={"any_": ["SCHEDULED"]}):
+        # Prefect's scheduler may have been adding the old schedule's runs while it was changed.
+        if datetime.fromisoformat(planned["expected_start_time"]).hour != hour:
+            serving.prefect.http.delete(f"/flow_runs/{planned['id']}")
     wait_for(lambda: not upcoming(type={"any_": ["PENDING", "RUNNING"]}), every=1)
 
     def next_night():

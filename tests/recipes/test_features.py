@@ -21,8 +21,13 @@ from tests.support.runs import (
     starting_weights,
     trainer,
 )
+from tests.support.shared import shared
 from tests.support.vision import chat_rows, picture, sft_settings
+from vlmcore import hardware
+from vlmcore.models.feature_costs import features_pay
 from vlmcore.models.features import Features
+from vlmcore.models.source import Source
+from vlmcore.steps.opening import recipe_of
 from vlmcore.steps.planning import disk_needed, free_bytes
 from vlmcore.store.tables import TENSORS
 
@@ -122,6 +127,30 @@ def test_auto_keeps_no_table_for_images_that_are_read_once(tmp_path, model):
     settings = sft_settings(tmp_path, model, chat_rows()[:3])
     assert prepared(settings).features is None
     assert prepared(settings, "train.epochs=2").features is not None
+
+
+@pytest.mark.parametrize(
+    ("model", "reads", "flops", "pays"),
+    [
+        ("Qwen2.5-VL-3B-Instruct", 2, 490e12, True),  # an H100
+        ("Qwen2.5-VL-3B-Instruct", 2, 8 * 490e12, False),  # eight would wait for the one disk
+        ("Qwen3-VL-4B-Instruct", 3, 490e12, False),  # its deepstack makes four times the bytes
+        ("Qwen3-VL-4B-Instruct", 3, 81e12, True),  # an L4
+        ("llava-1.5-7b-hf", 2, 20e9, True),  # a CPU
+        ("llava-1.5-7b-hf", 1.2, 20e9, False),
+    ],
+)
+def test_auto_weighs_the_towers_operations_against_the_disks_bytes(model, reads, flops, pays):
+    source = Source(folder=shared(f"data/model-configs/{model}"))
+    assert features_pay(source, "bfloat16", reads, flops) == pays
+
+
+def test_all_of_a_runs_processes_go_by_the_devices_that_it_began_with(tmp_path, model, monkeypatch):
+    settings = sft_settings(tmp_path, model)
+    slow = carry_out(settings, "train.epochs=2", until="prepare")
+    monkeypatch.setattr(hardware, "_CPU_FLOPS", 1e18)
+    assert prepared(settings, "train.epochs=2").features is None
+    assert recipe_of(slow.record, slow.recipe.store).features is not None
 
 
 def test_the_table_leaves_the_disk_to_the_rest_of_the_run(tmp_path, model, caplog):

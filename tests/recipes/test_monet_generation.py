@@ -73,8 +73,7 @@ def plain_generation(
         inputs = Inputs(
             torch.cat([inputs.embeds, embed[None]]),
             torch.cat([inputs.positions, inputs.positions[:, -1:] + 1], 1),
-            torch.cat([inputs.is_image, torch.tensor([False])]),
-            inputs.deepstack,
+            [torch.cat([layer, torch.zeros_like(embed)[None]]) for layer in inputs.deepstack],
         )
     return tokens
 
@@ -133,7 +132,7 @@ def test_evaluation_and_generate_give_what_was_taught(taught):
     assert [v["model"] for v in results.scores["variants"]] == ["swapped", "forced", "banned"]
     trained = type(recipe)(recipe.config, recipe.store, recipe.step("stage3").job().trained())
     request = Request("What is it?", [recipe.store.root.parent / "1.png"])
-    assert trained.generate(request) == results.samples[1]["answer"]
+    assert trained.answer(request)["answer"] == results.samples[1]["answer"]
 
 
 def test_cut_answers_are_finished_with_their_variants(taught, monkeypatch):

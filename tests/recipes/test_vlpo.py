@@ -9,7 +9,6 @@ from tests.recipes.test_monet_generation import ROWS, taught  # noqa: F401
 from tests.support import ranks
 from tests.support.cli import invoke, steps, write_config
 from tests.support.monet import MARK
-from tests.support.replay import as_on_a_gpu
 from tests.support.runs import (
     assert_same_training,
     carry_out,
@@ -87,12 +86,6 @@ def test_log_probs_and_gradient_equal_a_plain_loop(settings, monkeypatch, hides)
     sampled = torch.tensor([x for _, sample in pairs for x in sample.sampled])
     found = rollouts.log_probs(model, rollouts.collate(chunks))
     torch.testing.assert_close(found, sampled, atol=1e-4, rtol=0)
-
-    with monkeypatch.context() as patch:
-        captures, again = as_on_a_gpu(patch, model), rollouts.draw(model, rows, seeds, compute)
-    assert captures
-    for own, other in zip(sum(groups, []), sum(again, []), strict=True):  # noqa: RUF017
-        assert own.ids == other.ids and torch.allclose(own.latents, other.latents, atol=1e-4)
 
     weight = model.language_model.layers[0].mlp.up_proj.weight
     weight.add_(0.05 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0)))

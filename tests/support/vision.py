@@ -49,7 +49,7 @@ def write_family(folder, family):
     return _write(folder, _shrunk(config), processor)
 
 
-def write_own_qwen(folder, model_type="qwen3_vl", width=32):
+def write_own_qwen(folder, model_type="qwen3_vl", width=32, layers=3):
     names = ["im_start", "im_end", "vision_start", "vision_end", "image_pad", "video_pad"]
     own = tokenizer(pad_token="[PAD]")
     own.add_tokens([f"<|{name}|>" for name in names], special_tokens=True)
@@ -70,7 +70,7 @@ def write_own_qwen(folder, model_type="qwen3_vl", width=32):
         tokenizer=own,
         chat_template=_OWN_TEMPLATE,
     )
-    return _write(folder, _shrunk(config, width), processor)
+    return _write(folder, _shrunk(config, width, layers), processor)
 
 
 def _sources(family):
@@ -98,19 +98,22 @@ def _as_llava_next(config, processor):
     )
 
 
-def _shrunk(config, width=32):
+def _shrunk(config, width=32, layers=3):
     settings, head = config.to_dict(), width // 4
     text, tower = settings["text_config"], settings["vision_config"]
     for part in (text, tower):
         part.update(hidden_size=width, intermediate_size=48, initializer_range=1 / width**0.5)
-    text.update(num_hidden_layers=3, num_attention_heads=4, num_key_value_heads=2, head_dim=head)
+    text.update(
+        num_hidden_layers=layers, num_attention_heads=4, num_key_value_heads=2, head_dim=head
+    )
     text.pop("layer_types", None)
     if "depth" in tower:
-        tower.update(depth=3, num_heads=2, out_hidden_size=width)
+        tower.update(depth=layers, num_heads=2, out_hidden_size=width)
         text["rope_parameters"]["mrope_section"] = [head // 4, head // 8, head // 8]
     else:
-        tower.update(num_hidden_layers=3, num_attention_heads=2)
-    changes = {"fullatt_block_indexes": [1], "window_size": 56, "deepstack_visual_indexes": [0, 1]}
+        tower.update(num_hidden_layers=layers, num_attention_heads=2)
+    changes = {"fullatt_block_indexes": [1], "window_size": 56}
+    changes |= {"deepstack_visual_indexes": [*range(layers - 1)]}
     tower.update({name: value for name, value in changes.items() if name in tower})
     if "moe_intermediate_size" in text:
         experts = "num_local_experts" if "num_local_experts" in text else "num_experts"

@@ -1,5 +1,6 @@
 """The benchmarks that a hub name stands for. `data/benchmarks.py` reads their rows."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -37,7 +38,7 @@ BENCHMARKS: dict[str, Benchmark] = {
 
 
 def benchmark_at(source: str) -> Benchmark | None:
-    """The benchmark with this hub name, whatever subset and split follow it."""
-    owner, _, name = source.strip().lower().partition(":")[0].partition("/")
+    """The benchmark with this hub name, whatever revision, subset and split follow it."""
+    owner, _, name = re.split("[@:]", source.strip().lower())[0].partition("/")
     wanted = f"{_MIRRORS.get(owner, owner)}/{name}"
     return next((b for b in BENCHMARKS.values() if b.hub_name.lower() == wanted), None)

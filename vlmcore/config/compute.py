@@ -32,7 +32,7 @@ class PrecomputeSettings(Section):
     devices_per_model: PositiveInt | Literal["auto"] = "auto"
     """GPUs of a node that share one frozen model's layers. `auto`: as few as hold it."""
     image_features: bool | Literal["auto"] = "auto"
-    """Stores a frozen tower's output for each image. `auto`: on a CPU, if the run reuses it."""
+    """Stores a frozen tower's output for each image. `auto`: if that saves the run time."""
 
 
 class Slurm(Section):

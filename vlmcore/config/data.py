@@ -44,7 +44,7 @@ class Data(Section):
     """Where the rows are, and how they are read."""
 
     train: Sources = Field(min_length=1)
-    """Files, folders, globs (also `s3://`) or hub data sets (`owner/name[:subset][:split]`)."""
+    """Files, folders, globs, `s3://` addresses or `owner/name[@revision][:subset][:split]`."""
     eval: Sources = Field(default_factory=list)
     """Held-out rows, given in the same way."""
     eval_share: float | None = Field(None, gt=0, lt=1)

@@ -6,15 +6,17 @@ import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from vlmcore.config.data import Data
 from vlmcore.config.fields import DATA_SUFFIXES, TAR_SUFFIXES, in_bucket
+from vlmcore.data.hub_sets import hub_files
 from vlmcore.data.image_files import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from vlmcore.data.samples import has_pairs, pairs_in
 from vlmcore.data.text import reading
-from vlmcore.errors import InputError, describe
+from vlmcore.errors import InputError
 from vlmcore.hashing import digest
 from vlmcore.store import buckets
 from vlmcore.store.downloads import copy_of, fetch_file, original_of
@@ -161,7 +163,7 @@ def _expand(source: str, split: str, held_out: Collection[Path]) -> list[Path]:
         return _bucket_files(source, split, held_out)
     path = Path(source)
     if not path.is_absolute():
-        return _hub_files(source, split)
+        return hub_files(source, split, partial(_pick_split, source, split))
     if path.is_file():
         _require_data_file(source, split)
         return [path]
@@ -308,53 +310,3 @@ def _copy_folder(address: str) -> bool:
                 deleted.unlink(missing_ok=True)
             return True
     return False
-
-
-def _hub_files(source: str, split: str) -> list[Path]:
-    """`datasets` downloads and caches the set as Arrow files, which are then read like any."""
-    import datasets
-
-    name, *choices = source.split(":")
-    try:
-        subset, chosen = _subset_and_split(name, choices)
-        splits = datasets.load_dataset(name, subset)
-    except InputError as error:
-        raise InputError(f"data.{split}: {error}") from None
-    except Exception as error:
-        raise InputError(
-            f"data.{split}: {source} is no file or folder, and loading it from the hub failed "
-            f"with {describe(error)}"
-        ) from error
-    chosen = chosen or _pick_split(source, split, list(splits))
-    if chosen not in splits:
-        nor = ", and no subset of that name" * (len(choices) == 1)
-        raise InputError(
-            f"data.{split}: {name} has the splits {', '.join(splits)}, not {chosen}{nor}"
-        )
-    return [Path(file["filename"]) for file in splits[chosen].cache_files]
-
-
-def _subset_and_split(name: str, choices: list[str]) -> tuple[str | None, str | None]:
-    """One word after the name is a subset if the set has such a one, and otherwise a split."""
-    if len(choices) != 1:
-        return (choices[0], choices[1]) if choices else (None, None)
-    [word] = choices
-    if _hub_subset(name, word) is None:
-        return None, word
-    default = _hub_subset(name, None)
-    if default and default.name != word and word in (default.data_files or ()):
-        raise InputError(
-            f"{word} is both a subset of {name} and a split. Write {name}:{word}:SPLIT, or "
-            f"{name}:{default.name}:{word}."
-        )
-    return word, None
-
-
-def _hub_subset(name: str, subset: str | None) -> Any:
-    """The config of a subset, or of the default one. None if the set has no such thing."""
-    import datasets
-
-    try:
-        return datasets.load_dataset_builder(name, subset).config
-    except ValueError:
-        return None

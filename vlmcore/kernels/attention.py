@@ -16,7 +16,7 @@ _LARGEST_FLASH_HEAD = 256
 
 
 def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
-    on_gpu = device.type == "cuda" and dtype == torch.bfloat16
+    on_gpu = device.type != "cpu" and dtype == torch.bfloat16
     return on_gpu and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
@@ -42,20 +42,20 @@ class Packed:
     """Varlen flash attention where a GPU has it. Elsewhere, a call a run of equal lengths."""
 
     offsets: Tensor  # [sequences + 1], int32
-    longest: int
+    lengths: Sequence[int]  # the same on the host, which would wait to read `offsets`
     causal: bool
 
     @classmethod
     def of(cls, lengths: Sequence[int], causal: bool, device: torch.device) -> Self:
         offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
-        return cls(offsets.to(device, non_blocking=True), max(lengths), causal)
+        return cls(offsets.to(device, non_blocking=True), lengths, causal)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
         suits_flash = query.shape[2] == value.shape[2] <= _LARGEST_FLASH_HEAD and not call.dropout
         suits_flash &= query.shape[2] % 8 == 0
         if suits_flash and has_flash(query.device, query.dtype):
             return self._flash(query, key, value, call)
-        runs = [(len(list(run)), length) for length, run in groupby(self.offsets.diff().tolist())]
+        runs = [(len(list(run)), length) for length, run in groupby(self.lengths)]
         sizes = [count * length for count, length in runs]
         outputs = [
             self._alike(q.unflatten(0, run), k.unflatten(0, run), v.unflatten(0, run), call)
@@ -70,9 +70,9 @@ class Packed:
         options = {"enable_gqa": True} if _VARLEN_GROUPS_HEADS else {}
         if groups > 1 and not options:
             key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
-        reach = -1 if call.reach is None else call.reach
+        reach, longest = -1 if call.reach is None else call.reach, max(self.lengths)
         output = varlen_attn(
-            *(query, key, value, self.offsets, self.offsets, self.longest, self.longest),
+            *(query, key, value, self.offsets, self.offsets, longest, longest),
             scale=call.scale,
             window_size=(reach, 0 if self.causal else reach),
             **options,  # type: ignore[arg-type]

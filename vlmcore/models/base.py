@@ -224,8 +224,8 @@ class Model(nn.Module):
             self.checkpoint_activations(float(compute.activation_checkpointing))
         if compute.compile:
             self.compile_blocks()
-        self.flex_attention = compute.flex_attention and device.type == "cuda"
-        self.cuda_graphs = compute.cuda_graphs and device.type == "cuda"
+        self.flex_attention = compute.flex_attention and device.type != "cpu"
+        self.cuda_graphs = compute.cuda_graphs and device.type != "cpu"
 
     def checkpoint_activations(self, share: float) -> None:
         """In each stack's first layers, which run again once the others have freed their memory."""

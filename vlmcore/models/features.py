@@ -10,14 +10,10 @@ from collections.abc import Callable
 from functools import cache, partial
 
 import pyarrow as pa
-import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from vlmcore.config.compute import PrecomputeSettings
-from vlmcore.data.examples import Examples
 from vlmcore.data.images import StoredImage, identities
-from vlmcore.data.splitting import image_digests
 from vlmcore.errors import DamagedError
 from vlmcore.hashing import digest
 from vlmcore.models.source import Source
@@ -27,25 +23,12 @@ from vlmcore.store.tables import Table
 
 VERSION = 1
 _SHARD_BYTES = 2**27
-_WORTH_STORING = 1.5  # times that a run reads an image, on average
 
 log = logging.getLogger(__name__)
 
 
 def image_key(image: StoredImage) -> str:
     return digest(identities([image])[0])
-
-
-def wants_features(settings: PrecomputeSettings, pays: Callable[[], bool]) -> bool:
-    if settings.image_features == "auto":
-        # A GPU may well run a tower faster than a disk takes its output.
-        return not torch.cuda.device_count() and pays()
-    return settings.image_features
-
-
-def are_read_often(rows: Examples, passes: float) -> bool:
-    digests, _ = image_digests(rows)
-    return passes * len(digests) >= _WORTH_STORING * max(1, len(digests.unique()))
 
 
 class Features:
@@ -95,11 +78,14 @@ class FeatureWriter:
         """For packs that were built before these features reached the table."""
         return self._unwritten.get(key, self._last_shard.get(key))
 
-    def add(self, key: str, features: Tensor) -> None:
-        if self._is_full or not (features := features.cpu()).isfinite().all():
+    def add(self, keys: list[str], tokens: list[int], joined: Tensor) -> None:
+        """Several images' features at once, since a GPU is waited for at each copy."""
+        if self._is_full:
             return
-        self._unwritten[key] = features
-        self._size += features.nbytes
+        for key, features in zip(keys, joined.cpu().split(tokens, 1), strict=True):
+            if features.isfinite().all():
+                self._unwritten[key] = features
+                self._size += features.nbytes
         if self._size >= _SHARD_BYTES:
             self.flush()
 

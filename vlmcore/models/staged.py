@@ -6,6 +6,7 @@ In a vision-language one, `embed` puts each image's features among the tokens.
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -124,9 +125,6 @@ class StagedModel(CausalModel):
         """
         stack, where = self.language_model, slice(None) if at is None else at
         options: dict[str, Any] = {"output_router_logits": True} if router_logits else {}
-        if inputs.deepstack and inputs.is_image is not None:
-            options["visual_pos_masks"] = inputs.is_image[None]
-            options["deepstack_visual_embeds"] = list(inputs.deepstack)
         kept = {0: inputs.embeds[where]} if 0 in layers else {}
         with ExitStack() as hooks:
             for layer in set(layers) - {0}:
@@ -136,6 +134,10 @@ class StagedModel(CausalModel):
                     kept[layer] = output[0, where]
 
                 hooks.enter_context(module.register_forward_hook(keep))
+            # The stock stack would pick out the image tokens, for which the host must wait.
+            for number, features in enumerate(inputs.deepstack):
+                add = partial(_add_to_output, features)
+                hooks.enter_context(stack.layers[number].register_forward_hook(add))
             output = stack(
                 inputs_embeds=inputs.embeds[None],
                 position_ids=inputs.positions[:, None].squeeze(0),
@@ -154,18 +156,26 @@ class StagedModel(CausalModel):
         return self.head(self.states_before(replies), tokens)[0]
 
 
+def _add_to_output(features: Tensor, _module: Any, _args: Any, output: Tensor) -> Tensor:
+    return output + features
+
+
 class StagedVisionModel(SeesImages, StagedModel):
     """A subclass names its `tower` and its `projector`."""
 
     tower: ClassVar[str]
     projector: ClassVar[tuple[str, ...]]
+    read_on_host: ClassVar[tuple[str, ...]] = ()  # of the tower's inputs
 
     def image_features(self, pixels: Pixels) -> tuple[Tensor, list[Tensor]]:
         """[image tokens, width], and the same for each deepstack layer.
 
         A frozen tower needs no guard: nothing in it asks for a gradient, so none is recorded.
         """
-        on_device = {name: x.to(self.device, non_blocking=True) for name, x in pixels.items()}
+        on_device = {
+            name: x if name in self.read_on_host else x.to(self.device, non_blocking=True)
+            for name, x in pixels.items()
+        }
         output = self.network.model.get_image_features(**on_device, return_dict=True)
         deepstack = getattr(output, "deepstack_features", None) or ()
         return torch.cat(list(output.pooler_output)), [torch.cat(layer) for layer in deepstack]
@@ -186,9 +196,12 @@ class StagedVisionModel(SeesImages, StagedModel):
             repeats = pack.repeats.to(self.device, non_blocking=True)
             features, *deepstack = (x.index_select(0, repeats) for x in (features, *deepstack))
         assert not len(places) or len(features) == len(places), "tokens and features differ"
-        embeds = embeds.index_copy(0, places, features[: len(places)].to(embeds.dtype))
-        is_image = embeds.new_zeros(len(embeds), dtype=torch.bool).index_fill_(0, places, True)
-        return Inputs(embeds, positions, is_image, [x[: len(places)] for x in deepstack])
+
+        def laid(over: Tensor, own: Tensor) -> Tensor:
+            return over.index_copy(0, places, own[: len(places)].to(over.dtype))
+
+        deepstack = [laid(torch.zeros_like(embeds), layer) for layer in deepstack]
+        return Inputs(laid(embeds, features), positions, deepstack)
 
     def _encoded(self, pixels: Pixels | None) -> tuple[Tensor, list[Tensor]] | None:
         # Sharded ranks wait for each other in the tower, and a tuned projector needs a gradient.
@@ -227,12 +240,10 @@ class StagedVisionModel(SeesImages, StagedModel):
             return {}
         pixels = self.processing_class.joined([x.pixels for x in batch.values()])
         features, deepstack = self.image_features(pixels)
-        pieces = torch.stack([features, *deepstack]).split([x.tokens for x in batch.values()], 1)
-        found = dict(zip(batch, pieces, strict=True))
+        joined, tokens = torch.stack([features, *deepstack]), [x.tokens for x in batch.values()]
         if self.feature_writer:
-            for key, own in found.items():
-                self.feature_writer.add(key, own)
-        return found
+            self.feature_writer.add(list(batch), tokens, joined)
+        return dict(zip(batch, joined.split(tokens, 1), strict=True))
 
     @classmethod
     def part_of(cls, name: str) -> AnyPart:

@@ -108,7 +108,7 @@ class StockModel(CausalModel):
             own = (slots[rows] >= 0).nonzero()[:, 0]
             width = batch.inputs["input_ids"].shape[1]
             places = slots[rows[own]] * width + targets[own] - starts[rows[own]] - 1
-            found.append(self._score(batch, self._on_device(places), wanted[own].to(self.device)))
+            found.append(self._score(batch, self._on_device(places), self._on_device(wanted[own])))
             order.append(own)
         back = self._on_device(torch.cat(order).argsort())
         return [torch.cat(column)[back] for column in zip(*found, strict=True)]
@@ -217,6 +217,8 @@ class StockModel(CausalModel):
             return {name: self._on_device(own) for name, own in value.items()}
         if isinstance(value, list):
             return list(map(self._on_device, value))
+        if isinstance(value, Reduction):
+            return value.to(self.device)
         if not isinstance(value, Tensor):
             return value
         is_pixels = value.is_floating_point() and value.ndim > 1

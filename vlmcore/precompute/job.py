@@ -101,7 +101,7 @@ class TableJob:
         place(model, devices)
         if isinstance(model, Model):
             model.feature_writer = self.features.writer() if self.features else None
-            model.cuda_graphs = self.cuda_graphs and [x.type for x in devices] == ["cuda"]
+            model.cuda_graphs = self.cuda_graphs and len(devices) == 1 and devices[0].type != "cpu"
             if self.compile:
                 model.compile_blocks()
         return model

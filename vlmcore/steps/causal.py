@@ -10,7 +10,8 @@ from vlmcore.data.examples import Example
 from vlmcore.errors import InputError
 from vlmcore.models.causal import CausalModel
 from vlmcore.models.families.registry import STAGED, family_of
-from vlmcore.models.features import Features, are_read_often, wants_features
+from vlmcore.models.feature_costs import features_pay, reads_of_an_image
+from vlmcore.models.features import Features
 from vlmcore.models.processing.staged import StagedProcessing
 from vlmcore.models.processing.text import TextProcessing, last_position
 from vlmcore.models.staged import StagedVisionModel
@@ -49,14 +50,16 @@ class CausalRecipe(Recipe[VisionConfigT], Generic[VisionConfigT, ProcessingT]):
     def features(self) -> Features | None:
         if not self.processing.stores_features:
             return None
-        if not (
-            wants_features(self.config.precompute, self.features_pay) and self.keeps_its_tower()
+        wanted = self.config.precompute.image_features
+        if not (wanted and self.keeps_its_tower()) or (
+            wanted == "auto" and not self.features_pay()
         ):
             return None
         return Features(self.store, self.source, self.dtype, partial(disk_needed, self))
 
     def features_pay(self) -> bool:
-        return are_read_often(self.prepared["train"].examples, self.passes())
+        reads = reads_of_an_image(self.prepared["train"].examples, self.passes())
+        return features_pay(self.source, self.dtype, reads, self.pins.flops)
 
     def passes(self) -> float:
         """At least how often the run reads a training row: to precompute, and to train."""

@@ -75,7 +75,7 @@ def pin_for_retry(record: RunRecord, store: Store) -> None:
 
 def open_recipe(config: Config, store: Store) -> Recipe[Any]:
     """Resolve a config afresh, and check all that can be checked without reading rows."""
-    find_hardware(config.compute)
+    hardware = find_hardware(config.compute)
     for extra in (name for name in config.tracking.also if not find_spec(name)):
         raise InputError(f"tracking.also: {extra} is missing. pip install 'vlmflow[{extra}]'")
     try:
@@ -88,6 +88,7 @@ def open_recipe(config: Config, store: Store) -> Recipe[Any]:
     for folder in (recipe.source.folder, *recipe.source.overlays):
         if store.root.is_relative_to(folder):
             raise InputError(f"the store, {store.root}, may not lie inside the model's folder")
+    recipe.pins.flops = hardware.flops
     recipe.pin_functions()
     recipe.pin_session()
     return recipe

@@ -25,6 +25,7 @@ class Pins(BaseModel):
     versions: dict[str, str] = {}  # of what each of the user's functions reads
     cwd: str | None = None  # in which those functions run
     session: str | None = None  # keys a server's answers, where nothing says what its weights are
+    flops: float = 0  # of the run's devices, so that all its processes weigh a cost alike
     judge: Source | None = None  # apart from `models`, since nothing is trained from it
 
     @property

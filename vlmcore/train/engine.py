@@ -64,7 +64,9 @@ class Engine(ABC):
         return self._reduce(tensor, dist.ReduceOp.SUM)
 
     def max(self, number: int) -> int:
-        return int(self._reduce(torch.tensor(number), dist.ReduceOp.MAX))
+        return (
+            int(self._reduce(torch.tensor(number), dist.ReduceOp.MAX)) if self.ranks > 1 else number
+        )
 
     def whole_weight(self, name: str) -> Tensor:
         """A trained weight, where `gathers_weights`. All ranks must ask together."""
@@ -100,7 +102,7 @@ class Engine(ABC):
         return torch.optim.AdamW(listed, betas=settings.betas, fused=True)
 
     def _reduce(self, tensor: Tensor, operation: Any) -> Tensor:
-        tensor = tensor.detach().to(self.device, copy=True)
+        tensor = tensor.detach().to(self.device, non_blocking=True, copy=True)
         if self.ranks > 1:
             dist.all_reduce(tensor, operation)
         return tensor

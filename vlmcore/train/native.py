@@ -113,7 +113,7 @@ class FullySharded(_Native):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         dtype = self.model.dtype
-        offload = self.compute.offload and self.device.type == "cuda"
+        offload = self.compute.offload and self.device.type != "cpu"
         mesh = init_device_mesh(self.device.type, (self.ranks,))
         values = dict(self.model.named_parameters())
         replace_weights(

@@ -37,7 +37,9 @@ class Policy:
 
     def at_the_start(self, engine: Engine, function: Callable[..., Any], *args: Any) -> Any:
         """The same with the weights that training began with. A new adapter is off in them."""
-        weights = {name: read(x).to(engine.device) for name, x in self._start.items()}
+        weights = {
+            name: read(x).to(engine.device, non_blocking=True) for name, x in self._start.items()
+        }
         forget()
         return self._call(engine, weights, function, args)
 

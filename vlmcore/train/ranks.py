@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
+from vlmcore.hardware import local_device
+
 # Ranks wait for the slowest to read or write its part of a checkpoint, which can be very large.
 TIMEOUT = timedelta(hours=2)
 _PARTS_OF_ARRAYS = {
@@ -21,7 +23,7 @@ _PARTS_OF_ARRAYS = {
 def join(device: torch.device, timeout: timedelta = TIMEOUT, **rendezvous: Any) -> None:
     # DeepSpeed and FSDP make groups of their own, which would get torch's ten minutes.
     distributed_c10d.default_pg_timeout = distributed_c10d.default_pg_nccl_timeout = timeout
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **rendezvous)
+    dist.init_process_group(dist.get_default_backend_for_device(device), **rendezvous)
 
 
 def own_rank() -> int:
@@ -36,7 +38,7 @@ def from_each(value: Any) -> list[Any]:
     """Every rank's value, once all have come this far. It may hold arrays and our dataclasses."""
     if not dist.is_initialized():
         return [value]
-    device = "cuda" if dist.get_backend() == "nccl" else "cpu"
+    device = local_device()
 
     def gathered(own: torch.Tensor) -> list[torch.Tensor]:
         found = [torch.empty_like(own, device=device) for _ in range(rank_count())]

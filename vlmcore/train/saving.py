@@ -18,7 +18,7 @@ from vlmcore.train.job import TrainJob
 from vlmcore.train.ranks import from_each, own_rank, rank_count
 
 # Of a rank's part of a checkpoint. On a CPU the copy would take the memory that training uses.
-_LARGEST_SNAPSHOT = {"cuda": 8 * GIB, "cpu": GIB // 8}
+_LARGEST_SNAPSHOT, _LARGEST_ON_CPU = 8 * GIB, GIB // 8
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,8 @@ class Saver(Background):
         self._saved_step = step
         pieces = {kind: own for kind, own in pieces.items() if kind not in copied}
         size = sum(own.values.nbytes for named in pieces.values() for own in named.values())
-        if is_last or size > min(_spare_bytes() // 4, _LARGEST_SNAPSHOT[engine.device.type]):
+        largest = _LARGEST_ON_CPU if engine.device.type == "cpu" else _LARGEST_SNAPSHOT
+        if is_last or size > min(_spare_bytes() // 4, largest):
             self._write(step, pieces, copied, fields)
         else:
             pieces = {kind: _snapshot(own) for kind, own in pieces.items()}

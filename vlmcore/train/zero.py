@@ -64,7 +64,7 @@ class Zero2(Engine):
         weights = sum(weight.numel() for weight in trainable(self.model).values())
         zero["reduce_bucket_size"] = min(weights, 2 * 10**8)
         if self.compute.offload:
-            zero["offload_optimizer"] = {"device": "cpu", "pin_memory": self.device.type == "cuda"}
+            zero["offload_optimizer"] = {"device": "cpu", "pin_memory": self.device.type != "cpu"}
         return {
             "train_micro_batch_size_per_gpu": 1,
             "gradient_accumulation_steps": 1,  # `_backward` marks each step's end instead

@@ -68,6 +68,6 @@ def hook_layers():
         )
 
 
-if MODULE in ("command", "vlmflow.tasks.compute.standby"):
+if MODULE in ("command", "vlmflow.tasks.compute.fork_server"):
     sys.addaudithook(on_audit)
     os.register_at_fork(after_in_child=hook_layers)

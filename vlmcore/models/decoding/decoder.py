@@ -3,6 +3,7 @@
 Batching is continuous: answers are written in slots, and a finished one's goes to the next.
 """
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +20,7 @@ from vlmcore.data.packing import pack, packs_ahead
 from vlmcore.kernels import sampling
 from vlmcore.kernels.cache import Cache
 from vlmcore.kernels.sampling import draw, log_probs_and_entropy
+from vlmcore.models.decoding.graphs import captured, runs_and_waits
 from vlmcore.models.decoding.sampling import (
     GREEDY,
     Answer,
@@ -35,6 +37,8 @@ from vlmcore.models.processing.text import TextProcessing
 
 _STEPS_UNSEEN = 8  # that a GPU takes before the host waits to see which answers have ended
 _CAPTURED_WIDTH = 256
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -306,20 +310,16 @@ class Scheduler:
             rows, width = 1 << (rows - 1).bit_length(), width + -width % _CAPTURED_WIDTH
         shape = min(rows, self._count), min(width, self._capacity)
         step = partial(self._decoder.step, self._slots[: shape[0]], self._cache, shape[1])
-        if not (is_captured and shape in self._replays):
-            self._replays[shape] = None
-            step()  # which also sets up the libraries, as a capture may not
-        else:
+        if not is_captured:
+            step()
+        elif shape in self._replays:
             replay = self._replays[shape] = self._replays[shape] or captured(step)
             replay()
+        else:
+            self._replays[shape] = None
+            if runs_and_waits(step):  # it also sets up the libraries, as a capture may not
+                log.warning("this model's step waits for the GPU, so it cannot be a CUDA graph")
+                self._decoder.model.cuda_graphs = False
 
     def _indexes(self, numbers: Sequence[int]) -> Tensor:
         return torch.tensor(numbers).to(self._device, non_blocking=True)
-
-
-def captured(step: Callable[[], None]) -> Callable[[], None]:
-    """What `step` asks of the GPU, as one launch. Nothing runs until that is called."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # a loader's thread goes on
-        step()
-    return graph.replay

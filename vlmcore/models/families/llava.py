@@ -68,6 +68,7 @@ class LlavaNext(Llava):
     """LLaVA, with an image's tiles too."""
 
     processing_class = LlavaNextProcessing
+    read_on_host = ("image_sizes",)
 
     def blank_pixels(self) -> Pixels:
         config = self.network.config

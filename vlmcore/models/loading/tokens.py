@@ -67,7 +67,7 @@ class _Embedding(nn.Embedding):
         matches = ids[..., None] == self.token_ids
         own = matches.to(self.token_rows.dtype) @ self.token_rows
         found = torch.where(matches.any(-1, keepdim=True), own, super().forward(ids))
-        return found if self.scale is None else found * found.new_tensor(self.scale)
+        return found if self.scale is None else found * found.new_full((), self.scale)
 
 
 class _Head(ChunkedHead):

@@ -1,5 +1,6 @@
 """Plugs the attention kernels into stock models, through transformers' `AttentionInterface`."""
 
+from functools import lru_cache
 from typing import Any
 
 from torch import Tensor, nn
@@ -23,6 +24,11 @@ def use_stock_attention(network: Any) -> None:
         config._attn_implementation = "eager"
 
 
+@lru_cache(maxsize=2)  # its layers attend within windows or within images
+def _of_a_tower(offsets: Tensor) -> Packed:
+    return Packed(offsets, offsets.diff().tolist(), causal=False)
+
+
 def _attention(
     module: nn.Module,
     query: Tensor,
@@ -38,7 +44,7 @@ def _attention(
     """query [1, heads, tokens, size] -> [1, tokens, heads, size]."""
     assert attention_mask is None and len(query) == 1, "a pack is one row without padding"
     if pack_attention is None:
-        pack_attention = Packed(kwargs["cu_seq_lens_q"], kwargs["max_length_q"], causal=False)
+        pack_attention = _of_a_tower(kwargs["cu_seq_lens_q"])
     reach = None if sliding_window is None else sliding_window - 1
     call = Call(getattr(module, "layer_idx", None), scaling, reach, dropout)
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))

@@ -39,19 +39,12 @@ class Inputs:
 
     embeds: Tensor  # [tokens, width]
     positions: Tensor  # [axes, tokens]
-    is_image: Tensor | None = None  # [tokens]
-    deepstack: Sequence[Tensor] = ()  # [image tokens, width], added after each of the first layers
+    deepstack: Sequence[Tensor] = ()  # [tokens, width], added after each of the first layers
 
     def select(self, indexes: Tensor) -> "Inputs":
         """Some of the tokens, in any order and with repeats. No image is encoded again."""
-        chosen = Inputs(self.embeds[indexes], self.positions[:, indexes])
-        if self.is_image is None:
-            return chosen
-        is_image = self.is_image[indexes]
-        among_images = (self.is_image.cumsum(0) - 1)[indexes][is_image]
-        return replace(
-            chosen, is_image=is_image, deepstack=[x[among_images] for x in self.deepstack]
-        )
+        deepstack = [layer[indexes] for layer in self.deepstack]
+        return Inputs(self.embeds[indexes], self.positions[:, indexes], deepstack)
 
 
 @dataclass(frozen=True)

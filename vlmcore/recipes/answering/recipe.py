@@ -15,7 +15,8 @@ from vlmcore.errors import RunError
 from vlmcore.evaluation.answers import AnswerEvaluator
 from vlmcore.evaluation.evaluator import Evaluation, Trial
 from vlmcore.evaluation.judging import Judging
-from vlmcore.models.features import Features, are_read_often, wants_features
+from vlmcore.models.feature_costs import features_pay, reads_of_an_image
+from vlmcore.models.features import Features
 from vlmcore.models.source import Source
 from vlmcore.models.towers import tower_of
 from vlmcore.recipes.answering.config import AnswerConfig, EvaluateConfig, PredictConfig
@@ -100,7 +101,7 @@ class AnsweringRecipe(Recipe[AnswerConfigT]):
             if (
                 isinstance(answerer, VisionAnswerer)
                 and answerer.encoder.processing.stores_features
-                and self._stores_features
+                and self._stores_features(source)
             ):
                 tower = tower_of(source, self.store)
                 features = Features(self.store, tower, self.dtype, partial(disk_needed, self))
@@ -109,10 +110,11 @@ class AnsweringRecipe(Recipe[AnswerConfigT]):
             found[f"model{number + 1}"] = Candidate(source, answerer, keyed, features)
         return found
 
-    @cached_property
-    def _stores_features(self) -> bool:
-        pays = partial(are_read_often, self.rows()["eval"], passes=len(self.answering))
-        return wants_features(self.config.precompute, pays)
+    def _stores_features(self, source: Source) -> bool:
+        if (wanted := self.config.precompute.image_features) != "auto":
+            return wanted
+        reads = reads_of_an_image(self.rows()["eval"], passes=len(self.answering))
+        return features_pay(source, self.dtype, reads, self.pins.flops)
 
     def plain_trials(self, step: EvalStep) -> dict[str, Trial]:
         if not (trials := step.trials()):

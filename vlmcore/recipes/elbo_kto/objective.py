@@ -113,7 +113,8 @@ class KtoObjective(Objective, Evaluator):
         """Every rank's b, on the host: [rows, K] in float64."""
         b = torch.zeros(len(step.examples) * self.pieces, device=engine.device)
         for pack, score in zip(step.packs, scores, strict=True):
-            b[pack.places] = score.detach()[: len(pack.places)]
+            places = pack.places.to(b.device, non_blocking=True)
+            b[places] = score.detach()[: len(places)]
         return engine.sum(b).cpu().double().view(-1, self.pieces)
 
     def _loss(self, bounds: Tensor, examples: Sequence[Example]) -> tuple[Tensor, dict[str, float]]:

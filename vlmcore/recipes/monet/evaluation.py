@@ -129,7 +129,7 @@ class Answers(Computation):
             if not rows:
                 return {}
             indexes, prompts = structure.prefixes({row: layouts[row].prompt_length for row in rows})
-            chosen = inputs.select(indexes.to(model.device))
+            chosen = inputs.select(indexes.to(model.device, non_blocking=True))
             decoder = LatentDecoder(model, self.view, self.max_new_tokens, **change)
             found = decoder.generate(decoder.roll_out(chosen, prompts), slots=ROWS_AT_ONCE)
             return dict(zip(rows, found, strict=True))

@@ -105,8 +105,9 @@ class LatentDecoder(Decoder):
         answers = super().answers_in(slots)
         if not self.keeps_scores:
             return answers
-        own = zip(answers, slots.latents, slots.kept.tolist(), strict=True)
-        return [x._replace(latents=latents[:kept].to("cpu", copy=True)) for x, latents, kept in own]
+        counts = slots.kept.tolist()
+        own = zip(answers, slots.latents[:, : max(counts)].cpu(), counts, strict=True)
+        return [x._replace(latents=latents[:count].clone()) for x, latents, count in own]
 
     def logits(self, slots: Slots) -> Tensor:
         logits = super().logits(slots)

@@ -108,11 +108,11 @@ def _roll_out(
     with torch.enable_grad():
         latents = rollout.latents.clone().requires_grad_()
         states = rollout.replay(latents, aligning.layers, batch.structure.where(*aligning.roles))
-        tokens = batch.pack.input_ids[targets].to(model.device)
+        tokens = batch.pack.input_ids[targets].to(model.device, non_blocking=True)
         log_probs, _ = model.head(states.last[rollout.in_tail(targets - 1)], tokens)
         # The earlier targets still count in each row's weighted mean.
         log_probs = log_probs.new_zeros(len(batch.targets)).index_copy(
-            0, reached.to(model.device), log_probs
+            0, reached.to(model.device, non_blocking=True), log_probs
         )
         gap = _alignment(states.layers, batch, aligning).mean()
         loss = _cross_entropy(log_probs, batch) + aligning.through_latents * gap

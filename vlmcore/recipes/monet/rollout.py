@@ -36,7 +36,6 @@ class Rollout:
         )
         deepstack = [layer.detach() for layer in inputs.deepstack]
         self._inputs = replace(inputs, embeds=inputs.embeds.clone(), deepstack=deepstack)
-        self._images = structure.where(Role.QUESTION_IMAGE, Role.HELPER_IMAGE)
         self._cached = [0] * len(structure.lengths)
         self.cache = Cache(structure.lengths, model.device)
         places = structure.latent_places()
@@ -80,11 +79,7 @@ class Rollout:
         return self._on_device(torch.searchsorted(self.tail, indexes))
 
     def _select(self, indexes: Tensor) -> Inputs:
-        """Picking out image tokens makes the host wait for the device. A latent step has none."""
-        inputs = self._inputs
-        if not torch.isin(indexes, self._images).any():
-            inputs = Inputs(inputs.embeds, inputs.positions)
-        return inputs.select(self._on_device(indexes))
+        return self._inputs.select(self._on_device(indexes))
 
     def _indexes(self, spans: Sequence[CacheSpan]) -> Tensor:
         return torch.cat(
