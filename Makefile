@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 
-.PHONY: install demo test quick gpu soak lint docs screenshots lock
+.PHONY: install demo test quick pretend-gpu gpu soak lint docs screenshots lock
 
 install: .venv/installed
 
@@ -17,6 +17,9 @@ demo: install
 
 test: install
 	$(PYTEST)
+	$(MAKE) pretend-gpu
+
+pretend-gpu: install
 	HF_HUB_OFFLINE=1 $(PYTEST) tests/gpu --pretend-gpu
 
 quick: install

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -7,6 +8,7 @@ from contextlib import closing
 from functools import cache
 from pathlib import Path
 
+gc.set_threshold(100_000)  # as the command does, for the sake of its imports
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the commands that tests start share two cores
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 os.environ.setdefault("HF_ASSETS_CACHE", str(Path(__file__).parents[1] / ".pytest_cache/assets"))
@@ -37,6 +39,7 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     """Slow tests first, so that no core idles at the end while the other finishes a long one."""
     items.sort(key=lambda item: not item.get_closest_marker("slow"))
+    gc.freeze()  # or each full collection would visit every imported object
 
 
 def pytest_terminal_summary(terminalreporter):

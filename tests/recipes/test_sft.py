@@ -255,7 +255,7 @@ def test_an_export_answers_alike_in_stock_transformers(tmp_path, vlm, family, ch
         return recipe.processing.decode(output[0, inputs["input_ids"].shape[1] :].tolist())
 
     def own_answer(source):
-        return type(recipe)(recipe.config, recipe.store, source).generate(request)
+        return type(recipe)(recipe.config, recipe.store, source).answer(request)["answer"]
 
     exported = AutoModelForImageTextToText.from_pretrained(tmp_path / "out")
     assert answer(exported) == own_answer(source) != recipe.answer(request)["answer"]

@@ -3,6 +3,7 @@
 After each call, all must have made the same collectives. NCCL hangs on what gloo may forgive.
 """
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -83,6 +84,8 @@ def _serve(rank, count, meeting, pipe, devices):
     last = -1
     while True:
         function, args, kwargs = pipe.recv()
+        gc.collect()
+        gc.freeze()  # DeepSpeed collects often, and would visit every imported object each time
         try:
             with pretend_gpu.log.counting() as counts:
                 found = function(*args, **kwargs)

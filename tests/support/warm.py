@@ -5,6 +5,7 @@ the soak still start it from nothing, as does a test that changes what those imp
 """
 
 import atexit
+import gc
 import multiprocessing
 import os
 import signal
@@ -16,7 +17,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 COMMAND = [str(Path(sys.executable).with_name("vlmflow"))]
-_MODULES = ["transformers.modeling_utils", "transformers.models.auto.processing_auto", "peft"]
+_MODULES = ["vlmcore.steps.opening", "vlmcore.train.loop", "vlmflow.cli.main"]
 _READ_AT_IMPORT = ("HF_", "OMP_", "TRANSFORMERS_", "PYTHONPATH")
 _ENVIRONMENT = dict(os.environ)
 
@@ -70,6 +71,7 @@ class _Fork:
 
 
 def _main(arguments, stdout, stderr, cwd, env):
+    gc.freeze()
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
