@@ -6,10 +6,12 @@ It needs no network. Each part has a process of its own, and is cut off when the
 import argparse
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib.metadata import version
@@ -21,7 +23,7 @@ from benchmarks.gpu_tables import tables
 
 ROOT = Path(__file__).parents[1]
 SECONDS = 570
-_TESTS = ["pytest", "tests/gpu", "-q", "-rfE", "-n", "4", "--dist", "loadgroup"]
+_TESTS = ["pytest", "tests/gpu", "-v", "-rN", "-n", "4", "--dist", "loadgroup"]
 # The settings come first, since the defaults wait for them.
 _CASES = ("graphs", "dpo --options", "monet --options", "bref", "kto", "dpo", "monet", "sft")
 PARTS = {"tests": _TESTS} | {
@@ -48,18 +50,33 @@ def _run(module: Sequence[str], seconds: float) -> dict[str, Any]:
         with subprocess.Popen(line, stdout=output, start_new_session=True, **options) as process:
             try:
                 status = process.wait(max(0, seconds))
+                error = status and f"it ended with status {status}"
             except subprocess.TimeoutExpired:
-                return {"error": "the time was up"}
+                error = "the time was up"
             finally:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
         output.seek(0)
-        lines = output.read().splitlines()
-    if module[0] == "pytest":
-        print(*lines, sep="\n", file=sys.stderr)
-        failed = [line for line in lines if line.startswith(("FAILED", "ERROR"))]
-        return {"summary": "".join(lines[-1:])} | ({"error": failed or status} if status else {})
-    return {"error": f"it ended with status {status}"} if status else json.loads(lines[-1])
+        text = output.read()
+    found = (
+        _outcomes(text)
+        if module[0] == "pytest"
+        else {}
+        if error
+        else json.loads(text.splitlines()[-1])
+    )
+    return found | ({"error": error} if error else {})
+
+
+def _outcomes(text: str) -> dict[str, Any]:
+    """From the line that pytest-xdist prints as each test ends, so a cut-off loses none."""
+    print(text, file=sys.stderr)
+    ended = re.findall(r"(?m)^\[gw\d+\].*? ([A-Z]+) (\S.*?) *$", text)
+    counts = Counter(outcome.lower() for outcome, _ in ended)
+    return {
+        "summary": ", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items())),
+        "failed": [test for outcome, test in ended if outcome in ("FAILED", "ERROR")],
+    }
 
 
 def main() -> None:

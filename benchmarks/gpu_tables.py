@@ -18,7 +18,7 @@ def tables(found: dict[str, Any]) -> str:
     device = next((part["device"] for part in parts.values() if "device" in part), "unknown")
     tests = parts.get("tests", {})
     lines = [f"Card: {device}. torch: {found['torch']}."]
-    lines += [f"Tests: {tests.get('summary') or tests['error']}."] if tests else []
+    lines += [f"Tests: {tests['summary']} ({tests.get('error', 'all ended')})."] if tests else []
     lines += ["", "| Case | Plain | Tuned | Ratio | Target | Peak GiB: plain, tuned |"]
     lines += ["|---" * 6 + "|", *(_case(name, parts.get(name, {})) for name in _TARGETS)]
     lines += ["", "| Setting | Speed with it | Does it pay? |", "|---" * 3 + "|"]

@@ -8,7 +8,6 @@ from contextlib import closing
 from functools import cache
 from pathlib import Path
 
-gc.set_threshold(100_000)  # as the command does, for the sake of its imports
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the commands that tests start share two cores
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 os.environ.setdefault("HF_ASSETS_CACHE", str(Path(__file__).parents[1] / ".pytest_cache/assets"))
@@ -23,6 +22,7 @@ from tests.support import any_model, models, pretend_gpu, ranks, vision
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+gc.set_threshold(100_000)  # as the command does
 
 
 def pytest_addoption(parser):
@@ -33,6 +33,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     if config.getoption("pretend_gpu"):
+        sys.modules.update(prefect=None, mlflow=None)  # a GPU's machine may have neither
         pretend_gpu.install(cards=2)
 
 

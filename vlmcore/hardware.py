@@ -147,7 +147,7 @@ def started_gpus() -> int:
         return 0
     try:
         torch.cuda.init()
-    except (RuntimeError, AssertionError) as error:
+    except (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise DriverError(f"CUDA does not start ({cause}). See `vlmflow doctor`.") from error
     return torch.cuda.device_count()  # the first count was NVML's, which may be higher under MIG

@@ -50,7 +50,7 @@ def test_a_run_outlives_an_outage_and_the_loss_of_its_disk(
         manifests = s3.files.glob(f"{bucket}/mirror/models/*/checkpoints/*/manifest.json")
         return sorted(map(step_number, manifests))
 
-    trained = expected.recipe.step("train").job().entry.name
+    trained = expected.recipe.step("train").job().entry.folder.name
     with started(config) as first:
         with Store(store).lease(f"ranks/{trained}").acquire():  # which training waits for
             tables = f"{bucket}/mirror/tables/*/shards/*/manif*"

@@ -5,10 +5,14 @@ import os
 import subprocess
 import sys
 
+import datasets
 import pytest
 
 from tests.support.hub_sets import hub_with
+from tests.support.vision import picture
 from vlmcore.config.benchmarks import benchmark_at
+from vlmcore.data.hub_sets import hub_files
+from vlmcore.errors import InputError
 
 READ = """
 import sys, pyarrow
@@ -47,3 +51,17 @@ def test_only_the_named_split_of_the_named_revision_is_fetched_and_kept(tmp_path
 
 def test_a_benchmark_is_known_at_any_revision():
     assert benchmark_at("openai/gsm8k@e53f048:main:test").name == "gsm8k"
+
+
+def test_a_split_of_one_class_keeps_its_label_and_an_absent_one_is_named(tmp_path, monkeypatch):
+    for name in ("train/cat", "train/dog", "test/dog"):
+        (folder := tmp_path / "owner/pets" / name).mkdir(parents=True)
+        picture(8, 8).save(folder / "0.png")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    [path] = hub_files("owner/pets:test", "eval", max)
+    rows = datasets.Dataset.from_file(str(path))
+    assert rows.features["label"].int2str(rows["label"][0]) == "dog"
+    with pytest.raises(InputError, match="has the splits train, test, not other"):
+        hub_files("owner/pets:other", "eval", max)

@@ -1,7 +1,6 @@
 """The benchmarks that `make gpu` runs, at small shapes, and what it makes of their results."""
 
 import json
-import sys
 from functools import partial
 
 import pytest
@@ -10,10 +9,6 @@ from benchmarks import gpu, gpu_tables, harness
 from benchmarks.graphs import graphs
 
 pytestmark = pytest.mark.pretend_gpu
-
-
-def test_these_tests_need_neither_prefect_nor_mlflow():
-    assert not {"prefect", "mlflow"} & sys.modules.keys()
 
 
 def test_graphs_are_timed_against_the_plain_decoder():
@@ -40,3 +35,14 @@ def test_a_part_that_fails_or_hangs_costs_only_itself(tmp_path):
         "| `compute.compile` | 1.01× in `dpo`, 1.20× in `monet` | In `monet` |",
         "| `compute.cuda_graphs` | Not measured | |",
     ]
+
+
+def test_the_tests_that_failed_are_named(tmp_path):
+    (tmp_path / "test_a.py").write_text("def test_good(): pass\ndef test_bad(): assert 0\n")
+    line = [
+        tmp_path if word == "tests/gpu" else "1" if word == "4" else word
+        for word in gpu.PARTS["tests"]
+    ]
+    tests = gpu.measure({"tests": line}, 300, tmp_path / "gpu.json")["parts"]["tests"]
+    assert (tests["summary"], tests["error"]) == ("1 failed, 1 passed", "it ended with status 1")
+    assert [name.rpartition("::")[2] for name in tests["failed"]] == ["test_bad"]

@@ -102,10 +102,12 @@ def _serve(rank, count, meeting, pipe, devices):
 
 def _collectives():
     """From torch's flight recorder."""
-    from torch._C._distributed_c10d import _dump_fr_trace
+    import torch.distributed as dist
+    from torch._C import _distributed_c10d as c10d
 
+    dump = c10d._dump_nccl_trace if dist.get_backend() == "nccl" else c10d._dump_fr_trace
     facts = "record_id", "pg_id", "profiling_name", "input_sizes", "input_dtypes"
-    entries = pickle.loads(_dump_fr_trace(True, False, False)).get("entries", ())
+    entries = pickle.loads(dump(True, False, False)).get("entries", ())
     return [[entry[name] for name in facts] for entry in entries]
 
 

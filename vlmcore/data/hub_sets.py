@@ -19,16 +19,13 @@ def hub_files(source: str, role: str, pick: Callable[[list[str]], str]) -> list[
     try:
         subset, chosen = _subset_and_split(name, choices, role, builders)
         builder = builders(subset)
-        splits = list(builder.config.data_files or builder.info.splits)
+        splits = [*map(str, builder.config.data_files or builder.info.splits)]
         if (chosen := chosen or pick(splits)) not in splits:
             nor = ", and no subset of that name" * (len(choices) == 1)
             raise InputError(
                 f"data.{role}: {name} has the splits {', '.join(splits)}, not {chosen}{nor}"
             )
-        # `load_dataset` would fetch every split, whichever it is asked for.
-        for by_split in filter(None, (builder.config.data_files, builder.info.splits)):
-            for other in set(by_split) - {chosen}:
-                del by_split[other]
+        _keep_only(builder, chosen)
         builder.download_and_prepare()
         return [Path(file["filename"]) for file in builder.as_dataset(chosen).cache_files]
     except InputError:
@@ -38,6 +35,17 @@ def hub_files(source: str, role: str, pick: Callable[[list[str]], str]) -> list[
             f"data.{role}: {source} is no file or folder, and loading it from the hub failed "
             f"with {describe(error)}"
         ) from error
+
+
+def _keep_only(builder: Any, split: str) -> None:
+    """`load_dataset` would fetch every split, whichever it is asked for."""
+    files = builder.config.data_files or {}
+    folders = {Path(file).parent for file in files.get(split, ())}
+    if hasattr(builder.config, "drop_labels") and len(folders) == 1:
+        return  # only the other splits show whether this folder's name is a class
+    for by_split in (files, builder.info.splits or {}):
+        for other in [name for name in by_split if name != split]:
+            del by_split[other]
 
 
 def _builder(name: str, key: str, subset: str | None) -> Any:
@@ -50,7 +58,7 @@ def _builder(name: str, key: str, subset: str | None) -> Any:
         return datasets.load_dataset_builder(
             name, subset, revision=revision or None, cache_dir=str(cache)
         )
-    except ConnectionError:
+    except Exception:  # the hub cannot be reached, which has many errors
         if revision:  # `datasets` would give whichever revision it cached last
             raise
         return datasets.load_dataset_builder(name, subset)  # as the user may have downloaded it
