@@ -42,16 +42,20 @@ def launch(config: Config, until: str | None) -> str | State:
         inputs = resolved_inputs.get() or RunInputs.of(config, until)
         with inputs.recipe.store:
             if scheduled and (latest := unchanged_since(inputs)):
-                return Completed(name="Unchanged", message=f"Nothing is new since {latest.run}.")
+                return leave_untouched(
+                    latest, inputs.recipe.store, f"Nothing is new since {latest.run}."
+                )
             return carry_out(Run.start(inputs), FlowMonitor())
 
 
-def leave_untouched(record: RunRecord, store: Store) -> State:
-    """For an attempt at a run that is finished. Only what MLflow lacks is sent."""
-    message = f"{record.run} is finished, so there is nothing to do."
+def leave_untouched(record: RunRecord, store: Store, why: str = "") -> State:
+    """This page gets the name and the summary of a finished run. MLflow gets only what it lacks."""
+    message = why or f"{record.run} is finished, so there is nothing to do."
     with logging_to_prefect():
         log.info("%s", message)
         name_page(record.run)
+        if record.prefect_url:
+            log.info("Its own page: %s", record.prefect_url, extra={"for_page": True})
         Page(store, record, nullcontext(), only=flow_run.id).draw()
     reconcile_all()
     return Completed(name="Unchanged", message=message, data=record.run)

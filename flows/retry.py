@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from prefect import State, flow
+from prefect.states import Completed
 
 from vlmcore.config.store import default_store
 from vlmcore.store.names import Names
@@ -28,4 +29,8 @@ def retry(
             replayable(opened, record.run, task, overrides or [])  # which checks them
             if is_whole(record, opened):
                 return leave_untouched(record, opened)
-        return carry_out(Run.replay(opened, record.run, task, overrides or []), FlowMonitor())
+        replayed = Run.replay(opened, record.run, task, overrides or [])
+        name = carry_out(replayed, FlowMonitor())
+        if left := replayed.record.error:
+            return Completed(name="Unfinished", message=f"{task} is done, but {left}.", data=name)
+        return name

@@ -41,6 +41,8 @@ def retry_task(run: Run) -> None:
     """Compute `run.only_task` alone."""
     assert run.only_task is not None
     with run.step(run.only_task.partition("/")[0]) as step:
+        if earlier := run.recipe.step(step.name).waits_for():
+            raise RunError(f"{earlier.name} has to be done again first. Finish the whole run.")
         fill_tables(run, step)
 
 

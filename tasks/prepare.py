@@ -38,7 +38,7 @@ def _prepare(run: Run) -> bool:
         run.record.data_report = rows.report(prepared)
         rows.require_usable(prepared, config.data)
         lengths = {split: found.examples.lengths() for split, found in prepared.items()}
-        run.record.data_report["lengths"] = lengths
+        run.record.data_report |= {"lengths": lengths, "files": rows.newest_files(prepared)}
         if stages := run.recipe.steps_of(Train):
             resolved = config.resolved(stages[0].scale).model_dump(mode="json", exclude={"model"})
             run.record.config = run.record.config | resolved

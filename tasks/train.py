@@ -1,6 +1,7 @@
 """A training step. Its task starts the nodes, and follows their curves in the store."""
 
 import logging
+import os
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from vlmflow.tasks.compute.ranks import RANK_LOST
 from vlmflow.tasks.launchers.launcher import Launcher
 from vlmflow.tasks.launchers.placing import holding, holding_devices, launched
 from vlmflow.tasks.reporting.plots import main_figure
+from vlmflow.tasks.runs.allowed import FROM_A_FORM
 from vlmflow.tasks.runs.run import Run
 from vlmflow.tasks.services.progress import Bar, progress
 
@@ -38,7 +40,7 @@ def _train(run: Run, step: StepRecord) -> None:
     job = stage.job()
     step.keys = {"model": job.entry.key, "rows": job.entry.description["rows"]}
     step.keys |= {"held_out": job.held_out_key} if job.held_out else {}
-    step.planned_steps = job.schedule.steps
+    step.planned_steps, step.saved_after = job.schedule.steps, None
     lease = run.store.lease(f"training/{job.entry.key}")
     with holding(lease, run, step, "another run that is training the same model"):
         if not job.given:
@@ -103,11 +105,18 @@ class _Following:
             raise RunError(f"{job.name} failed: {cause.rstrip('.')}. The log is {path}")
 
     def _save_before_leaving(self) -> None:
-        log.warning("saving a checkpoint. Interrupt again to leave without it.")
+        can_interrupt = not os.environ.get(FROM_A_FORM)
+        log.warning(
+            "saving a checkpoint%s", ". Interrupt again to leave without it." * can_interrupt
+        )
         with suppress(RunError, OSError):  # the interruption is the cause to give
             self._launcher.workload.request("save")
             while not self._launcher.has_ended():
                 pass
+            refresh_listing(self._job.checkpoints.folder)
+            for saved in self._job.checkpoints.all()[-1:]:
+                self._launcher.step.saved_after = saved.step
+                log.warning("%s: saved after step %d", self._job.name, saved.step)
 
     def _show(self, bar: Bar) -> None:
         step, schedule = self._launcher.step, self._job.schedule

@@ -32,6 +32,12 @@ def data_summary(report: dict[str, Any]) -> list[str]:
         ]
         header = ("Split", "Rows", "Fewest tokens", "Median", "95th percentile", "Most")
         parts.append(table(header, rows))
+    if files := report.get("files"):
+        rows = [
+            (x["file"], x["split"], f"{x['rows']:,}", x["changed"][:16].replace("T", " "))
+            for x in files
+        ]
+        parts.append(table(("Newest files", "Split", "Rows kept", "Changed (UTC)"), rows))
     if rejected := report["rejected"][:_ROWS_SHOWN]:
         reasons = [(row["file"], row["row"], row["reason"]) for row in rejected]
         parts.append(table(("Rejected from", "Row", "Why"), reasons))

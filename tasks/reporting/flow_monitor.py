@@ -51,6 +51,10 @@ class FlowMonitor(Monitor):
 
     def begin(self, run: Run) -> None:
         run.record.begin_attempt(flow_run.id, flow_run_link(flow_run.id))
+        # Prefect's Retry reuses a page, and starts a new run on it if the inputs have changed.
+        for later in run.runs.all() if run.record.earlier_flow_runs else ():
+            if later.created > run.record.created:
+                run.record.give_up_pages_of(later)
 
     def start(self, run: Run) -> None:
         self._store, self._run = run.store, run.record.run

@@ -31,6 +31,8 @@ def step_details(step: Mapping[str, Any], tasks: Sequence[Mapping[str, Any]]) ->
         counts.append(f"{timedelta(seconds=now['seconds_left'])} left")
     if "resumed_from" in step:
         counts.append(f"resumed after step {step['resumed_from']:,}")
+    if "saved_after" in step:
+        counts.append(f"saved after step {step['saved_after']:,}")
     if tasks:
         done = sum(task["state"] == "completed" for task in tasks)
         counts.append(f"{done:,} of {len(tasks):,} tasks done")

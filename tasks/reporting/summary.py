@@ -1,10 +1,12 @@
 """A run's summary as Markdown: what failed and how to repair it, each step, and the data."""
 
 import shlex
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from vlmcore.config.store import default_store
+from vlmcore.errors import DamagedError
 from vlmcore.store.root import Store
 from vlmcore.store.runs import DONE, RunRecord, Runs, StepRecord, outcome_of
 from vlmflow.tasks.compute.slurm import log_tail
@@ -17,7 +19,7 @@ from vlmflow.tasks.runs.watchdog import STACKS
 from vlmflow.tasks.services.addresses import flow_run_link, form_link, mlflow_link
 
 _FINISH = "Finish the run"
-_ROWS_SHOWN = 20
+_ROWS_SHOWN, _CELL_CHARACTERS = 20, 300
 _STACK_CHARACTERS = 30_000
 
 
@@ -67,12 +69,23 @@ class Summary:
             if step.job and step.state not in DONE and (lines := log_tail(step.job["log"])):
                 parts += [f"The end of {escape(step.job['log'])}:", block("\n".join(lines))]
         if record.model:
-            parts += ["The model is in", block(record.model)]
+            parts += ["The model is in", block(record.model), *self._latest()]
         for written in filter(None, (step.written for step in record.steps)):
             parts += ["The rows are in", block(written)]
+            if first := (record.steps[-1].samples or [])[:_ROWS_SHOWN]:
+                cells = ([_shortened(str(cell)) for cell in row.values()] for row in first)
+                parts += ["### The first answers", table(list(first[0]), cells)]
         if record.data_report:
             parts += data_summary(record.data_report)
         return "\n\n".join(parts)
+
+    def _latest(self) -> list[str]:
+        record = self._record
+        with suppress(DamagedError):
+            if record.made and (latest := self._runs.latest(record.name)):
+                which = "this run" if latest.run == record.run else f"the newer run {latest.run}"
+                return [escape(f"When this page was written, {record.name}@latest meant {which}.")]
+        return []
 
     @cached_property
     def _tasks(self) -> list[dict[str, Any]]:
@@ -110,6 +123,10 @@ class Summary:
     def _details(self, step: StepRecord) -> str:
         tasks = [task for task in self._tasks if task["name"].startswith(f"{step.name}/")]
         return "; ".join(step_details(step.model_dump(exclude_none=True), tasks))
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _CELL_CHARACTERS else f"{text[:_CELL_CHARACTERS]}…"
 
 
 def _run_alone(task: dict[str, Any]) -> str:

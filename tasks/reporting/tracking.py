@@ -217,7 +217,8 @@ def _artifacts(run: _MlflowRun, record: RunRecord) -> dict[str, Callable[[], Non
         for number, rows in groupby(step.samples or (), lambda sample: sample.get("step")):
             name = f"{step.name}/samples{f'-step-{number:06}' if number else ''}.json"
             uploads[name] = partial(run.send_table, name, list(rows))
-        for path in step.files or ():
+        written = [step.written] if step.written and Path(step.written).is_file() else []
+        for path in (*written, *(step.files or ())):
             uploads[f"{step.name}/{Path(path).name}"] = partial(run.send_file, path, step.name)
     return uploads
 

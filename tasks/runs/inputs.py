@@ -8,7 +8,13 @@ from vlmcore.config.loading import recorded_config
 from vlmcore.config.run import Config
 from vlmcore.data.sources import DataFile, find_files
 from vlmcore.errors import InputError
-from vlmcore.steps.opening import open_recipe, pin_for_retry, run_identity, step_kinds
+from vlmcore.steps.opening import (
+    open_recipe,
+    pin_edited_functions,
+    pin_for_retry,
+    run_identity,
+    step_kinds,
+)
 from vlmcore.steps.recipe import Recipe
 from vlmcore.store.root import Store
 from vlmcore.store.runs import RunRecord, Runs
@@ -53,5 +59,8 @@ def replayable(store: Store, run: str, task: str | None, overrides: Sequence[str
     if task is not None and task not in (tasks := list(runs.tasks(record))):
         known = f"Its tasks are {tasks[0]} to {tasks[-1]}." if tasks else "It has no shard tasks."
         raise InputError(f"{run} has no task {task!r}. {known}")
+    if not record.made:
+        record.started = record.recency  # which earlier releases did not note
+        pin_edited_functions(record, store)
     pin_for_retry(record, store)
     return record

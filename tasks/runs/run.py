@@ -87,6 +87,7 @@ class Run:
         config, runs = recipe.config, Runs(recipe.store)
         name = runs.new_id(config.name or config.recipe)
         record = RunRecord(run=name, identity=identity, **recipe.record_fields())
+        record.started = record.created
         recall_run(config, recipe.store, identity)
         earlier = next((r for r in reversed(runs.all()) if r.identity == identity), None)
         if (

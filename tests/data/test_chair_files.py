@@ -40,7 +40,7 @@ def test_an_objects_file_is_joined_however_the_id_is_spelled(tmp_path, name, con
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (OBJECTS.encode("cp1252"), "line 3: not UTF-8"),
+        (OBJECTS.encode("cp1252"), "line 3 is not UTF-8"),
         (b'{"12": [],\n}', "a comma before the } at line 2"),
         (b"[" * 100_000, "nested too deeply"),
     ],

@@ -170,15 +170,14 @@ def test_an_edit_in_the_middle_of_a_run_stops_it(tmp_path, mode):
 HELPED = "import helper\ndef reward(answer, row):\n    return helper.X * sum(answer.encode())\n"
 
 
-def test_dpo_scores_again_and_a_retry_refuses_to_mix_versions(tmp_path, tiny):
+def test_dpo_scores_again_and_a_retry_takes_a_fix_to_what_it_imports(tmp_path, tiny):
     put(tmp_path, {"helper.py": "X = 1"})
     settings = with_reward(tmp_path, tiny("llama"), HELPED)
     first = carry_out(settings, until="score")
     assert carry_out(settings, until="score").computed == {"sample": 0, "score": 0}
     put(tmp_path, {"helper.py": "X = 2"})
-    with pytest.raises(ChangedError, match=r"helper\.py, which has changed"):
-        retry(tmp_path / "store", first.record.run)
-    assert carry_out(settings, until="score").computed == {"sample": 0, "score": 6}
+    assert retry(tmp_path / "store", first.record.run).computed["score"] == 6
+    assert carry_out(settings, until="score").computed == {"sample": 0, "score": 0}
 
 
 def test_grpo_trains_another_model(tmp_path, tiny):

@@ -24,6 +24,9 @@ def test_two_workers_predict_and_evaluate_reuses_their_answers(tmp_path, vlm, ho
     done = vlmflow.predict("base", "rows.jsonl", "predict.max_new_tokens=4", *spread, out="o.json")
     assert (done["out"], len(done["steps"][1]["tasks"])) == (str(tmp_path / "o.json"), 4)
 
+    uploaded = mlflow_at(home).list_artifacts(done["mlflow_run"], "predict")
+    assert "predict/o.json" in {artifact.path for artifact in uploaded}
+
     said = json.loads((tmp_path / "o.json").read_text())
     rows = [row | {"answer": row["prediction"] * (1 + row["id"] % 2)} for row in said]
     write_rows(tmp_path / "known.jsonl", rows)

@@ -96,7 +96,10 @@ def test_an_image_that_rows_share_goes_through_the_tower_once(case):
     def embedded(packs):
         found = [model.embed(pack) for pack in packs]
         values = [torch.cat([own.embeds for own in found])]
-        values += map(torch.cat, zip(*(x.deepstack for x in found if x.deepstack), strict=True))
+        layers = [
+            [x[p.image_places] for x in own.deepstack] for own, p in zip(found, packs, strict=True)
+        ]
+        values += map(torch.cat, zip(*filter(None, layers), strict=True))
         total = sum(value.sin().sum() for value in values)
         return values, torch.autograd.grad(total, weights, materialize_grads=True)
 

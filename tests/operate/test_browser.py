@@ -128,6 +128,7 @@ def test_a_schedule_fires_and_computes_only_what_is_new(serving, page):
     with settings_lease(load_config(serving.folder / "config.yaml"), alone=False).acquire():
         assert next_night() == "Skipped"
     assert next_night() == "Unchanged"
+    assert ended("Unchanged")[-1]["name"] == first["name"]
     write_rows(serving.folder / "inbox/tuesday.jsonl", kto_rows(3, seed=8))
     assert next_night() == "Completed"
     [second] = ended("Completed")[1:]

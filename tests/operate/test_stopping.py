@@ -54,14 +54,17 @@ def test_a_cancel_a_kill_and_a_stall_each_leave_no_process_and_a_run_that_resume
     assert prefect.wait(cancelled)["type"] == "CANCELLED" and status(cancelled) == "KILLED"
     open_summary(page, serving.record(cancelled).prefect_url)
     expect(page.get_by_role("heading", name=f"{run}: cancelled")).to_be_visible()
+    saved = serving.record(cancelled).step("train").saved_after
+    expect(page.get_by_role("cell", name=f"saved after step {saved:,}")).to_be_visible()
     look_away(page)
     log = prefect.log(cancelled)
     assert "Crash detected" not in log and "Traceback" not in log and "train: step 1/100000" in log
+    assert "Interrupt again" not in log
 
     killed, flow, tree = in_mid_training()
     assert serving.record(killed).run == run
     resumed = steps(invoke("status", run))["train"]
-    assert 15 < resumed["resumed_from"] < resumed["progress"]["step"]
+    assert 15 < saved == resumed["resumed_from"] < resumed["progress"]["step"]
     assert resumed["progress"]["seconds_left"] > 0
     assert "gradient norm" in next(serving.runs.folder(run).glob("logs/train*")).read_text()
     open_summary(page, f"{serving.report['prefect']}/runs/flow-run/{cancelled}")
@@ -114,7 +117,7 @@ def test_the_servers_are_on_loopback_and_take_under_two_gigabytes(serving):
     wait_for(lambda: not descendants(serving.process, "vlmflow.deployments.engine"), every=1)
     wait_for(lambda: not descendants(serving.process, "vlmflow.tasks.reporting.reconcile"), every=1)
     processes = [psutil.Process(serving.process.pid), *descendants(serving.process)]
-    assert sum(process.memory_info().rss for process in processes) < 2e9
+    assert sum(process.memory_full_info().pss for process in processes) < 2e9
     sockets = [found for process in processes for found in process.net_connections()]
     assert {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
     assert "running already" in vlmflow("serve", "--port", *free_ports(1), status=2).stderr

@@ -103,7 +103,7 @@ def test_a_masked_model_takes_a_system_prompt_too(tmp_path, llada):
     [
         (b"{% for m in messages %}\n{{ m.content }", "line 2"),
         (b"chatml", "should be a Jinja template"),
-        (b"{{ messages }}\xff", "is not UTF-8"),
+        (b"{{ messages }}\xff", "not UTF-8"),
         (
             b"{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}",
             "model.system_prompt: the model's chat template leaves it out",

@@ -29,6 +29,7 @@ from vlmcore.hashing import digest_bytes
 from vlmcore.models.families.registry import family_of
 from vlmcore.models.source import resolve_model
 from vlmcore.store.root import Store
+from vlmcore.store.runs import Runs
 
 LAST_STAGE = {"kto": "train", "monet": "stage3"}
 configs = st.tuples(
@@ -74,7 +75,7 @@ class History(RuleBasedStateMachine):
             {},
             set(),
         )  # weights by name, and the runs that have had theirs
-        self.runs = []
+        self.runs, self.newest = [], {}
         self._live_in(self.folder / "home")
 
     def _live_in(self, home):
@@ -95,7 +96,10 @@ class History(RuleBasedStateMachine):
         is_made = report["state"] == "completed" and last["state"] in ("completed", "reused")
         if is_made and run not in self.counted:
             self.counted.add(run)
-            self.expected[f"{name}@latest"] = opened(report["model"], self.store)
+            begun = Runs(Store(self.store)).load(run).started
+            if self.newest.setdefault(name, begun) <= begun:  # a retry may finish an older run
+                self.newest[name] = begun
+                self.expected[f"{name}@latest"] = opened(report["model"], self.store)
         self.runs = [found["run"] for found in invoke("status")["runs"]]
 
     @rule(config=configs)

@@ -9,6 +9,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -263,6 +264,21 @@ def report(prepared: dict[str, Prepared]) -> dict[str, Any]:
             str(found.folder / REJECTED) for found in prepared.values() if any(found.rejected())
         ],
     }
+
+
+def newest_files(prepared: dict[str, Prepared]) -> list[dict[str, Any]]:
+    """So that a reader can see which file arrived on which night."""
+    found = []
+    for split, own in _as_read(prepared).items():
+        kept = {
+            x["values"]: x["counts"] for x in own.examples.table["file"].value_counts().tolist()
+        }
+        for path, name, _ in (file for file in own.files if Path(file[0]).exists()):
+            changed = datetime.fromtimestamp(Path(path).stat().st_mtime, UTC).isoformat()
+            found.append(
+                {"split": split, "file": name, "rows": kept.get(name, 0), "changed": changed}
+            )
+    return sorted(found, key=lambda file: file["changed"], reverse=True)[:_MOST_NAMED]
 
 
 def _first_few(names: list[str]) -> list[str]:

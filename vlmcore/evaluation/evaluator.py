@@ -164,7 +164,7 @@ class Evaluator(ABC):
         self, trials: Mapping[str, Trial], marks: Mapping[str, Marks], scores: Scores
     ) -> tuple[list[dict[str, Any]], bytes]:
         rows = [*trials.values()][-1].rows
-        order = np.lexsort((rows.column("row"), rows.column("file"), _sources(rows)))
+        order = in_the_files_order(rows)
         measures = {table: own.measure for table, own in marks.items() if own.measure}
         measures |= [*marks.values()][-1].variants
 
@@ -186,6 +186,7 @@ class Evaluator(ABC):
         return samples, page.render(scores, sections, self.legend)
 
 
-def _sources(rows: Examples) -> np.ndarray:
-    """Rows that the first release prepared do not say which source they are from."""
-    return rows.column("source") if "source" in rows.table.column_names else np.zeros(len(rows))
+def in_the_files_order(rows: Examples) -> np.ndarray:
+    """Their indexes. Rows that the first release prepared do not say which source they are from."""
+    sources = [rows.column("source")] if "source" in rows.table.column_names else []
+    return np.lexsort((rows.column("row"), rows.column("file"), *sources))

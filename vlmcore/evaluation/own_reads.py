@@ -54,6 +54,10 @@ class Reads:
                 *(own | {"read": x, "state": states[x]} for x in sorted(states.keys() - known))
             )
 
+    def has_changed(self) -> bool:
+        with self._in_turn():
+            return bool(self.version and self._changed(self.version))
+
     def require_unchanged(self) -> None:
         with self._in_turn():
             if self.version and (read := self._changed(self.version)):

@@ -1,5 +1,6 @@
 """Opening a recipe: afresh from a config, or as a run's record has it."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
@@ -24,6 +25,8 @@ from vlmcore.store.root import Store
 from vlmcore.store.runs import RunRecord
 
 _NOT_IDENTITY = ("compute", "precompute", "schedule", "notify")
+
+log = logging.getLogger(__name__)
 
 
 def step_kinds(config: Config) -> dict[str, StepKind]:
@@ -70,6 +73,27 @@ def pin_for_retry(record: RunRecord, store: Store) -> None:
     pins = recipe.pins
     pins.models = {setting: model.located(store, since) for setting, model in pins.models.items()}
     pins.judge = pins.judge and pins.judge.located(store, since)
+    record.pins = pins.model_dump(mode="json")
+
+
+def pin_edited_functions(record: RunRecord, store: Store) -> None:
+    """A retry takes a fix to a function, or to what it reads. Whatever it scored gets a new key."""
+    if not (record.pins and record.pins.get("files")):
+        return
+    recipe = build_recipe(
+        recorded_config(record.config, origin=record.run), store, Source(**record.source)
+    )
+    recipe.pins = pins = Pins(**record.pins)
+    for setting, (file, _) in recipe.config.own_functions.items():
+        reads = recipe.functions[setting].reads
+        code = Path(file).read_bytes() if Path(file).is_file() else pins.files[setting]
+        if code != pins.files[setting] or (reads and reads.has_changed()):
+            log.info("%s has changed, so all that it scored is scored again", setting)
+            pins.files[setting] = code
+            pins.versions.pop(setting, None)
+            record.identity = digest([record.identity, pins.fingerprints])
+            for step in record.steps:
+                step.failed_rows = {}
     record.pins = pins.model_dump(mode="json")
 
 

@@ -46,7 +46,7 @@ class Names:
 
     def all(self) -> dict[str, RunRecord]:
         """Every `NAME@latest` and every pin."""
-        made = sorted((r for r in self._runs.all() if r.made), key=lambda record: record.made or 0)
+        made = sorted((r for r in self._runs.all() if r.made), key=lambda record: record.recency)
         latest = {f"{record.name}@{LATEST}": record for record in made}
         return latest | {name: self.find(name) for name in self.pins()}
 

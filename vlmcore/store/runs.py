@@ -45,6 +45,7 @@ class StepRecord(BaseModel):
     busy_seconds: float | None = None  # that its workers spent on those rows, between them
     planned_steps: int | None = None
     resumed_from: int | None = None  # the step after which training last went on
+    saved_after: int | None = None  # the step at which it was cancelled, until it goes on
     failed_rows: dict[str, str] = Field(default_factory=dict)  # the reason, by row key
     output: str | None = None
     keys: dict[str, str] = Field(default_factory=dict)
@@ -84,6 +85,7 @@ class RunRecord(BaseModel):
     state: State = "pending"
     error: str | None = None
     created: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    started: datetime | None = None  # when `run` last began it. A retry leaves this.
     finished: datetime | None = None
     made: datetime | None = None  # when it first ended with its recipe's last model
     prepared: dict[str, str] = Field(default_factory=dict)
@@ -102,6 +104,11 @@ class RunRecord(BaseModel):
     def name(self) -> str:
         """As in `NAME@latest`."""
         return self.config["name"] or self.config["recipe"]
+
+    @property
+    def recency(self) -> datetime:
+        """Of the runs that have `made` a model, the most recent is `NAME@latest`."""
+        return self.started or self.made or self.created
 
     @property
     def outcome(self) -> str:
@@ -132,6 +139,10 @@ class RunRecord(BaseModel):
         others = dict.fromkeys([*self.earlier_flow_runs, self.flow_run])
         self.earlier_flow_runs = [other for other in others if other and other != flow_run]
         self.flow_run, self.prefect_url = flow_run, link
+
+    def give_up_pages_of(self, other: "RunRecord") -> None:
+        taken = {other.flow_run, *other.earlier_flow_runs}
+        self.earlier_flow_runs = [own for own in self.earlier_flow_runs if own not in taken]
 
     def conclude(self, whole: bool) -> None:
         """After an attempt that raised nothing. One task alone may leave the run unfinished."""
@@ -200,17 +211,17 @@ class Runs:
     def latest(self, name: str) -> RunRecord | None:
         """The run whose model `name@latest` means. A damaged record that may be it is an error."""
         made = []
-        for folder in entries(self._root):
+        for folder in (x for x in entries(self._root) if x.name.rpartition("-")[0] == name):
             try:
-                if (record := self._read(folder.name)).made and record.name == name:
+                if (record := self._read(folder.name)).made:
                     made.append(record)
             except DamagedError as error:
-                if folder.name.rpartition("-")[0] == name and (folder / "run.json").exists():
+                if (folder / "run.json").exists():
                     raise DamagedError(
                         f"{error}, and may be {name}@latest. `vlmflow store verify --repair` "
                         "removes it, and its config run again finds its model."
                     ) from None
-        return max(made, key=lambda record: record.made or 0, default=None)
+        return max(made, key=lambda record: record.recency, default=None)
 
     def shard_plan(self, run: str, step: str) -> Journal:
         """The step's tasks, each with its `name`, `table` and row `keys`. It only ever grows."""

@@ -97,6 +97,8 @@ def show_runs(report: Report) -> None:
     show_table(("run", "recipe", "state", "started", "model", "metric", "took", "size"), rows)
     for run in (run for run in report["runs"] if run["outcome"] == "failed"):
         show_line(f"{run['run']}: {run['error']}", "red")
+    if "older" in report:
+        show_line(f"`vlmflow status --all` also lists the {report['older']:,} older runs.")
 
 
 def headline_cells(run: Report) -> tuple[str, str, str]:

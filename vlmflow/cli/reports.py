@@ -62,8 +62,11 @@ def run_report(store: Store, run: str) -> Report:
     }
 
 
-def runs_report(store: Store) -> Report:
-    return {"runs": [_summary(r) | {"bytes": _size(store, r)} for r in Runs(store).all()]}
+def runs_report(store: Store, newest: int | None = None) -> Report:
+    records = Runs(store).all()
+    shown = records[-newest:] if newest else records
+    runs = [_summary(record) | {"bytes": _size(store, record)} for record in shown]
+    return {"runs": runs} | ({"older": older} if (older := len(records) - len(shown)) else {})
 
 
 def _size(store: Store, record: RunRecord) -> int:
@@ -88,7 +91,7 @@ def _progress(step: StepRecord) -> Report | None:
 
 
 def _summary(record: RunRecord) -> Report:
-    fields = record.model_dump(mode="json")
     names = ("run", "state", "error", "created", "finished", "model")
+    fields = record.model_dump(mode="json", include=set(names))
     own = {"recipe": record.config["recipe"], "outcome": record.outcome}
     return {name: fields[name] for name in names} | own | headline_of(record)

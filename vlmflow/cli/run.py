@@ -20,6 +20,7 @@ from vlmflow.tasks.compute.fork_server import fork_server
 from vlmflow.tasks.services.prefect_server import prefect_server
 
 DEMOS = Path(__file__).parents[1] / "demos"
+_RUNS_LISTED = 30
 
 
 def run(
@@ -36,15 +37,15 @@ def run(
 
 
 def status(
-    run: Annotated[str | None, typer.Argument(help="Leave it out to list all runs.")] = None,
+    run: Annotated[str | None, typer.Argument(help="Leave it out to list the runs.")] = None,
+    every: Annotated[bool, typer.Option("--all", help="List the older runs too.")] = False,
     store: StoreFolder = None,
     as_json: Json = False,
 ) -> None:
     """List runs, or show one run's steps and each failure's cause."""
     with Output(as_json, display.show_run if run else display.show_runs) as output:
-        output.report = (
-            run_report(open_store(store), run) if run else runs_report(open_store(store))
-        )
+        opened, newest = open_store(store), None if every or as_json else _RUNS_LISTED
+        output.report = run_report(opened, run) if run else runs_report(opened, newest)
 
 
 def retry(

@@ -8,6 +8,7 @@ import typer
 from rich import filesize
 
 from vlmcore.store import garbage, upkeep
+from vlmcore.store.files import size_of
 from vlmcore.store.names import Names
 from vlmcore.store.runs import Runs
 from vlmflow.cli.display import headline_cells
@@ -30,7 +31,11 @@ def list_store(store: StoreFolder = None, as_json: Json = False) -> None:
         for entry in listed:
             maker = makers.get(f"{entry['kind']}/{entry['key']}")
             entry["made_by"] = maker and {"run": maker.run, **headline_of(maker)}
-        output.report = {"store": str(opened.root), "entries": listed}
+        output.report = {
+            "store": str(opened.root),
+            "entries": listed,
+            "runs_bytes": size_of(opened.root / "runs"),
+        }
 
 
 @store_app.command()
@@ -129,8 +134,9 @@ def _show_entries(report: Report) -> None:
         for entry in report["entries"]
     ]
     show_table(("kind", "key", "name", "rows", "size", "runs"), rows)
-    total = filesize.decimal(sum(entry["bytes"] for entry in report["entries"]))
-    show_line(f"{total} in {report['store']}")
+    total = filesize.decimal(report["runs_bytes"] + sum(x["bytes"] for x in report["entries"]))
+    records = filesize.decimal(report["runs_bytes"])
+    show_line(f"{total} in {report['store']}, of which {records} are the runs' records and logs")
 
 
 def _name_of(entry: Report) -> str:

@@ -9,11 +9,11 @@ from typing import Any, Self, TypeVar
 
 from vlmcore.config.data import Data
 from vlmcore.config.evaluation import Decoding, reads_a_reference
-from vlmcore.data.examples import Example
+from vlmcore.data.examples import Example, origin
 from vlmcore.data.images import ImageReader
 from vlmcore.errors import RunError
 from vlmcore.evaluation.answers import AnswerEvaluator
-from vlmcore.evaluation.evaluator import Evaluation, Trial
+from vlmcore.evaluation.evaluator import SAMPLES, Evaluation, Trial, in_the_files_order
 from vlmcore.evaluation.judging import Judging
 from vlmcore.models.feature_costs import features_pay, reads_of_an_image
 from vlmcore.models.features import Features
@@ -152,10 +152,18 @@ class _Predict(_Answer):
         return out
 
     def results(self) -> Evaluation:
-        [(_, values)] = self.trials().values()
+        [(rows, values)] = self.recipe.plain_trials(self).values()
         if cut := sum(value["cut"] for value in values):
             log.warning("%d answers reached predict.max_new_tokens, and have %s", cut, CUT)
-        return Evaluation({"cut_share": cut / len(values)})
+        first = [
+            {
+                "row": origin(rows[n]),
+                "question": rows[n]["question"],
+                PREDICTION: values[n]["answer"],
+            }
+            for n in in_the_files_order(rows)[:SAMPLES].tolist()
+        ]
+        return Evaluation({"cut_share": cut / len(values)}, first)
 
 
 @dataclass(kw_only=True)
