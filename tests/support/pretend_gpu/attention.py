@@ -74,9 +74,9 @@ def _varlen(
         visible = torch.ones(len(states[0]), len(states[0]), dtype=torch.bool)
         visible = visible if before < 0 else visible.triu(-before)
         visible = visible if after < 0 else visible.tril(after)
-        heads = (x.transpose(0, 1)[None] for x in states)
+        heads = (x.transpose(0, 1)[None].float() for x in states)  # flash attention sums in float32
         found = scaled_dot_product_attention(*heads, visible, scale=scale, enable_gqa=True)
-        return found[0].transpose(0, 1)
+        return found[0].transpose(0, 1).to(query.dtype)
 
     def kernel(query, key, value, _offsets):
         return torch.cat([*map(one, *(x.split(lengths) for x in (query, key, value)))])

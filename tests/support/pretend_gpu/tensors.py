@@ -20,7 +20,7 @@ _READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _HOST_KERNELS = {  # for what CUDA takes and a CPU does not
     aten.histc.default: lambda x, *args: torch.histc(x.double(), *args).to(x.dtype)
 }
-_DATA = torch.Tensor.data
+_DATA, _ARE_COMPATIBLE = torch.Tensor.data, torch._has_compatible_shallow_copy_type
 _library = torch.library.Library("aten", "IMPL")
 
 
@@ -59,9 +59,16 @@ def install():
     _library.impl(
         "_local_scalar_dense", partial(_call, aten._local_scalar_dense.default), "PrivateUse1"
     )
+    torch._has_compatible_shallow_copy_type = _can_set_data
     torch.Tensor.data = property(_DATA.__get__, _set_data)
     torch.Tensor.cuda = lambda self, index=None: self.to(indexed(torch.device(KIND, index)))
     torch.Tensor.pin_memory = lambda self: self
+
+
+def _can_set_data(tensor, value):
+    """`Module.to` asks, and would otherwise make new weights, which are no longer tied."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta
+    return (is_plain and type(value) is OnGpu) or _ARE_COMPATIBLE(tensor, value)
 
 
 def _set_data(tensor, value):
@@ -82,8 +89,6 @@ def _copy_from(source, target, non_blocking=False):
 
 
 def _call(op, *args, **kwargs):
-    if op is aten._has_compatible_shallow_copy_type.default:
-        return True
     tensors = []
     hosts = _each(lambda x: tensors.append(x) or getattr(x, "host", x), [*args, *kwargs.values()])
     device = indexed(kwargs.get("device") or next(x.device for x in tensors if type(x) is OnGpu))
