@@ -65,10 +65,10 @@ def install():
     torch.Tensor.pin_memory = lambda self: self
 
 
-def _can_set_data(tensor, value):
+def _can_set_data(input, from_):  # Dynamo checks these names
     """`Module.to` asks, and would otherwise make new weights, which are no longer tied."""
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta
-    return (is_plain and type(value) is OnGpu) or _ARE_COMPATIBLE(tensor, value)
+    is_plain = type(input) in (torch.Tensor, torch.nn.Parameter) and not input.is_meta
+    return (is_plain and type(from_) is OnGpu) or _ARE_COMPATIBLE(input, from_)
 
 
 def _set_data(tensor, value):
