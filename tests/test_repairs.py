@@ -10,7 +10,7 @@ from tests.recipes.test_dpo import with_reward
 from tests.support.cli import invoke
 from tests.support.runs import carry_out, kto_rows, kto_settings, retry, start, write_rows
 from tests.support.vision import write_pictures
-from vlmcore.errors import RunError
+from vlmcore.errors import DamagedError, RunError
 from vlmcore.store.names import Names
 from vlmcore.store.root import Store
 from vlmcore.store.runs import Runs
@@ -123,3 +123,16 @@ def test_status_lists_the_newest_runs_and_the_store_counts_their_records(tmp_pat
     assert (few.count("completed"), every.count("completed")) == (30, 35)
     assert "the 5 older runs" in few and len(invoke("status")["runs"]) == 35
     assert invoke("store", "ls")["runs_bytes"] > 30 * before
+
+
+def test_a_run_mends_the_manifest_of_rows_that_it_reuses(tmp_path, llada):
+    settings = kto_settings(tmp_path, llada)
+    settings["data"]["eval"] = str(write_rows(tmp_path / "eval.jsonl", kto_rows(4, seed=1)))
+    first = carry_out(settings).record
+    for path in tmp_path.glob("store/data/*/manifest.json"):
+        path.write_text(path.read_text()[:50])
+    with pytest.raises(DamagedError, match="`vlmflow run` mends"):
+        retry(tmp_path / "store", first.run)
+    again = carry_out(settings).record
+    assert again.step("prepare").state == "reused"
+    assert again.step("evaluate").scores == first.step("evaluate").scores

@@ -133,7 +133,12 @@ class Prepared:
     @cached_property
     def files(self) -> list[tuple[str, str, str]]:
         """The path, name and hash of each file that it was read from."""
-        return read_manifest(self.folder.parent / MANIFEST)["description"]["files"]
+        try:
+            return read_manifest(self.folder.parent / MANIFEST)["description"]["files"]
+        except DamagedError as error:
+            raise DamagedError(
+                f"{error}. `vlmflow run` mends what is damaged: run again."
+            ) from None
 
     def rejected(self) -> Iterator[dict[str, Any]]:
         with (self.folder / REJECTED).open() as file:
@@ -319,6 +324,7 @@ def _prepare_split(
         if found.is_damaged():
             remove(found.folder)  # else its replacement could not take its name
         elif found.has_same_images() and found.is_settled():
+            entry.mend()
             return found
     entry.create()
     draft = temporary_beside(entry.folder / "version")

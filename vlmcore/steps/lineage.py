@@ -47,7 +47,9 @@ def _rows_behind(models: Iterable[Source], store: Store) -> Iterator[Prepared]:
 def _from_the_same_place(rows: Examples, held_out: Prepared, trained: Prepared) -> np.ndarray:
     """A row of a training file is one however it is read, as under another `data.prompt`."""
     found = np.zeros(len(rows), bool)
-    names = {content: name for _, name, content in trained.files}
+    names = {}
+    with suppress(DamagedError):  # of an earlier run, which this one cannot mend
+        names = {content: name for _, name, content in trained.files}
     shared = [(name, names[content]) for _, name, content in held_out.files if content in names]
     if shared:
         own, others = rows.column("file"), trained.examples.column("file")

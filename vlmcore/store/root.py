@@ -28,6 +28,13 @@ class Entry:
     def create(self) -> None:
         write_manifest(self.folder / MANIFEST, {"description": self.description})
 
+    def mend(self) -> None:
+        """Its manifest holds only the description, so a damaged one costs nothing."""
+        try:
+            read_manifest(self.folder / MANIFEST)
+        except DamagedError:
+            self.create()
+
 
 class Store:
     """Every entry that it hands out is leased against `gc` until `close`."""
