@@ -98,9 +98,7 @@ class Copies:
 
 def _be_node(attempt: Attempt, index: int, followers: list[str]) -> None:
     """A copy that is warned lets its node save, and leaves. The run goes on without it."""
-    with start_node(
-        Workload(attempt.folder.parents[1]), attempt, index, 1 + len(followers)
-    ) as node:
+    with start_node(Workload.of(attempt), attempt, index, 1 + len(followers)) as node:
         try:
             while not node.has_ended(POLL_SECONDS):
                 if pending_warning():

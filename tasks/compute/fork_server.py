@@ -124,7 +124,7 @@ def _serve(pipe: Connection) -> None:
     with suppress(EOFError, ConnectionError):  # the run's process has ended
         while True:
             attempt = Attempt(pipe.recv())
-            workload = Workload(attempt.folder.parents[1])
+            workload = Workload.of(attempt)
             hardware = workload.spec.hardware
             assert hardware
             write_output_to(workload.log("job"))

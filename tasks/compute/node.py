@@ -221,7 +221,8 @@ def begin_node() -> None:
 def main(attempt: str, index: str | None = None, count: str | None = None) -> None:
     begin_node()
     index, count = index or os.environ["SLURM_PROCID"], count or os.environ["SLURM_STEP_NUM_TASKS"]
-    Node(Workload(Path(attempt).parents[1]), Attempt(Path(attempt)), int(index), int(count)).serve()
+    joined = Attempt(Path(attempt))
+    Node(Workload.of(joined), joined, int(index), int(count)).serve()
 
 
 if __name__ == "__main__":

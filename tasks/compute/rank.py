@@ -88,7 +88,8 @@ def main(folder: str, nodes: str) -> None:
     exit_with_owner(os.getppid())  # torchrun, without which the node would free the devices
     from vlmcore.train.ranks import join
 
-    workload, attempt = Workload(Path(folder).parents[1]), Attempt(Path(folder))
+    attempt = Attempt(Path(folder))
+    workload = Workload.of(attempt)
     try:
         device, recipe = local_device(int(os.environ["LOCAL_RANK"])), open_recipe(workload)
         facts = [attempt.facts(index)["hardware"] for index in range(int(nodes))]

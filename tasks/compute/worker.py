@@ -104,7 +104,7 @@ class Worker:
 
 def main(attempt: str, identity: str, node: str, devices: str) -> None:
     begin_child()
-    workload = Workload(Path(attempt).parents[1])
+    workload = Workload.of(Attempt(Path(attempt)))
     try:
         own = local_devices(int(devices))
     except DriverError as error:

@@ -111,6 +111,10 @@ class Workload:
         self._spec, self._requests = Journal(folder / "spec"), Journal(folder / "requests")
 
     @classmethod
+    def of(cls, attempt: Attempt) -> Self:
+        return cls(attempt.folder.parents[1])
+
+    @classmethod
     def create(cls, run_folder: Path, spec: WorkloadSpec) -> Self:
         workload = cls(run_folder / "work" / f"{spec.step}.{secrets.token_hex(4)}")
         workload._requests.append()  # or NFS would remember its absence for a minute
