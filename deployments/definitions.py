@@ -1,4 +1,4 @@
-"""The deployments: a form for each recipe, three tools, and one for each of the user's configs."""
+"""The deployments: a form for each recipe, the tools, and one for each of the user's configs."""
 
 import logging
 from collections.abc import Sequence
@@ -105,5 +105,19 @@ def _tools() -> list[Deployment]:
             "vlmflow.flows.retry.retry",
             "Finishes a failed run, or runs one of its tasks alone. That run's page links here.",
             forms.of(forms.RetryForm),
+        ),
+        Deployment(
+            "promote",
+            "promote",
+            "vlmflow.flows.promotion.promote",
+            "Makes a run's model the champion of its name, if it passes the gate or by force.",
+            forms.of(forms.PromoteForm),
+        ),
+        Deployment(
+            "rollback",
+            "rollback",
+            "vlmflow.flows.promotion.rollback",
+            "Goes back to the champion before, in the store, the export's folder and MLflow.",
+            forms.of(forms.RollbackForm),
         ),
     ]

@@ -60,6 +60,26 @@ class RetryForm(_Form):
     """The store's folder, if the run's config set `store.path`."""
 
 
+class PromoteForm(_Form):
+    """Puts a run through the gate, or past it."""
+
+    run: str
+    """The run's name, such as `nightly-3f9a`."""
+    force: bool = False
+    """Makes it the champion whatever its scores are."""
+    store: str | None = None
+    """The store's folder, if the run's config set `store.path`."""
+
+
+class RollbackForm(_Form):
+    """Goes back to the champion before."""
+
+    name: str
+    """The name in the runs' config, such as `nightly`."""
+    store: str | None = None
+    """The store's folder, if that config set `store.path`."""
+
+
 def of(form: type[BaseModel]) -> Schema:
     schema = form.model_json_schema()
     plain = _plain(schema, schema.get("$defs", {}), key="", about=descriptions(form))
@@ -79,6 +99,8 @@ def as_parameters(config: Config) -> dict[str, Any]:
     """A config's settings as its recipe's form holds them."""
 
     def fit(value: Any, schema: Schema) -> Any:
+        if isinstance(value, list):
+            return [fit(item, schema.get("items", {})) for item in value]
         for choice in (schema, *schema.get("anyOf", ())):
             if isinstance(value, dict) and (fields := choice.get("properties")):
                 return {
@@ -106,6 +128,8 @@ def _plain(schema: Schema, definitions: Schema, key: str, about: dict[str, str])
                 for name, inner in fields.items()
             }
         )
+    if "$ref" in schema.get("items", ()):
+        schema["items"] = _plain(schema["items"], definitions, key, about)
     if "const" in schema:
         schema["enum"] = [schema.pop("const")]
     if choices := [_plain(choice, definitions, key, about) for choice in schema.pop("anyOf", ())]:

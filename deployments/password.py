@@ -16,9 +16,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from vlmflow.tasks.services.access import PASSWORD_VARIABLE, USER
 from vlmflow.tasks.services.addresses import SIGN_IN, TOKEN_VARIABLE
 
-# Prefect's UI sends what it finds under this key.
+# Prefect's UI sends what it finds under the first key. Its pages have 10 rows unless told, and
+# the recipes' forms would fill the first.
 _INTO_PREFECT = f"""
 localStorage.setItem("prefect-password", btoa("{USER}:" + token));
+if (Number(localStorage.getItem("prefect-page-size")) <= 10)
+  localStorage.setItem("prefect-page-size", "50");
 location.replace("v2/deployments");
 """
 # A browser goes on sending what one request has signed in with.

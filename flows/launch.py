@@ -10,26 +10,28 @@ from prefect.runtime import flow_run
 from prefect.states import Completed
 
 from vlmcore.config.run import Config
+from vlmcore.evaluation.promotion import Decision
 from vlmcore.store.root import Store
 from vlmcore.store.runs import RunRecord, Runs
 from vlmflow.tasks.executor import carry_out
 from vlmflow.tasks.reporting.flow_monitor import FlowMonitor
 from vlmflow.tasks.reporting.logs import logging_to_prefect
-from vlmflow.tasks.reporting.notify import notifying
+from vlmflow.tasks.reporting.notify import notify, notifying
 from vlmflow.tasks.reporting.page import Page, name_page
+from vlmflow.tasks.reporting.publishing import publishing
 from vlmflow.tasks.reporting.reconcile import reconcile_all
 from vlmflow.tasks.runs.inputs import RunInputs
 from vlmflow.tasks.runs.repeats import is_whole, settings_lease, unchanged_since
 from vlmflow.tasks.runs.run import Run
 
 # A flow's parameters are plain settings, so what its caller has opened reaches it this way.
-resolved_inputs: ContextVar[RunInputs | None] = ContextVar("already_opened", default=None)
+resolved_inputs: ContextVar[RunInputs | None] = ContextVar("resolved_inputs", default=None)
 
 log = logging.getLogger(__name__)
 
 
 def launch(config: Config, until: str | None) -> str | State:
-    """Returns the run's name, or the state of a scheduled run that had nothing to do."""
+    """Returns the run's name, or the state of one that had nothing to do or was held back."""
     scheduled = is_scheduled()
     with Store(config.store.folder) as store:
         for record in Runs(store).all() if flow_run.run_count > 1 else ():  # Prefect's own Retry
@@ -45,7 +47,18 @@ def launch(config: Config, until: str | None) -> str | State:
                 return leave_untouched(
                     latest, inputs.recipe.store, f"Nothing is new since {latest.run}."
                 )
-            return carry_out(Run.start(inputs), FlowMonitor())
+            carry_out(run := Run.start(inputs), FlowMonitor())
+            return ending(run.record)
+
+
+def ending(record: RunRecord) -> str | State:
+    """Of a run that raised nothing."""
+    if not (record.promotion and (decision := Decision(**record.promotion)).held_back):
+        return record.run
+    if decision.shows_harm:
+        block = record.config.get("notify")
+        notify(block, record.run, decision.reason, flow_run.id, "was held back")
+    return Completed(name="HeldBack", message=decision.reason, data=record.run)
 
 
 def leave_untouched(record: RunRecord, store: Store, why: str = "") -> State:
@@ -57,6 +70,9 @@ def leave_untouched(record: RunRecord, store: Store, why: str = "") -> State:
         if record.prefect_url:
             log.info("Its own page: %s", record.prefect_url, extra={"for_page": True})
         Page(store, record, nullcontext(), only=flow_run.id).draw()
+    if record.promotion:
+        with publishing(store, record.title):
+            log.debug("the champion's folder and version are made again, if they are gone")
     reconcile_all()
     return Completed(name="Unchanged", message=message, data=record.run)
 

@@ -5,18 +5,14 @@ from functools import partial
 from vlmcore.steps.evaluate import EvalStep
 from vlmcore.steps.train import Train
 from vlmcore.store.runs import StepRecord
-from vlmflow.tasks.precompute import fill_tables
+from vlmflow.tasks.precompute import fill_all_tables
 from vlmflow.tasks.runs.run import Run
 from vlmflow.tasks.train import write_decoding
 
 
 def evaluate(run: Run, name: str) -> None:
     with run.step(name) as step:
-        if run.recipe.step(name, EvalStep).tables():
-            fill_tables(run, step)
-            # What those hold may call for more, as a cut answer does.
-            while any(job.missing() for job in run.recipe.step(name, EvalStep).tables().values()):
-                fill_tables(run, step)
+        fill_all_tables(run, step)
         if "eval" in run.recipe.prepared:
             state, step.state = step.state, "running"  # a failure from here on is this step's
             run.monitor.task("results", partial(_conclude, run, step))

@@ -1,14 +1,20 @@
 """Carrying out a run: its recipe's list of steps in order, or one task alone."""
 
-from vlmcore.steps.opening import step_kinds
 from vlmflow.tasks.evaluate import evaluate
 from vlmflow.tasks.launchers.sbatch import cancel_jobs
 from vlmflow.tasks.precompute import precompute, retry_task
 from vlmflow.tasks.prepare import prepare
+from vlmflow.tasks.promote import promote
 from vlmflow.tasks.runs.run import Monitor, Run
 from vlmflow.tasks.train import train
 
-_TASKS = {"prepare": prepare, "precompute": precompute, "train": train, "evaluate": evaluate}
+_TASKS = {
+    "prepare": prepare,
+    "precompute": precompute,
+    "train": train,
+    "evaluate": evaluate,
+    "promote": promote,
+}
 
 
 def carry_out(run: Run, monitor: Monitor | None = None) -> str:
@@ -21,8 +27,8 @@ def carry_out(run: Run, monitor: Monitor | None = None) -> str:
         try:
             if run.only_task:
                 retry_task(run)
-            for name, kind in () if run.only_task else step_kinds(run.recipe.config).items():
-                _TASKS[kind](run, name)
+            for step in () if run.only_task else run.recipe.all_steps:
+                _TASKS[step.kind](run, step.name)
         except BaseException as error:
             if not isinstance(error, Exception):  # it is cancelled, perhaps before it attached
                 cancel_jobs(run.folder)

@@ -46,6 +46,14 @@ def retry_task(run: Run) -> None:
         fill_tables(run, step)
 
 
+def fill_all_tables(run: Run, step: StepRecord) -> None:
+    """What some tables hold may call for more, as a cut answer does."""
+    if run.recipe.step(step.name, TableStep).tables():
+        fill_tables(run, step)
+        while not run.recipe.step(step.name).is_done():
+            fill_tables(run, step)
+
+
 def fill_tables(run: Run, step: StepRecord) -> None:
     planned = run.recipe.step(step.name, TableStep)
     jobs, failed_before = planned.tables(), len(step.failed_rows)

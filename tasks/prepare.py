@@ -6,8 +6,11 @@ from functools import partial
 from vlmcore.data import prepare as rows
 from vlmcore.data.sources import find_files
 from vlmcore.errors import InputError
+from vlmcore.steps.contest import terms_of
+from vlmcore.steps.lineage import inherited_rows
 from vlmcore.steps.planning import plan_steps, require_disk, require_host
 from vlmcore.steps.train import Train
+from vlmcore.store.runs import GATE
 from vlmflow.tasks.runs.run import Run
 from vlmflow.tasks.services.progress import progress
 
@@ -42,11 +45,16 @@ def _prepare(run: Run) -> bool:
         if stages := run.recipe.steps_of(Train):
             resolved = config.resolved(stages[0].scale).model_dump(mode="json", exclude={"model"})
             run.record.config = run.record.config | resolved
-        root = run.store.root
-        run.record.prepared = {s: str(p.folder.relative_to(root)) for s, p in prepared.items()}
+            models = run.recipe.source, *run.recipe.pins.models.values()
+            run.record.inherited = inherited_rows(prepared["train"], models, run.store)
+        run.record.prepared = run.recipe.prepared_folders()
     counts = run.record.data_report["rows"]
     log.info("prepare: %(kept)d rows kept, %(rejected)d rejected, %(cut)d cut", counts)
     run.recipe.check_rows()
+    if run.record.steps[-1].name == GATE and not run.record.promotion:
+        run.record.terms = (terms := terms_of(run.recipe)).key
+        for warning in terms.warnings:
+            log.warning("%s: %s", GATE, warning)
     steps = plan_steps(run.recipe, run.hardware)
     wanted = [step["name"] for step in steps].index(run.until) + 1 if run.until else None
     require_disk(steps[:wanted], run.store)

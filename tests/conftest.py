@@ -138,6 +138,13 @@ def vlm(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def terse(tmp_path_factory, tiny):
+    from tests.support.nights import write_base
+
+    return write_base(tmp_path_factory.mktemp("terse"), tiny("llama"))
+
+
+@pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a small model of any type, with a token for each byte."""
     return cache(lambda kind: any_model.write_model(tmp_path_factory.mktemp(kind), kind))

@@ -20,7 +20,9 @@ from vlmflow.api.functions import (
     generate,
     plan,
     predict,
+    promote,
     retry,
+    rollback,
     run,
     status,
 )
@@ -43,7 +45,9 @@ __all__ = [
     "load_config",
     "plan",
     "predict",
+    "promote",
     "retry",
+    "rollback",
     "run",
     "status",
 ]

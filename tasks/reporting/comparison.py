@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any, Literal
 
-from vlmcore.config.grid import SWEEP_TAG
+from vlmcore.config.operation import SWEEP_TAG
 from vlmcore.errors import InputError
 from vlmcore.metrics import ANSWER_METRICS, OWN_METRIC, declared
 from vlmcore.store.names import Names

@@ -75,7 +75,7 @@ class FlowMonitor(Monitor):
         self._held.enter_context(logging_to_prefect())
         name_page(self._run)
         self._held.enter_context(self._note.acquire())
-        self._note.write(self._store.root, self._run, killed=True)
+        self._note.write(self._store.root, run=self._run, killed=True)
         for observer in (self._sampling, self._tracking, self._drawing, *self._copies):
             observer.start()
 
@@ -111,7 +111,7 @@ class FlowMonitor(Monitor):
             if is_sent:
                 self._note.discard()
             else:
-                self._note.write(self._store.root, self._run, killed=False)
+                self._note.write(self._store.root, run=self._run, killed=False)
                 log.warning(
                     "MLflow lacks part of this run. Once it is back, `vlmflow serve` or the next "
                     "run sends the rest, and so does `vlmflow retry %s`.",

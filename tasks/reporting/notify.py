@@ -1,4 +1,4 @@
-"""Telling a Prefect notification block that a run has failed."""
+"""Telling a Prefect notification block that a run has failed, or has made a worse model."""
 
 import logging
 from collections.abc import Iterator
@@ -27,14 +27,14 @@ def notifying(block: str | None) -> Iterator[None]:
         raise
 
 
-def notify(block: str | None, run: str, cause: str, flow_run_id: str) -> None:
+def notify(block: str | None, run: str, cause: str, flow_run_id: str, what: str = "failed") -> None:
     if not block:
         return
     try:
         body = f"{cause}\n{flow_run_link(flow_run_id)}"
-        _load(block).notify(body, subject=f"vlmflow: {run} failed")  # type: ignore[unused-coroutine]
+        _load(block).notify(body, subject=f"vlmflow: {run} {what}")  # type: ignore[unused-coroutine]
     except Exception as error:  # the run's own failure matters more
-        log.warning("%s could not be told of the failure: %s", block, type(error).__name__)
+        log.warning("%s could not be told: %s", block, type(error).__name__)
 
 
 def _load(name: str) -> NotificationBlock:

@@ -4,6 +4,7 @@ import logging
 import re
 import time
 from base64 import b64encode
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 from uuid import UUID
@@ -16,15 +17,17 @@ from prefect.exceptions import ObjectNotFound
 from prefect.runtime import flow_run
 from prefect.states import Completed
 
+from vlmcore.store.champions import Champions
 from vlmcore.store.root import Store
 from vlmcore.store.runs import DONE, RunRecord
-from vlmflow.tasks.reporting.markdown import escape
+from vlmflow.tasks.reporting.champion_page import headline, nights_summary, page_key, plot_nights
+from vlmflow.tasks.reporting.markdown import Link, escape
 from vlmflow.tasks.reporting.plots import main_curve, panel, plot_curves, stages
-from vlmflow.tasks.reporting.summary import Summary
-from vlmflow.tasks.services.addresses import artifact_link, mlflow_link
+from vlmflow.tasks.reporting.summary import Summary, own_store
+from vlmflow.tasks.services.addresses import artifact_link, form_link, mlflow_link
 from vlmflow.tasks.services.progress import Bar
 
-RETRY_FLOW, RETRY_DEPLOYMENT = "retry", "retry"
+RETRY = "retry"
 _SECONDS_BETWEEN_PLOTS = 30
 _ATTEMPTS = 100  # whose pages are kept current
 
@@ -69,8 +72,9 @@ class Page:
         with self._lock:
             record = self._record.model_copy(deep=True)
         with get_client(sync_client=True) as client:
-            retry = _retry_deployment(client) if record.state == "failed" else None
-            summary = Summary(self._store, record, retry)
+            retry = _deployment(client, RETRY) if record.state == "failed" else None
+            gate = [*_gate_links(client, self._store, record)] if record.promotion else []
+            summary = Summary(self._store, record, retry, gate)
             text, about, progress = summary.text(), summary.headline(), _progress(record)
             picture = self._plot(record)
             for artifacts in (self._artifacts, *self._earlier):
@@ -80,7 +84,8 @@ class Page:
                     if picture:
                         artifacts.show(client, "loss", "image", picture, "The loss at each step")
         # The page opens at its log. That cannot be changed later, so it offers no repair itself.
-        lines = {"Summary": artifact_link(self._artifacts.ids["summary"])}
+        lines = {"The gate": headline(record.title, record.promotion)} if record.promotion else {}
+        lines |= {"Summary": artifact_link(self._artifacts.ids["summary"])}
         lines |= {"MLflow": link} if (link := mlflow_link(record)) else {}
         lines |= summary.origins() if retry else {}
         for label, text in lines.items():
@@ -103,6 +108,34 @@ class Page:
             return None
         self._plotted = time.monotonic()
         return as_data_uri(plot_curves(panels))
+
+
+def _gate_links(client: SyncPrefectClient, store: Store, record: RunRecord) -> Iterator[Link]:
+    nights = artifact_link(_champions_page(client, record.title))
+    yield Link(f"Every night of {record.title}", nights)
+    if record.is_held_back:
+        form = form_link(
+            _deployment(client, "promote"), run=record.run, force=True, **own_store(store)
+        )
+        yield Link("Promote it all the same", form)
+
+
+def draw_champion(store: Store, name: str) -> None:
+    """A name's page belongs to no flow run. It is one artifact: a plot, with the rest beside it."""
+    champions = Champions(store)
+    nights = [*{night["run"]: night for night in champions.nights(name).read()}.values()]
+    with get_client(sync_client=True) as client:
+        rollback = form_link(_deployment(client, "rollback"), name=name, **own_store(store))
+        text = nights_summary(champions.read(name), nights, rollback)
+        changes = ArtifactUpdate(data=as_data_uri(plot_nights(nights)), description=text)
+        client.update_artifact(_champions_page(client, name), changes)
+
+
+def _champions_page(client: SyncPrefectClient, name: str) -> UUID:
+    own = ArtifactFilter.model_validate({"key": {"any_": [page_key(name)]}})
+    found = client.read_artifacts(artifact_filter=own)
+    new = ArtifactCreate(key=page_key(name), type="image", data="")
+    return min(found, key=lambda own: own.created).id if found else client.create_artifact(new).id
 
 
 def _catch_up(client: SyncPrefectClient, earlier: UUID, record: RunRecord) -> bool:
@@ -144,12 +177,12 @@ def _progress(record: RunRecord) -> tuple[float, str]:
     return round(min(100, 100 * done / len(record.steps)), 1), about
 
 
-def _retry_deployment(client: SyncPrefectClient) -> UUID:
+def _deployment(client: SyncPrefectClient, name: str) -> UUID:
     try:
-        return client.read_deployment_by_name(f"{RETRY_FLOW}/{RETRY_DEPLOYMENT}").id
+        return client.read_deployment_by_name(f"{name}/{name}").id
     except ObjectNotFound:  # registering it later keeps this id, and so the page's links
         return client.create_deployment(
-            client.create_flow_from_name(RETRY_FLOW),
-            RETRY_DEPLOYMENT,
+            client.create_flow_from_name(name),
+            name,
             description="This works once `vlmflow serve` or `vlmflow deploy` has run.",
         )

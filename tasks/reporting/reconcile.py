@@ -11,10 +11,13 @@ from prefect.exceptions import ObjectNotFound
 from prefect.states import Crashed
 
 from vlmcore.errors import VlmflowError, describe
+from vlmcore.store.champions import Champions
 from vlmcore.store.root import Store
 from vlmcore.store.runs import KILLED, RunRecord, Runs
 from vlmflow.tasks.reporting.notify import notify
-from vlmflow.tasks.reporting.page import Page
+from vlmflow.tasks.reporting.page import Page, draw_champion
+from vlmflow.tasks.reporting.publishing import REGISTRY_LAGS, catch_up
+from vlmflow.tasks.reporting.registry import register_champions
 from vlmflow.tasks.reporting.tracking import Tracker
 from vlmflow.tasks.runs.notes import Note, abandoned_notes
 from vlmflow.tasks.services.processes import begin_child
@@ -38,6 +41,10 @@ def reconcile_all() -> bool:
 def _reconcile(note: Note) -> None:
     content, flow_run = note.read(), note.path.name
     store = Store(Path(content["store"]))
+    if "champion" in content:
+        with store:
+            _publish(store, content["champion"])
+        return
     runs = Runs(store)
     try:
         record = runs.load(content["run"])
@@ -51,10 +58,23 @@ def _reconcile(note: Note) -> None:
                 Page(store, record, nullcontext()).draw()
         if is_latest and record.error == KILLED:
             notify(record.config.get("notify"), record.run, KILLED, flow_run)
-        note.write(store.root, record.run, killed=False)
+        note.write(store.root, run=record.run, killed=False)
     if is_latest:  # a later attempt sends everything itself
         usage = runs.usage_journal(record.run).path
         Tracker(record, usage, nullcontext(), lambda: _save_unless_resumed(runs, record)).send()
+
+
+def _publish(store: Store, name: str) -> None:
+    if name not in Champions(store).names():
+        return
+    catch_up(store, name)
+    try:
+        register_champions(store, name)
+    except Exception as error:
+        log.warning(REGISTRY_LAGS, name, describe(error))
+        raise
+    finally:
+        draw_champion(store, name)
 
 
 def _mark_crashed(flow_run: str) -> None:
@@ -72,5 +92,5 @@ def _save_unless_resumed(runs: Runs, record: RunRecord) -> None:
 
 if __name__ == "__main__":
     begin_child()
-    while not reconcile_all():
-        time.sleep(5)
+    while (began := time.monotonic()) and not reconcile_all():
+        time.sleep(5 + min(600, 2 * (time.monotonic() - began)))  # a model's upload may be long

@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from vlmcore.config.keys import flatten
+from vlmcore.evaluation.promotion import Figures
 from vlmcore.store.moving import entry_of, hub_name
 from vlmcore.store.runs import DONE, RunRecord
 
@@ -20,7 +21,7 @@ def flat_settings(record: RunRecord) -> dict[str, Any]:
 
 def scores_of(record: RunRecord) -> dict[str, Any]:
     """The finished run's `verdict` and `warnings`, with the scores behind them. It may be empty."""
-    last = record.steps[-1]
+    last = record.scoring
     if last.state in DONE and last.name == "evaluate" and "eval" not in record.prepared:
         return {"verdict": _NOTHING_HELD_OUT, "warnings": []}
     return last.scores or {} if last.state in DONE else {}
@@ -28,15 +29,11 @@ def scores_of(record: RunRecord) -> dict[str, Any]:
 
 def result_of(record: RunRecord) -> dict[str, Any] | None:
     """The verdict's figures, for the last model against the first."""
-    if not (scores := scores_of(record)).get("differences"):
-        return None
-    figures = dict.fromkeys(("before", "after", "gain", "low", "high"))
-    if scores["rows"]:
-        figures |= {"before": scores["models"][0]["score"], "after": scores["models"][-1]["score"]}
-        figures |= {name.removeprefix("gain_"): value for name, value in _gain(scores).items()}
-    counts = {"rows": scores["rows"], "left_out": scores.get("left_out", 0)}
-    outcome = scores["differences"][-1]["outcome"].removeprefix("within ")  # formats 2 and 3
-    return {"metric": scores["metric"], **counts, **figures, "outcome": outcome}
+    return (
+        Figures.of(scores).model_dump()
+        if (scores := scores_of(record)).get("differences")
+        else None
+    )
 
 
 def final_metrics(record: RunRecord) -> dict[str, float]:
@@ -85,11 +82,10 @@ def headline_of(record: RunRecord) -> dict[str, Any]:
 
 def _gain(scores: dict[str, Any]) -> dict[str, float]:
     """The last model's over the first, so signed that more is better."""
-    if not (scores.get("differences") and scores["rows"]):
+    found = Figures.of(scores)
+    if found.gain is None or found.low is None or found.high is None:
         return {}
-    sign, found = -1 if scores["lower_is_better"] else 1, scores["differences"][-1]
-    low, high = sorted(sign * found[end] for end in ("low", "high"))
-    return {"gain": sign * found["score"], "gain_low": low, "gain_high": high}
+    return {"gain": found.gain, "gain_low": found.low, "gain_high": found.high}
 
 
 def _parts(scores: dict[str, Any]) -> dict[str, float]:

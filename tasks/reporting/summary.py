@@ -1,6 +1,7 @@
 """A run's summary as Markdown: what failed and how to repair it, each step, and the data."""
 
 import shlex
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -10,6 +11,7 @@ from vlmcore.errors import DamagedError
 from vlmcore.store.root import Store
 from vlmcore.store.runs import DONE, RunRecord, Runs, StepRecord, outcome_of
 from vlmflow.tasks.compute.slurm import log_tail
+from vlmflow.tasks.reporting.champion_page import decision_summary
 from vlmflow.tasks.reporting.data_summary import data_summary
 from vlmflow.tasks.reporting.markdown import Link, block, escape, table, wrapped_block
 from vlmflow.tasks.reporting.results import scores_of
@@ -23,14 +25,23 @@ _ROWS_SHOWN, _CELL_CHARACTERS = 20, 300
 _STACK_CHARACTERS = 30_000
 
 
+def own_store(store: Store) -> dict[str, str]:
+    """What a form must be told of it."""
+    return {} if store.root == default_store() else {"store": str(store.root)}
+
+
 class Summary:
     """The text of a run's page."""
 
-    def __init__(self, store: Store, record: RunRecord, retry_deployment: object | None) -> None:
-        self._runs, self._record, self._retry = Runs(store), record, retry_deployment
-        self._own_store = {} if store.root == default_store() else {"store": str(store.root)}
+    def __init__(
+        self, store: Store, record: RunRecord, retry_deployment: object, gate: Sequence[Link] = ()
+    ) -> None:
+        self._runs, self._record, self._own_store = Runs(store), record, own_store(store)
+        self._retry, self._gate_links = retry_deployment, gate
 
     def headline(self) -> str:
+        if self._record.is_held_back:
+            return "Why it was held back, and the rows that got worse"
         if self._record.outcome == "failed":
             return "What failed, and how to repair it"
         if self._record.state == "failed":
@@ -51,9 +62,12 @@ class Summary:
 
     def text(self) -> str:
         record = self._record
-        parts = [f"## {escape(record.run)}: {record.outcome}"]
+        parts = [
+            f"## {escape(record.run)}: {'held back' if record.is_held_back else record.outcome}"
+        ]
+        parts += self._promotion()
         parts += scores_summary(scores_of(record))
-        if changes := before_and_after(record.steps[-1].metrics or {}):
+        if changes := before_and_after(record.scoring.metrics or {}):
             parts.append(table(BEFORE_AND_AFTER, changes))
         if record.earlier_flow_runs:
             attempts = enumerate([*record.earlier_flow_runs, record.flow_run], 1)
@@ -72,12 +86,19 @@ class Summary:
             parts += ["The model is in", block(record.model), *self._latest()]
         for written in filter(None, (step.written for step in record.steps)):
             parts += ["The rows are in", block(written)]
-            if first := (record.steps[-1].samples or [])[:_ROWS_SHOWN]:
+            if first := (record.scoring.samples or [])[:_ROWS_SHOWN]:
                 cells = ([_shortened(str(cell)) for cell in row.values()] for row in first)
                 parts += ["### The first answers", table(list(first[0]), cells)]
         if record.data_report:
             parts += data_summary(record.data_report)
         return "\n\n".join(parts)
+
+    def _promotion(self) -> list[str]:
+        if not (decision := (record := self._record).promotion):
+            return []
+        reason, *details = decision_summary(record.title, decision)
+        links = " · ".join(map(str, self._gate_links))
+        return [reason, links, *details, "### Against the starting model"]
 
     def _latest(self) -> list[str]:
         record = self._record

@@ -21,6 +21,7 @@ from vlmcore.config.keys import flatten
 from vlmcore.errors import RunError, describe, redact
 from vlmcore.store.journal import Entry, Journal
 from vlmcore.store.runs import DONE, INTERRUPTED, KILLED, RunRecord, StepRecord
+from vlmflow.tasks.reporting.champion_page import headline
 from vlmflow.tasks.reporting.markdown import escape
 from vlmflow.tasks.reporting.results import final_metrics, flat_settings, scores_of
 from vlmflow.tasks.services.addresses import (
@@ -239,6 +240,8 @@ def _tags(record: RunRecord) -> dict[str, str]:
         "verdict": scores.get("verdict"),
         "warnings": " ".join(scores["warnings"]) if scores else None,
         "model": record.model,
+        "promoted": record.promotion and record.promotion["promoted"],
+        "promotion": record.promotion and record.promotion["reason"],
         "error": record.error or "",
         "source.folder": record.source["folder"],
         "source.revision": record.source["revision"],
@@ -247,7 +250,9 @@ def _tags(record: RunRecord) -> dict[str, str]:
     own = {f"vlmflow.{name}": _text(value) for name, value in tags.items() if value is not None}
     for step in record.steps:
         own |= _step_tags(step, f"{step.name}.")
-    note = [escape(line) for line in (scores.get("verdict"), *scores.get("warnings", ())) if line]
+    gate = record.promotion and headline(record.title, record.promotion)
+    lines = gate, scores.get("verdict"), *scores.get("warnings", ())
+    note = [escape(line) for line in lines if line]
     note += [f"[Open this run in Prefect]({record.prefect_url})"] * bool(record.prefect_url)
     if note:
         own["mlflow.note.content"] = "\n\n".join(note)

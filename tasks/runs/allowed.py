@@ -20,9 +20,13 @@ _OF_SERVE = ""
 
 def named_by(config: Config) -> dict[str, str]:
     files = {setting: file for setting, (file, _) in config.own_functions.items()}
-    judge = config.scoring and config.scoring.judge
-    judging = {"evaluate.judge": judge.server.url} if judge and judge.server else {}
-    return files | config.own_servers | judging
+    guards = {f"promote.guards[{n}]": guard for n, guard in enumerate(config.promote.guards)}
+    for section, scoring in ({"evaluate": config.scoring} | guards).items():
+        if scoring and scoring.own_metric:
+            files[f"{section}.metric"] = scoring.own_metric[0]
+        if scoring and scoring.judge and scoring.judge.server:
+            files[f"{section}.judge"] = scoring.judge.server.url
+    return files | config.own_servers
 
 
 def spelled(name: str) -> str:

@@ -17,7 +17,8 @@ from vlmflow.tasks.services.addresses import tracking_uri
 
 
 class Note(Lease):
-    """Named by the Prefect flow run. It has a `store`, a `run`, and whether that was `killed`."""
+    """It has a `store`, and either the name of a `champion`, or a `run` and whether that was
+    `killed`. A run's is named by its Prefect flow run."""
 
     @classmethod
     def of(cls, flow_run: str) -> "Note":
@@ -28,8 +29,8 @@ class Note(Lease):
             return json.loads(self.path.read_bytes())
         return {}
 
-    def write(self, store: Path, run: str, killed: bool) -> None:
-        note = {"store": str(store), "run": run, "killed": killed, "mlflow": redact(tracking_uri())}
+    def write(self, store: Path, **about: object) -> None:
+        note = {"store": str(store), "mlflow": redact(tracking_uri()), **about}
         self.path.write_text(json.dumps(note))
 
     def discard(self) -> None:

@@ -9,6 +9,8 @@ from vlmcore.config.run import Config
 from vlmcore.errors import DamagedError, VlmflowError
 from vlmcore.hardware import find_hardware
 from vlmcore.hashing import digest
+from vlmcore.steps.contest import terms_of
+from vlmcore.steps.gate import gate_of
 from vlmcore.steps.opening import pin_for_retry, recipe_of
 from vlmcore.steps.planning import plan_steps
 from vlmcore.steps.recipe import Recipe
@@ -36,8 +38,9 @@ def unchanged_since(inputs: RunInputs) -> RunRecord | None:
         return None
     # The identity covers the data files, but not the images or other files that they name.
     recipe.prepare(inputs.files)
-    folders = {s: str(p.folder.relative_to(store.root)) for s, p in recipe.prepared.items()}
-    if folders != latest.prepared:
+    if recipe.prepared_folders() != latest.prepared:
+        return None
+    if gate_of(recipe) and terms_of(recipe).key != latest.terms:
         return None
     return latest if _needs_no_work(recipe, latest) else None
 

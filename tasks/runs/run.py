@@ -10,18 +10,22 @@ from datetime import UTC, datetime
 from threading import RLock
 from typing import Any, Self, TypeVar
 
-from vlmcore.errors import InputError, RunError, VlmflowError, describe, disk_remedy
+from vlmcore.config.loading import recorded_config
+from vlmcore.errors import DamagedError, InputError, RunError, VlmflowError, describe, disk_remedy
 from vlmcore.evaluation.evaluator import Evaluation
 from vlmcore.hardware import find_hardware
+from vlmcore.steps.gate import gate_of
 from vlmcore.steps.opening import recipe_of
 from vlmcore.steps.recipe import Recipe
 from vlmcore.store.files import staged
+from vlmcore.store.garbage import drop_optimizer_state, keep_newest
 from vlmcore.store.leases import Lease
 from vlmcore.store.leftovers import remove_leftovers
 from vlmcore.store.root import Store
-from vlmcore.store.runs import DONE, INTERRUPTED, RunRecord, Runs, StepRecord
+from vlmcore.store.runs import DONE, GATE, INTERRUPTED, RunRecord, Runs, StepRecord
 from vlmflow.tasks.compute.preemption import Preemption
 from vlmflow.tasks.compute.slurm import require_slurm
+from vlmflow.tasks.runs.allowed import require_allowed
 from vlmflow.tasks.runs.failures import name_failed_rows
 from vlmflow.tasks.runs.inputs import Files, RunInputs, replayable
 from vlmflow.tasks.runs.mirroring import Mirroring, recall_run
@@ -115,6 +119,26 @@ class Run:
         run.only_task = task
         return run
 
+    @classmethod
+    def put_forward(cls, store: Store, name: str) -> Self:
+        """A replay that ends at the gate, whatever that decided before."""
+        record = replayable(store, name, None, ())
+        require_allowed(recorded_config(record.config, origin=name))
+        record.pins = (record.pins or {}) | {"is_put_forward": True, "contest": {}}
+        if not gate_of(recipe := recipe_of(record, store)):
+            raise InputError(
+                f"{name} scored no model of its own on held-out rows, so the gate cannot judge it. "
+                "--force promotes a model without."
+            )
+        if not (lease := Runs(store).lease(name)).acquire_unless_kept():
+            raise InputError(f"{name} is still running")
+        record.steps = [
+            *(step for step in record.steps if step.name != GATE),
+            StepRecord(name=GATE),
+        ]
+        record.promotion = None
+        return cls(recipe, record, lease)
+
     def save(self) -> None:
         with self.lock:
             self.record.entries = sorted({*self.record.entries, *self.store.in_use})
@@ -182,11 +206,18 @@ class Run:
                 self.monitor.finish()
                 interrupted = not isinstance(error, Exception | None)
                 self.mirror.finish(hurried=interrupted or self.preemption.received.is_set())
-        with suppress(OSError):  # the run's own outcome matters more
-            remove_leftovers(self.store, self.record.entries)
+        with suppress(OSError, DamagedError):  # the run's own outcome matters more
+            self._tidy()
         if failure and isinstance(error, Exception) and failure is not error:
             raise failure from error
         return failure is None
+
+    def _tidy(self) -> None:
+        remove_leftovers(self.store, self.record.entries)
+        drop_optimizer_state(self.store, self.record)
+        if (count := self.recipe.config.store.keep) and self.record.made:
+            for found in keep_newest(self.store, self.record.name, count)["models"]:
+                log.info("store.keep: removed the model of %s", found["name"])
 
     def _explain(self, error: BaseException) -> VlmflowError:
         if self.watchdog.failure:  # whatever else went wrong followed from it

@@ -10,7 +10,7 @@ from tests.support.cli import invoke
 from tests.support.monet import monet_settings
 from tests.support.runs import carry_out, kto_rows, kto_settings, write_rows
 from tests.support.vision import chat_rows, picture, sft_settings
-from vlmcore.config.grid import SWEEP_TAG
+from vlmcore.config.operation import SWEEP_TAG
 from vlmcore.config.registry import RECIPES
 from vlmcore.metrics import declared
 from vlmcore.steps.train import Train

@@ -1,5 +1,7 @@
 """A small run of each recipe. A recipe that is listed here goes through every fault."""
 
+import json
+
 from tests.support.chair import chair_settings, question, write_detector
 from tests.support.monet import monet_rows, monet_settings
 from tests.support.runs import kto_rows, kto_settings, write_rows
@@ -16,13 +18,14 @@ def sft(folder, models):
     write_pictures(folder)
     rows = [
         {"messages": [turn("user", *[n] * (n < 3), f"What is {n}?"), turn("assistant", f"a {n}")]}
-        for n in range(6)
+        for n in range(9)
     ]
-    file = str(write_rows(folder / "train.jsonl", rows))
+    file = str(write_rows(folder / "train.jsonl", rows[:6]))
+    held_out = str(write_rows(folder / "eval.jsonl", rows[::2]))
     return {
         "recipe": "sft",
         "model": {"path": str(models("own:qwen3_vl")), "dtype": "float32"},
-        "data": {"train": file, "eval": file},
+        "data": {"train": file, "eval": held_out},
         "train": {"global_batch": 3, "learning_rate": 1e-3},
         "sft": {"max_new_tokens": 4},
     }
@@ -30,7 +33,8 @@ def sft(folder, models):
 
 def monet(folder, models):
     settings = monet_settings(folder, models("own:qwen3_vl"))
-    settings["data"]["eval"] = str(write_rows(folder / "eval.jsonl", monet_rows()[:2]))
+    held_out = json.loads(json.dumps(monet_rows()[:2]).replace("What is", "Who is"))
+    settings["data"]["eval"] = str(write_rows(folder / "eval.jsonl", held_out))
     settings["train"]["epochs"] = None
     return settings
 

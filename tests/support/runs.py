@@ -11,7 +11,6 @@ from vlmcore.config.loading import build_config
 from vlmcore.data.prepare import require_usable
 from vlmcore.hardware import Hardware, local_device
 from vlmcore.precompute.shards import ShardComputer
-from vlmcore.steps.opening import step_kinds
 from vlmcore.store.root import Store
 from vlmcore.store.runs import DONE
 from vlmcore.train.loop import Trainer
@@ -88,7 +87,7 @@ class Outcome:
     def __init__(self, run):
         executor.carry_out(run)
         self.recipe, self.record = run.recipe, run.record
-        kinds = step_kinds(run.recipe.config)
+        kinds = {step.name: step.kind for step in run.recipe.all_steps}
         done = [step for step in run.record.steps if step.state in DONE]
         self.computed = {
             step.name: step.rows_computed or 0

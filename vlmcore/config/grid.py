@@ -9,11 +9,11 @@ from math import prod
 from pathlib import Path
 
 from vlmcore.config.loading import load_config
+from vlmcore.config.operation import SWEEP_TAG
 from vlmcore.config.run import NAME_LENGTH, Config
 from vlmcore.errors import InputError
 from vlmcore.hashing import digest
 
-SWEEP_TAG = "vlmflow.sweep"
 MAX_RUNS = 256
 _SHARED = ("recipe", "name", "store")
 
@@ -40,7 +40,8 @@ def load_sweep(path: str | Path, grid: Sequence[str]) -> Sweep:
     configs = [load_config(path, map("=".join, point.items())) for point in points]
     base = configs[0].name or configs[0].recipe
     # The same command gives the same names, and so continues the same sweep.
-    name = f"{base}-sweep-{digest([config.model_dump(mode='json') for config in configs])[:4]}"
+    settings = [config.model_dump(mode="json", exclude={"promote"}) for config in configs]
+    name = f"{base}-sweep-{digest(settings)[:4]}"
     labels = [_label(base, {key: point[key] for key in varied}) for point in points]
     for config, point, label in zip(configs, points, labels, strict=True):
         if len(label) > NAME_LENGTH or labels.count(label) > 1:

@@ -67,7 +67,7 @@ def descriptions(section: type[BaseModel], prefix: str = "") -> dict[str, str]:
         for name, field in getattr(base, "model_fields", {}).items():
             if field.description:
                 found[prefix + name] = " ".join(field.description.split())
-            if inner := section_of(field.annotation):
+            if inner := section_of(field.annotation, of_items=True):
                 found |= descriptions(inner, f"{prefix}{name}.")
     return found
 
@@ -158,7 +158,7 @@ def _explain(
 
 
 def _problem(details: ErrorDetails, keys: list[str], settings: Any) -> tuple[str, str]:
-    key = ".".join(map(str, details["loc"]))
+    key = ".".join(step for step in details["loc"] if isinstance(step, str))
     if details["type"] == "extra_forbidden":
         if hint := HINTS.get(str(details["loc"][-1]).lower().lstrip("-").replace("-", "_")):
             return key, f"unknown key. {hint}."
@@ -213,5 +213,5 @@ def _nearest(key: str, keys: list[str]) -> str | None:
 def _keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
     for name, field in section.model_fields.items():
         yield prefix + name
-        if inner := section_of(field.annotation):
+        if inner := section_of(field.annotation, of_items=True):
             yield from _keys(inner, f"{prefix}{name}.")

@@ -10,6 +10,8 @@ from pydantic import BeforeValidator, Field, field_validator
 
 from vlmcore.config.fields import Section, as_list
 
+SWEEP_TAG = "vlmflow.sweep"
+
 
 class Tracking(Section):
     """Where a run's metrics go."""

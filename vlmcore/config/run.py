@@ -16,6 +16,7 @@ from vlmcore.config.evaluation import Scoring
 from vlmcore.config.fields import LocalPath, PathOrHubName, Section
 from vlmcore.config.keys import Indirect, Inert, Keyed
 from vlmcore.config.operation import CronSchedule, Tracking
+from vlmcore.config.promotion import Promote
 from vlmcore.config.store import StoreSettings
 from vlmcore.config.train import Scale, TrainSettings
 
@@ -53,12 +54,13 @@ class Config(Section):
     recipe: Indirect[str]
     """The recipe to run."""
     name: Inert[str | None] = None
-    """Names the run. `NAME@latest` is then its newest finished model."""
+    """Names the run. `NAME@latest` is then its newest model, and `NAME@champion` its best."""
     seed: Indirect[NonNegativeInt] = 42
     """Chooses the row order, the subsample and the adapters' start."""
     model: ModelSettings
     data: Indirect[Data]
     train: TrainSettings = Field(default_factory=TrainSettings)
+    promote: Inert[Promote] = Field(default_factory=Promote)
     precompute: Inert[PrecomputeSettings] = Field(default_factory=PrecomputeSettings)
     compute: Inert[Compute] = Field(default_factory=Compute)
     store: Inert[StoreSettings] = Field(default_factory=StoreSettings)
@@ -66,7 +68,7 @@ class Config(Section):
     schedule: Inert[CronSchedule | None] = None
     """When `vlmflow serve` starts this config by itself."""
     notify: Inert[str | None] = None
-    """A Prefect notification block to tell if the run fails, such as `slack-webhook/alerts`."""
+    """A Prefect block to tell of a failed run or a worse model, such as `slack-webhook/alerts`."""
 
     @property
     def scoring(self) -> Scoring | None:
@@ -112,4 +114,14 @@ class Config(Section):
     def _check_evaluation(self) -> Self:
         if self.train.eval_every and not self.data.holds_out:
             raise ValueError(f"train.{NEEDS_HELD_OUT}")
+        return self
+
+    @model_validator(mode="after")
+    def _check_promotion(self) -> Self:
+        asked = self.promote
+        is_gated = asked.when != "never" and (asked.guards or asked.export)
+        if is_gated and not (self.name and self.data.holds_out):
+            raise ValueError(
+                "promote needs a name, and held-out rows in data.eval or data.eval_share"
+            )
         return self

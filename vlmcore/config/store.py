@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from vlmcore.config.fields import BucketAddress, LocalPath, Section
 
@@ -17,6 +17,11 @@ def default_store() -> Path:
     return home() / "store"
 
 
+def store_folder(typed: str | None) -> Path:
+    """As a form's field gives it."""
+    return Path(typed.strip()).expanduser().absolute() if typed else default_store()
+
+
 class StoreSettings(Section):
     """Where tables, models and records are kept."""
 
@@ -25,6 +30,8 @@ class StoreSettings(Section):
     # Left out of a record when unset, so that runs from before this key keep their identity.
     mirror: BucketAddress | None = Field(None, exclude_if=lambda address: address is None)
     """A folder in a bucket (`s3://bucket/folder`) that gets every shard, checkpoint and model."""
+    keep: PositiveInt | None = Field(None, exclude_if=lambda count: count is None)
+    """After each run, only so many runs of its name stay, besides pins and the last champions."""
 
     @property
     def folder(self) -> Path:

@@ -9,9 +9,9 @@ from pydantic import AliasChoices, BaseModel
 from vlmcore.config.yaml_text import Scalar
 
 
-def section_of(annotation: Any) -> type[BaseModel] | None:
+def section_of(annotation: Any, of_items: bool = False) -> type[BaseModel] | None:
     """The section class that a field holds, if it holds one."""
-    kinds = (kind for kind in _members(annotation) if isinstance(kind, type))
+    kinds = (kind for kind in _members(annotation, of_items) if isinstance(kind, type))
     return next((kind for kind in kinds if issubclass(kind, BaseModel)), None)
 
 
@@ -39,7 +39,8 @@ def as_meant(value: Any, annotation: Any) -> Any:
         named = ((as_meant(key, str), inner) for key, inner in value.items())
         return {key: as_meant(inner, annotation_at(annotation, key)) for key, inner in named}
     if isinstance(value, list):
-        return [as_meant(item, annotation) for item in value]
+        item = section_of(annotation, of_items=True) or annotation
+        return [as_meant(own, item if isinstance(own, dict) else annotation) for own in value]
     kinds = [*_members(annotation, of_items=True)]
     if isinstance(value, Scalar):
         return value.text if str in kinds and type(value.value) not in kinds else value.value

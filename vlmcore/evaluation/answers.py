@@ -129,10 +129,11 @@ class AnswerEvaluator(Evaluator):
         names: Sequence[str | None] = (),
         doubts: Sequence[str] = (),
         overlap: Overlap | None = None,
+        with_page: bool = True,
     ) -> Evaluation:
         """A row with an unreadable grade is left out for every model, and counted."""
         if not (grades := self.grades):
-            return super().judge(trials, names, doubts, overlap)
+            return super().judge(trials, names, doubts, overlap, with_page)
         lacks = np.zeros(len(next(iter(trials.values())).rows), bool)
         for rows, values in trials.values():
             for n, (row, value) in enumerate(zip(_asked(rows), values, strict=True)):
@@ -141,7 +142,9 @@ class AnswerEvaluator(Evaluator):
         found, scores = Evaluation({}), {"verdict": f"{said} Nothing is scored.", "warnings": []}
         if not lacks.all():
             graded = {table: trial.select(~lacks) for table, trial in trials.items()}
-            found = super().judge(graded, names, doubts, overlap and overlap.select(~lacks))
+            found = super().judge(
+                graded, names, doubts, overlap and overlap.select(~lacks), with_page
+            )
             assert found.scores
             warnings = found.scores["warnings"] + [f"{said} They are left out."] * any(lacks)
             scores = found.scores | {"warnings": warnings}

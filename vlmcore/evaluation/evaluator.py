@@ -12,13 +12,14 @@ from vlmcore.data.examples import Example, Examples, origin
 from vlmcore.data.overlap import Overlap
 from vlmcore.evaluation import page
 from vlmcore.evaluation.intervals import numbered
-from vlmcore.evaluation.scores import Comparison, Marks, Scores
+from vlmcore.evaluation.scores import Comparison, Marks, Scores, changes
 from vlmcore.evaluation.verdict import verdict
 from vlmcore.precompute.job import TableJob
 from vlmcore.store.tables import Value
 
 BEFORE = "before"  # the table of the model that training started from
 SAMPLES = 200  # rows in the table of sample answers
+_WORSE_ROWS, _CHARACTERS = 20, 200
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Evaluation:
     files: dict[str, bytes] = field(default_factory=dict)  # plots and pages, by name
     keys: dict[str, str] = field(default_factory=dict)  # what it used, besides its tables
     scores: Scores | None = None
+    worse_rows: list[dict[str, Any]] = field(default_factory=list)  # the last model's worst
 
 
 class Trial(NamedTuple):
@@ -58,6 +60,11 @@ class Evaluator(ABC):
     def mark_untrained(self, rows: Examples) -> Marks | None:
         """The starting model's marks, for a recipe that knows them without a table."""
         return None
+
+    @property
+    def is_over_the_start(self) -> bool:
+        """Whether a score is a margin over the starting model, which others' cannot be set by."""
+        return False
 
     def objection(self, before: Marks, after: Marks) -> str | None:
         """Why a better headline is no gain. The outcome is then `form`."""
@@ -103,6 +110,7 @@ class Evaluator(ABC):
         names: Sequence[str | None] = (),
         doubts: Sequence[str] = (),
         overlap: Overlap | None = None,
+        with_page: bool = True,
     ) -> Evaluation:
         """The trials hold the same rows in the same order, and the first is the baseline.
 
@@ -127,10 +135,30 @@ class Evaluator(ABC):
             scores["verdict"] = verdict(scores, is_training=not names)
             if any(found["outcome"] == "better" for found in scores["differences"][-1:]):
                 scores["warnings"] += doubts
-        if not self.has_answers:
-            return Evaluation(metrics, scores=scores)
+        worse = self._worse_rows(trials, marks) if earlier and "models" in scores else []
+        if not (self.has_answers and with_page):
+            return Evaluation(metrics, scores=scores, worse_rows=worse)
         samples, shown = self._answers(trials, marks, scores)
-        return Evaluation(metrics, samples, {"answers.html": shown}, scores=scores)
+        return Evaluation(
+            metrics, samples, {"answers.html": shown}, scores=scores, worse_rows=worse
+        )
+
+    def _worse_rows(
+        self, trials: Mapping[str, Trial], marks: Mapping[str, Marks]
+    ) -> list[dict[str, Any]]:
+        first, *_, last = trials
+        ends = {"before": first, "now": last}
+        change, found = changes(*(marks[table] for table in ends.values())), []
+        for index in np.argsort(change, kind="stable")[: min(_WORSE_ROWS, (change < 0).sum())]:
+            row = trials[last].rows[index]
+            shown = {"row": origin(row)}
+            if self.has_answers:
+                shown |= {"question": row["question"], "reference": self.expected(row)}
+                shown |= {when: trials[x].values[index]["answer"] for when, x in ends.items()}
+            else:
+                shown["change"] = f"{change[index]:+.3g}"
+            found.append({name: _shortened(text) for name, text in shown.items()})
+        return found
 
     def _scores(
         self,
@@ -143,7 +171,8 @@ class Evaluator(ABC):
         if marks[-1].measure is None:
             why = f"The held-out rows give no {marks[-1].headline}"
             return {"verdict": f"{why}, so this run cannot say whether it helped.", "warnings": []}
-        marks = [*filter(None, [self.mark_untrained(rows)]), *marks]
+        if not names and (untrained := self.mark_untrained(rows)):
+            marks = [untrained, *marks]
         labels = names or (BEFORE, *between, "after")[-len(marks) :]
         groups = overlap.groups * ~overlap.is_trained  # as one group, they show no change
         comparison = Comparison(labels, marks, numbered(groups.tolist()))
@@ -184,6 +213,10 @@ class Evaluator(ABC):
         ]
         samples = list(map(sample, order[:SAMPLES].tolist()))
         return samples, page.render(scores, sections, self.legend)
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _CHARACTERS else f"{text[:_CHARACTERS]}…"
 
 
 def in_the_files_order(rows: Examples) -> np.ndarray:

@@ -67,7 +67,7 @@ class EvalStep(TableStep):
     def overlap(self, trials: Mapping[str, Trial]) -> Overlap:
         """Of their rows, with all that trained a model of this run or an earlier one."""
         recipe, rows = self.recipe, [*trials.values()][-1].rows
-        models = recipe.source, *recipe.pins.models.values()
+        models = recipe.source, *recipe.pins.models.values(), *recipe.pins.rivals
         return overlap_with_training(rows, recipe.prepared, models, recipe.store)
 
     def deliver(self) -> Path | None:
@@ -123,6 +123,9 @@ class Evaluate(EvalStep):
             return Candidate(model, computation, lambda x: self.keyed(x, table), features, merge)
 
         after = {self.table: on_trial(self.table, self.model(), self.compute())}
+        if rivals := self.recipe.pins.rivals:
+            own = after[self.table]
+            return {f"rival{n}": replace(own, model=x) for n, x in enumerate(rivals, 1)} | after
         if not (against := self.against and self.against()):
             return after
         compute = self.compute_before or self.compute
@@ -155,16 +158,16 @@ class Evaluate(EvalStep):
         if held_out := self.recipe.rows().get("eval"):
             self.evaluator().check(held_out)
 
+    def answers(self) -> dict[str, Trial]:
+        """On the held-out rows alone."""
+        return _without_validation(self.trials())[0]
+
     def results(self) -> Evaluation | None:
-        if not (trials := self.trials()):
+        trials, validation = _without_validation(self.trials())
+        if not trials:
             return None
         is_chosen = any(step.chooses_a_checkpoint for step in self.recipe.steps)
         doubts = [_CHOSEN_ON_THESE_ROWS] * (is_chosen and "validation" not in self.recipe.rows())
-        validation = None
-        if _VALIDATES in (last := trials[self.table]).rows.table.column_names:
-            validates = last.rows.column(_VALIDATES).astype(bool)
-            validation = last.select(validates)
-            trials = {name: trial.select(~validates) for name, trial in trials.items()}
         found = self.evaluator().judge(trials, doubts=doubts, overlap=self.overlap(trials))
         if found.scores and (last_answers := self._answers(self._jobs()).get(self.table)):
             found.scores["max_new_tokens"] = last_answers.final_limit
@@ -182,3 +185,12 @@ class Evaluate(EvalStep):
                 raise
             evaluator = replace(evaluator, settings=Scoring(metric="correct"), own=None)
         return {f"{name}/validation": x for name, x in evaluator.mark(*trial).metrics.items()}
+
+
+def _without_validation(trials: dict[str, Trial]) -> tuple[dict[str, Trial], Trial | None]:
+    """And the last model's trial on the validation rows, if it answered any."""
+    last = next(reversed(trials.values()), None)
+    if not last or _VALIDATES not in last.rows.table.column_names:
+        return trials, None
+    validates = last.rows.column(_VALIDATES).astype(bool)
+    return {name: own.select(~validates) for name, own in trials.items()}, last.select(validates)

@@ -29,6 +29,21 @@ def overlap_with_training(
     return replace(found, is_trained=is_trained, shares_image=found.shares_image & ~is_trained)
 
 
+def inherited_rows(
+    trained: Prepared, models: Iterable[Source], store: Store
+) -> list[tuple[str, float | None]]:
+    """The rows behind `models`, for a record to hold, so that they outlast their own runs.
+
+    A growing folder's earlier rows are among its present ones, and need not be held again.
+    """
+    own, found = set(trained.examples.column("identity")), set()
+    for rows in _rows_behind(models, store):
+        if not own.issuperset(rows.examples.column("identity")):
+            store.use(rows.folder)
+            found.add((str(rows.folder.relative_to(store.root)), rows.side and rows.side[1]))
+    return sorted(found, key=str)
+
+
 def _rows_behind(models: Iterable[Source], store: Store) -> Iterator[Prepared]:
     waiting, records = list(models), Runs(store).all()
     while waiting:
@@ -38,10 +53,12 @@ def _rows_behind(models: Iterable[Source], store: Store) -> Iterator[Prepared]:
             records.remove(record)
             named = (record.pins or {}).get("models", {}).values()
             waiting += map(Source.model_validate, (record.source, *named))
-            with suppress(KeyError, DamagedError, FileNotFoundError):  # its rows are gone
-                share = record.config["data"].get("eval_share")
-                if (found := reopen(store, record.prepared, share)["train"]).examples:
-                    yield found
+            own = record.prepared.get("train"), record.config["data"].get("eval_share")
+            for folder, share in (own, *record.inherited):
+                with suppress(DamagedError, FileNotFoundError):  # its rows are gone
+                    found = reopen(store, {"train": folder}, share)["train"] if folder else None
+                    if found and found.examples:
+                        yield found
 
 
 def _from_the_same_place(rows: Examples, held_out: Prepared, trained: Prepared) -> np.ndarray:

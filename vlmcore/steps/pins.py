@@ -2,12 +2,23 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
 from vlmcore.errors import InputError
 from vlmcore.hashing import digest_bytes
 from vlmcore.models.source import Source
+
+
+class Subrecipe(BaseModel):
+    """A recipe inside a run, with the fields of a run's record from which a recipe is built."""
+
+    config: dict[str, Any]
+    source: dict[str, Any]
+    pins: dict[str, Any]
+    prepared: dict[str, str]
+    share: float | None = None  # of its rows, for one that answers another's `data.eval_share`
 
 
 class Pins(BaseModel):
@@ -27,6 +38,9 @@ class Pins(BaseModel):
     session: str | None = None  # keys a server's answers, where nothing says what its weights are
     flops: float = 0  # of the run's devices, so that all its processes weigh a cost alike
     judge: Source | None = None  # apart from `models`, since nothing is trained from it
+    is_put_forward: bool = False  # by `vlmflow promote`, so it has the gate whatever its settings
+    contest: dict[str, Subrecipe] = {}  # while the gate is at work
+    rivals: list[Source] = []  # in such a part, scored in place of the starting model
 
     @property
     def fingerprints(self) -> dict[str, object]:

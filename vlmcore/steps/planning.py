@@ -31,7 +31,7 @@ _WAITING = {
 def plan_steps(recipe: Recipe[Any], hardware: Hardware) -> list[dict[str, Any]]:
     """One entry for each step, with its `action` (`reuse`, `compute` or `resume`) and `why`."""
     planned = []
-    for step in recipe.steps:
+    for step in recipe.all_steps:
         if earlier := step.waits_for():
             why = _WAITING[earlier.kind].format(earlier.name) + step.outlook()
             plan = _foresee(step, hardware) | {"action": "compute", "why": why}
@@ -98,6 +98,7 @@ def _plan_step(step: Step, hardware: Hardware) -> dict[str, Any]:
         plan = _plan_tables(step.recipe, jobs := [*step.tables().values()])
         is_idle = step.kind == "evaluate" and "eval" not in step.recipe.prepared
         why = "no rows are held out" if is_idle else "this run needs no table here"
+        why = "it sets the model against the champion" if step.kind == "promote" else why
         return plan if jobs else plan | {"why": why}
     reused = all(found.reused for found in step.recipe.prepared.values())
     return {"action": "reuse", "why": "stored already" if reused else "checked and stored just now"}
@@ -132,6 +133,7 @@ def _plan_training(step: Train, hardware: Hardware) -> dict[str, Any]:
         "steps": job.schedule.steps,
         "rows": len(job.examples),
         **_needs(choice),
+        "kept_bytes": _kept_bytes(choice.footprint, job.settings, job.schedule.saves),
         "training": training_of(job, choice.footprint),
         "warnings": [*likely_mistakes(job, hardware)],
     }
@@ -167,7 +169,8 @@ def _sized_without_rows(step: Train, hardware: Hardware) -> dict[str, Any]:
     if rows := step.recipe.rows().get("train"):
         longest, saves = rows.lengths()["max"], step.schedule(rows).saves
     choice = step.choose_compute(hardware, longest)
-    return _needs(choice) | {"disk_bytes": _stage_bytes(choice.footprint, step.settings, saves)}
+    own = choice.footprint, step.settings, saves
+    return _needs(choice) | {"disk_bytes": _stage_bytes(*own), "kept_bytes": _kept_bytes(*own)}
 
 
 def _stage_bytes(footprint: Footprint, settings: TrainSettings, saves: int) -> int:
@@ -175,8 +178,18 @@ def _stage_bytes(footprint: Footprint, settings: TrainSettings, saves: int) -> i
     at_once = settings.keep_checkpoints + 1
     at_once = at_once if settings.chooses_by else min(saves, at_once)
     copies = at_once * (2 if settings.chooses_by else 1) + 2 * min(at_once, RESUMABLE + 1)
-    final = 4 * footprint.trained if settings.lora else footprint.weights * footprint.number_bytes
-    return 4 * footprint.trained * copies + final
+    return 4 * footprint.trained * copies + _model_bytes(footprint, settings)
+
+
+def _kept_bytes(footprint: Footprint, settings: TrainSettings, saves: int) -> int:
+    """Once the run has ended, and the optimizer's state is gone."""
+    kept = settings.keep_checkpoints
+    copies = 2 * kept - 1 if settings.chooses_by else min(saves, kept)
+    return 4 * footprint.trained * copies + _model_bytes(footprint, settings)
+
+
+def _model_bytes(footprint: Footprint, settings: TrainSettings) -> int:
+    return 4 * footprint.trained if settings.lora else footprint.weights * footprint.number_bytes
 
 
 def _why_new(store: Store, kind: Kind, entry: Entry) -> str:

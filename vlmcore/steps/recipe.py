@@ -15,7 +15,7 @@ import torch
 
 from vlmcore.config.data import Data
 from vlmcore.config.evaluation import Decoding
-from vlmcore.config.grid import SWEEP_TAG
+from vlmcore.config.operation import SWEEP_TAG
 from vlmcore.config.registry import RECIPES
 from vlmcore.config.run import OWN_METRIC, Config
 from vlmcore.config.server import Server
@@ -35,19 +35,19 @@ from vlmcore.models.features import Features
 from vlmcore.models.source import Source, resolve_model
 from vlmcore.models.spreading import place
 from vlmcore.steps.answerer import Answerer
-from vlmcore.steps.pins import Pins
+from vlmcore.steps.pins import Pins, Subrecipe
 from vlmcore.store.root import Store
 from vlmcore.store.runs import Runs, StepRecord
 from vlmcore.store.tables import Value
 
-StepKind = Literal["prepare", "precompute", "train", "evaluate"]
+StepKind = Literal["prepare", "precompute", "train", "evaluate", "promote"]
 Splits = dict[str, Examples]
 """The rows of `train` and, if the run has any, of `eval` and `validation`."""
 
 ConfigT = TypeVar("ConfigT", bound=Config)
 StepT = TypeVar("StepT", bound="Step")
 _MAY_CHANGE_TO_RESUME: dict[str, Any] = {
-    **dict.fromkeys(("compute", "precompute", "schedule", "notify", "store"), True),
+    **dict.fromkeys(("compute", "precompute", "schedule", "notify", "store", "promote"), True),
     "distill": {"server": {"concurrency", "retries", "seconds"}},
     "evaluate": {"judge": {"concurrency"}},
 }
@@ -100,7 +100,7 @@ class Step:
     def waits_for(self) -> "Step | None":
         """The first step that has still to make something which this one needs."""
         if self.reads is None:
-            earlier = takewhile(lambda step: step.name != self.name, self.recipe.steps)
+            earlier = takewhile(lambda step: step.name != self.name, self.recipe.all_steps)
             return next((step for step in earlier if not step.is_done()), None)
         for step in self.reads:
             if waited_for := step.waits_for() or (None if step.is_done() else step):
@@ -124,7 +124,7 @@ class Step:
 
     def failed_keys(self) -> set[str]:
         """Of the rows that failed up to this step. A later failure leaves its work as it was."""
-        names = [step.name for step in self.recipe.steps]
+        names = [step.name for step in self.recipe.all_steps]
         so_far = names[: names.index(self.name) + 1]
         return {key for name in so_far for key in self.recipe.failed_rows.get(name, ())}
 
@@ -156,6 +156,8 @@ class Recipe(ABC, Generic[ConfigT]):
     pins: Pins = field(default_factory=Pins)
     has_stand_ins: bool = False  # for models still to be trained, so that `plan` sizes later steps
     is_trial: bool = False  # each stage takes `TRIAL_STEPS`
+    closing: "Callable[[Recipe[Any]], list[Step]]" = field(default=lambda _: [])  # the gate
+    contest: "dict[str, Recipe[Any]]" = field(default_factory=dict)  # built from `pins.contest`
 
     @classmethod
     def of(cls, config: ConfigT, store: Store, source: Source) -> "Recipe[ConfigT]":
@@ -176,12 +178,17 @@ class Recipe(ABC, Generic[ConfigT]):
     def steps(self) -> list[Step]:
         """In the order that they run. Listing them computes nothing."""
 
+    @property
+    def all_steps(self) -> list[Step]:
+        """With those that every recipe ends on."""
+        return [*self.steps, *self.closing(self)]
+
     @overload
     def step(self, name: str) -> Step: ...
     @overload
     def step(self, name: str, kind: type[StepT]) -> StepT: ...
     def step(self, name: str, kind: type[Step] = Step) -> Step:
-        [found] = (step for step in self.steps if step.name == name and isinstance(step, kind))
+        [found] = (step for step in self.all_steps if step.name == name and isinstance(step, kind))
         return found
 
     def steps_of(self, kind: type[StepT]) -> list[StepT]:
@@ -239,10 +246,16 @@ class Recipe(ABC, Generic[ConfigT]):
         decoding = Decoding(**{name: getattr(request, name) for name in Decoding.model_fields})
         answerer = replace(self.answerer(data, decoding), sampling=request.sampling)
         prompt = request.asked_of(answerer)
+        return answerer.compute(self.loaded, [prompt], prompt["tokens"])[0]
+
+    @cached_property
+    def loaded(self) -> torch.nn.Module:
+        """`base`, on this machine's devices."""
+        answerer = self.answerer(self.config.data, Decoding())
         model = answerer.load(self.base, self.dtype, merge=False)
         size = answerer.weight_bytes(self.base, self.dtype) if torch.cuda.device_count() > 1 else 0
         place(model, local_devices(local_hardware(None).devices_for(size)))
-        return answerer.compute(model, [prompt], prompt["tokens"])[0]
+        return model
 
     @cached_property
     def functions(self) -> dict[str, OwnMetric]:
@@ -340,8 +353,16 @@ class Recipe(ABC, Generic[ConfigT]):
             "config": settings,
             "source": self.source.model_dump(mode="json"),
             "pins": self.pins.model_dump(mode="json"),
-            "steps": [StepRecord(name=step.name) for step in self.steps],
+            "steps": [StepRecord(name=step.name) for step in self.all_steps],
         }
+
+    def prepared_folders(self) -> dict[str, str]:
+        return {s: str(p.folder.relative_to(self.store.root)) for s, p in self.prepared.items()}
+
+    def as_subrecipe(self, share: float | None = None) -> Subrecipe:
+        own = Subrecipe(**self.record_fields(), prepared=self.prepared_folders(), share=share)
+        own.pins["contest"] = {}
+        return own
 
     def check_rows(self) -> None:
         """Check what `prepare` cannot tell row by row, before any device is held."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vlmcore.errors import DamagedError, InputError
+from vlmcore.store.champions import Champions, Change
 from vlmcore.store.checkpoints import MOMENTS, Checkpoints
 from vlmcore.store.files import (
     AWAITING_UPLOAD,
@@ -59,6 +60,23 @@ def remove_run(
         return foreseen
     with store.lease("names").acquire():
         return kind(store, run, foreseen).report()
+
+
+def keep_newest(store: Store, name: str, count: int) -> dict[str, Any]:
+    """Remove the runs of a name from before its newest finished ones, as `gc` would."""
+    with store.lease("names").acquire():
+        foreseen = _Surplus(store, name, count, approved=None).report()
+        return _Surplus(store, name, count, foreseen).report() if foreseen["removed"] else foreseen
+
+
+def drop_optimizer_state(store: Store, record: RunRecord) -> None:
+    """Of its finished models. A longer training has another key, so nothing could use it."""
+    for name in models_of(record):
+        with store.lease(name) as lease:
+            folder = store.root / name
+            if (folder / "model").exists() and not (folder / AWAITING_UPLOAD).exists():
+                for checkpoint in Checkpoints(folder).all() if lease.try_acquire() else ():
+                    checkpoint.drop_optimizer_state()
 
 
 def models_of(record: RunRecord) -> list[str]:
@@ -125,7 +143,13 @@ class _Collection:
         made = sorted((r for r in self._records if r.made), key=lambda r: (_steps(r), r.made))
         longest = {record.name: record.run for record in made}
         kept = {run: f"it is the longest training of {name}" for name, run in longest.items()}
+        kept |= {own.run: f"it was {name}@champion" for name, own in self._champions()}
         return kept | {r.run: f"it is {name}" for name, r in Names(self._store).all().items()}
+
+    def _champions(self) -> list[tuple[str, Change]]:
+        """Each name's, with those that it can be rolled back to or is compared with."""
+        champions = Champions(self._store)
+        return [(name, own) for name in champions.names() for own in champions.read(name).kept]
 
     def _expire(self, record: RunRecord) -> None:
         with ExitStack() as held:
@@ -139,6 +163,8 @@ class _Collection:
         """The entries of the runs that stay, and those that their models are built on."""
         named = (r for r in Names(self._store).all().values() if r.run not in self._expired)
         found = {entry_of(record.model or "") for record in named}
+        kept = (own for _, own in self._champions() if own.run not in self._expired)
+        found |= {entry_of(self._store.root / own.model) for own in kept}
         for folder in entries(self._store.root / "runs"):
             if folder.name not in self._expired and (folder / "run.json").exists():
                 found.update(read_manifest(folder / "run.json")["entries"])
@@ -189,6 +215,26 @@ class _Collection:
         self._removed.append({"path": str(path), "bytes": size_of(path), "why": why})
 
 
+class _Surplus(_Collection):
+    def __init__(
+        self, store: Store, name: str, count: int, approved: dict[str, Any] | None
+    ) -> None:
+        super().__init__(store, None, approved)
+        self._records = [record for record in self._records if record.name == name]
+        made = sorted(record.recency for record in self._records if record.made)
+        self._old = [r for r in self._records if len(made) > count and r.recency < made[-count]]
+
+    def _old_runs(self) -> list[RunRecord]:
+        return self._old
+
+    def _entries(self) -> list[Path]:
+        names = {name for r in self._old if r.run in self._expired for name in r.entries}
+        return [folder for folder in super()._entries() if entry_of(str(folder)) in names]
+
+    def _tidy(self, folder: Path) -> None:
+        """What stays is another run's."""
+
+
 class _OneRun(_Collection):
     def __init__(self, store: Store, run: str, approved: dict[str, Any] | None) -> None:
         super().__init__(store, None, approved)
@@ -203,6 +249,13 @@ class _OneRun(_Collection):
         names = Names(self._store)
         for pin in (pin for pin in names.pins() if names.find(pin).run == self._record.run):
             raise InputError(f"{self._record.run} is pinned. First run `vlmflow unpin {pin}`.")
+        champions = Champions(self._store)
+        for title in map(champions.read, champions.names()):
+            if title.champion and title.champion.run == self._record.run:
+                raise InputError(
+                    f"{self._record.run} is {title.name}@champion. First roll that back, or give "
+                    f"it up with `vlmflow unpin {title.name}@champion`."
+                )
         return {}
 
     def _entries(self) -> list[Path]:

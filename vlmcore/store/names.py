@@ -1,10 +1,12 @@
-"""What a name stands for: a run's own, `NAME@latest`, or a pin such as `NAME@v1`."""
+"""What a name means: a run's own, `NAME@latest`, `NAME@champion`, or a pin such as `NAME@v1`."""
 
 import re
+from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 
 from vlmcore.errors import InputError
+from vlmcore.store.champions import CHAMPION, Champions
 from vlmcore.store.files import entries, read_manifest, remove, write_manifest
 from vlmcore.store.root import Store
 from vlmcore.store.runs import RunRecord, Runs
@@ -21,7 +23,7 @@ class Names:
     """A store's names for its runs."""
 
     def __init__(self, store: Store) -> None:
-        self._store, self._runs = store, Runs(store)
+        self._store, self._runs, self._champions = store, Runs(store), Champions(store)
         self.folder = store.root / "names"
 
     def find(self, name: str) -> RunRecord:
@@ -34,6 +36,10 @@ class Names:
             raise InputError(
                 f"{name}: no run of that name in {self._store.root} has finished its last model"
             )
+        if name.endswith(f"@{CHAMPION}"):
+            if champion := self._champions.read(name.partition("@")[0]).champion:
+                return self._champions.record_of(champion)
+            raise InputError(f"{name}: no run of that name in {self._store.root} was promoted")
         if name not in (pins := self.pins()):
             hint = "".join(f" Did you mean {near}?" for near in get_close_matches(name, pins, 1))
             raise InputError(f"{name}: nothing in {self._store.root} is pinned so.{hint}")
@@ -42,12 +48,15 @@ class Names:
         return self._runs.load(pin["run"]).model_copy(update={"model": model})
 
     def pins(self) -> list[str]:
-        return [path.name for path in entries(self.folder)]
+        return [x.name for x in entries(self.folder) if not x.name.endswith(f"@{CHAMPION}")]
 
     def all(self) -> dict[str, RunRecord]:
-        """Every `NAME@latest` and every pin."""
+        """Every `NAME@latest`, champion and pin."""
         made = sorted((r for r in self._runs.all() if r.made), key=lambda record: record.recency)
         latest = {f"{record.name}@{LATEST}": record for record in made}
+        for name in (f"{name}@{CHAMPION}" for name in self._champions.names()):
+            with suppress(InputError):  # it has none yet
+                latest[name] = self.find(name)
         return latest | {name: self.find(name) for name in self.pins()}
 
     def pin(self, run: str, name: str) -> str:
@@ -57,6 +66,8 @@ class Names:
             name = name if "@" in name else f"{record.name}@{name}"
             if not is_tagged(name) or name.lower().endswith(f"@{LATEST}"):
                 raise InputError(f"{name!r} cannot be a pin. Use one such as {record.name}@v1.")
+            if name.lower().endswith(f"@{CHAMPION}"):
+                raise InputError(f"{name} is no pin. Use `vlmflow promote {run} --force`.")
             if not record.model:
                 raise InputError(f"{run} has no finished model. See `vlmflow status {run}`.")
             if name in self.pins() and (before := self.find(name)).model != record.model:
@@ -68,6 +79,9 @@ class Names:
         return name
 
     def unpin(self, name: str) -> None:
+        if name in (f"{own}@{CHAMPION}" for own in self._champions.names()):
+            self._champions.forget(name.partition("@")[0])
+            return
         if name not in (pins := self.pins()):
             raise InputError(f"{name} is not pinned. These are: {', '.join(pins) or 'none'}.")
         remove(self.folder / name)

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from vlmcore.config.operation import SWEEP_TAG
 from vlmcore.errors import DamagedError, InputError
 from vlmcore.store.files import entries, read_manifest, write_manifest
 from vlmcore.store.journal import Journal
@@ -19,6 +20,7 @@ from vlmcore.store.root import Store
 
 State = Literal["pending", "waiting", "running", "completed", "reused", "failed"]
 DONE = ("completed", "reused")
+GATE = "promote"  # the step that follows the scoring
 INTERRUPTED = "it was interrupted"
 KILLED = "its process ended without warning"
 UNFINISHED = "it has still to"  # how the error of an attempt that only left work over begins
@@ -92,6 +94,9 @@ class RunRecord(BaseModel):
     data_report: dict[str, Any] = Field(default_factory=dict)
     entries: list[str] = Field(default_factory=list)
     model: str | None = None
+    inherited: list[tuple[str, float | None]] = []  # earlier models' rows, with their `eval_share`
+    terms: str | None = None  # of its gate: the rules, and the guards' rows
+    promotion: dict[str, Any] | None = None  # what the gate decided
     mlflow_run: str | None = None
     mlflow_experiment: str | None = None
     mlflow_uri: str | None = None
@@ -106,6 +111,17 @@ class RunRecord(BaseModel):
         return self.config["name"] or self.config["recipe"]
 
     @property
+    def title(self) -> str:
+        """As in `NAME@champion`. A sweep's runs go by the name in its config."""
+        sweep = self.config["tracking"]["tags"].get(SWEEP_TAG, "")
+        return sweep.rpartition("-sweep-")[0] or self.name
+
+    @property
+    def scoring(self) -> StepRecord:
+        """The step that has its results."""
+        return next(step for step in reversed(self.steps) if step.name != GATE)
+
+    @property
     def recency(self) -> datetime:
         """Of the runs that have `made` a model, the most recent is `NAME@latest`."""
         return self.started or self.made or self.created
@@ -113,6 +129,10 @@ class RunRecord(BaseModel):
     @property
     def outcome(self) -> str:
         return outcome_of(self.state, self.error)
+
+    @property
+    def is_held_back(self) -> bool:
+        return bool(self.promotion and self.promotion["held_back"])
 
     @property
     def is_finished(self) -> bool:
@@ -131,7 +151,7 @@ class RunRecord(BaseModel):
         self.mlflow_run, self.mlflow_uri = earlier.mlflow_run, earlier.mlflow_uri
         self.flow_run, self.earlier_flow_runs = earlier.flow_run, earlier.earlier_flow_runs
         self.seconds = earlier.seconds
-        for step, before in zip(self.steps, earlier.steps, strict=True):
+        for step, before in zip(self.steps, earlier.steps, strict=False):  # one may lack the gate
             step.mlflow_run, step.resumed_from = before.mlflow_run, before.resumed_from
             step.rows_computed_earlier = before.rows_ever_computed or None
 
@@ -155,7 +175,7 @@ class RunRecord(BaseModel):
 
     def note_model(self, moment: datetime | None) -> None:
         """A later attempt, however it ends, does not move `NAME@latest` to this run or away."""
-        scoring = ("generate", "judge", "evaluate")
+        scoring = ("generate", "judge", "evaluate", GATE)
         trained = all(step.state in DONE for step in self.steps if step.name not in scoring)
         if self.model and trained and self.state == "completed":
             self.made = self.made or moment

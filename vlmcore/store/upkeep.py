@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vlmcore.errors import DamagedError, InputError
+from vlmcore.store.champions import CHAMPION, COPIES, Champions
 from vlmcore.store.files import MANIFEST, check, entries, read_manifest, remove, size_of
 from vlmcore.store.journal import Journal
 from vlmcore.store.moving import entry_of
@@ -20,7 +21,7 @@ _SEALED = {
     "models": ["checkpoints/[!.]*/", "model/", "shards/[!.]*/"],
     "downloads": [],
 }
-_JOURNALS = ("models/*/*.jsonl", "runs/*/*.jsonl", "runs/*/plans/*.jsonl")
+_JOURNALS = ("models/*/*.jsonl", "runs/*/*.jsonl", "runs/*/plans/*.jsonl", "champions/*/*.jsonl")
 
 
 def list_entries(store: Store) -> list[dict[str, Any]]:
@@ -78,7 +79,8 @@ def _checksums(store: Store) -> Iterator[tuple[Path, Callable[[], object]]]:
     for folder in entries(store.root / "runs"):
         if not Runs(store).lease(folder.name).is_taken():
             yield folder, partial(read_manifest, folder / "run.json")
-    for path in entries(Names(store).folder):
+    histories = (own / copy for own in entries(Champions(store).root) for copy in COPIES)
+    for path in (*entries(Names(store).folder), *histories):
         yield path, partial(read_manifest, path)
     for kind in KINDS:
         for folder in entries(store.root / kind):
@@ -106,6 +108,8 @@ def _references(
         yield runs.folder(record.run), partial(_require_outputs, store, record)
     for name in names.pins():
         yield names.folder / name, partial(_require_pinned, names, name)
+    for name in (champions := Champions(store)).names():
+        yield champions.root / name, partial(_require_champion, store, name)
     for folder in entries(store.root / "models"):
         yield from ((part, partial(find_base, part)) for part in _sealed_folders(folder))
 
@@ -129,6 +133,11 @@ def _require_pinned(names: Names, name: str) -> None:
         raise InputError(f"{name} is pinned, and {error}") from None
     if not (model and Path(model).exists()):
         raise InputError(f"{name} refers to {model}, which is missing")
+
+
+def _require_champion(store: Store, name: str) -> None:
+    if Champions(store).read(name).champion:
+        _require_pinned(Names(store), f"{name}@{CHAMPION}")
 
 
 def _sealed_folders(entry: Path) -> Iterator[Path]:

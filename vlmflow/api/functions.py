@@ -148,6 +148,16 @@ def retry(
     return _call("retry", [run, *overrides], task=task, store=store)
 
 
+def promote(run: str, *, force: bool = False, store: str | Path | None = None) -> dict[str, Any]:
+    """Put a run through the gate or, with `force`, past it. The outcome is under `promotion`."""
+    return _call("promote", [run], force=force, store=store)
+
+
+def rollback(name: str, *, store: str | Path | None = None) -> dict[str, Any]:
+    """Go back to the champion before, whose run this returns."""
+    return _call("rollback", [name], store=store)
+
+
 def status(run: str | None = None, *, store: str | Path | None = None) -> dict[str, Any]:
     """One run's steps and tasks, or all runs under the key `runs`."""
     return _call("status", [run] if run else [], store=store)

@@ -3,16 +3,17 @@
 import shlex
 import shutil
 import sys
-from datetime import datetime, timedelta
+from datetime import timedelta
 from pathlib import Path
 
 from rich import filesize
 from rich.text import Text
 
 from vlmcore.config.store import default_store
-from vlmcore.store.runs import KILLED, outcome_of
+from vlmcore.store.runs import GATE, KILLED, outcome_of
 from vlmflow.cli.reports import Report
 from vlmflow.cli.terminal import coloured, out, show_line, show_table
+from vlmflow.tasks.reporting import champion_page
 from vlmflow.tasks.reporting.comparison import (
     comparison_table,
     left_out_lines,
@@ -59,7 +60,7 @@ def show_run(report: Report) -> None:
         run, image = report["run"], ["--image", "FILE"] * has_processor
         show_line(f"Try it:     {_command('vlmflow', 'generate', run, 'PROMPT', *image, *store)}")
         show_line(f"Export it:  {_command('vlmflow', 'export', run, f'{run}-model', *store)}")
-    last = report["steps"][-1]
+    last = next(step for step in reversed(report["steps"]) if step["name"] != GATE)
     _show_link("Wrote:", last.get("written"))
     _show_link("Answers:", next((x for x in last.get("files", ()) if x.endswith(".html")), None))
     _show_link("Its page:", report["prefect_url"])
@@ -76,6 +77,23 @@ def show_run(report: Report) -> None:
         for warning in report["warnings"]:
             show_line(warning, "yellow")
         show_line(report["verdict"], "bold")
+    if "checks" in report["promotion"] or "history" in report:
+        out.print()
+        show_promotion(report)
+
+
+def show_promotion(report: Report) -> None:
+    if "history" in report:
+        show_table(champion_page.HISTORY, champion_page.history_rows(report["history"]))
+        _show_link("Exported:", report["export"])
+        show_line(f"{report['title']}@champion is {report['run']}.", "bold")
+    elif report["state"] == "failed" and "checks" not in report["promotion"]:
+        show_run(report)
+    else:
+        if len(rows := champion_page.check_rows(decision := report["promotion"])) > 1:
+            show_table(champion_page.CHECKS, rows)
+        colour = "bold yellow" if report["held_back"] else "bold"
+        show_line(champion_page.headline(report["title"], decision), colour)
 
 
 def show_scores(report: Report) -> None:
@@ -88,7 +106,9 @@ def show_runs(report: Report) -> None:
         return
     rows = [
         (
-            *(run["run"], run["recipe"], coloured(run["outcome"]), _when(run["created"])),
+            *(run["run"], run["recipe"]),
+            Text("held back", "yellow") if run["held_back"] else coloured(run["outcome"]),
+            champion_page.when(run["created"]),
             *headline_cells(run),
             filesize.decimal(run["bytes"]) if run["bytes"] else "",
         )
@@ -185,10 +205,6 @@ def _command(program: str, *arguments: str) -> str:
     if shutil.which(program) != str(own) and own.exists():
         program = f"./{own.relative_to(Path.cwd())}" if own.is_relative_to(Path.cwd()) else str(own)
     return shlex.join([program, *arguments])
-
-
-def _when(moment: str) -> str:
-    return datetime.fromisoformat(moment).astimezone().strftime("%Y-%m-%d %H:%M")
 
 
 def count_rows(report: Report) -> str:

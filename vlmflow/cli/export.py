@@ -50,11 +50,9 @@ def _export(
     repository: str | None,
     public: bool,
 ) -> Report:
-    from vlmcore.models.export.folder import answer_limit, require_free
-    from vlmcore.models.export.folder import export as write
-    from vlmcore.steps.finding import recorded_settings
-    from vlmflow.cli.card import model_card
+    from vlmcore.models.export.folder import require_free
     from vlmflow.cli.hub import open_repository, push
+    from vlmflow.tasks.reporting.card import export_with_card
 
     if public and not repository:
         raise InputError("--public needs --push")
@@ -69,7 +67,5 @@ def _export(
         scored, _ = find_named_model(
             store, model, [x for x in overrides if x.startswith("model.path")]
         )
-        card = model_card(source, record, repository or folder.name, adapter, dtype, scored)
-        limit = answer_limit(record) if record else None
-        write(source, folder, dtype, recorded_settings(source, record), adapter, card, limit)
+        export_with_card(source, record, folder, repository or folder.name, adapter, dtype, scored)
     return {"model": str(folder), "url": push(folder, repository) if repository else None}

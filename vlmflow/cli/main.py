@@ -18,6 +18,7 @@ from vlmflow.cli.doctor import doctor
 from vlmflow.cli.export import export
 from vlmflow.cli.generate import generate
 from vlmflow.cli.plan import plan
+from vlmflow.cli.promotion import promote, rollback
 from vlmflow.cli.run import demo, retry, run, status
 from vlmflow.cli.serve import deploy, serve
 from vlmflow.cli.store import pin, store_app, unpin
@@ -50,7 +51,7 @@ def _options(
 
 for command in (
     *(run, plan, doctor, status, retry, demo, generate, export, predict, evaluate),
-    *(serve, deploy, sweep, compare, pin, unpin, chair),
+    *(serve, deploy, sweep, compare, promote, rollback, pin, unpin, chair),
 ):
     app.command()(command)
 

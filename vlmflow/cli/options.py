@@ -17,7 +17,7 @@ Overrides = Annotated[
 ]
 Model = Annotated[
     str,
-    typer.Argument(help="A run, NAME@latest, a pin, a model or checkpoint folder, or a hub name."),
+    typer.Argument(help="A run, NAME@champion, NAME@latest, a pin, a folder or a hub name."),
 ]
 StoreFolder = Annotated[
     Path | None, typer.Option("--store", help="The store, if the config set store.path.")

@@ -12,7 +12,9 @@ from vlmcore.config.loading import load_config
 from vlmcore.config.run import Config
 from vlmcore.data.sources import Files, find_files
 from vlmcore.errors import InputError
+from vlmcore.store.files import size_of
 from vlmcore.store.root import Store
+from vlmcore.store.runs import GATE
 from vlmflow.cli.display import count_rows, show_left_out
 from vlmflow.cli.machine import Machine, show_machine
 from vlmflow.cli.options import ConfigFile, Overrides
@@ -77,6 +79,7 @@ def make_plan(config: Config, row: str | None = None, machine: Machine | None = 
     from vlmcore.hardware import find_hardware
     from vlmcore.models.families.registry import family_of
     from vlmcore.models.source import without_weights
+    from vlmcore.steps.contest import terms_of
     from vlmcore.steps.opening import open_recipe
     from vlmcore.steps.planning import free_bytes, plan_steps, plan_without_rows
 
@@ -85,6 +88,8 @@ def make_plan(config: Config, row: str | None = None, machine: Machine | None = 
         hardware = machine.hardware if machine else find_hardware(config.compute)
         found = {"data_not_read": absent} if absent else _read_rows(recipe, files, wanted)
         steps = (plan_without_rows if absent else plan_steps)(recipe, hardware)
+        if steps[-1]["name"] == GATE:
+            steps[-1]["warnings"] = terms_of(recipe).warnings
         routes = [(source, family_of(source).route) for source in recipe.language_models]
         return {
             "recipe": config.recipe,
@@ -100,6 +105,9 @@ def make_plan(config: Config, row: str | None = None, machine: Machine | None = 
             **_metric(recipe),
             "steps": steps,
             "disk_bytes": sum(step["disk_bytes"] for step in steps),
+            "night_bytes": sum(step.get("kept_bytes", 0) for step in steps)
+            + sum(map(size_of, {rows.folder for rows in recipe.prepared.values()})),
+            "runs_kept": config.store.keep,
             "disk_free_bytes": free_bytes(store),
         } | ({"machine": machine.report(recipe, steps)} if machine else {})
 
@@ -150,6 +158,10 @@ def _show(report: Report, in_full: bool) -> None:
         fits = report["disk_bytes"] <= report["disk_free_bytes"]
         verdict = "" if fits else ". It does not fit, so `run` will refuse"
         show_line(f"Disk: {needed} more, of {free} free{verdict}.")
+    if report["steps"][-1]["name"] == GATE:
+        kept, night = report["runs_kept"], filesize.decimal(report["night_bytes"])
+        bound = f"store.keep leaves {kept} runs" if kept else "store.keep would bound that"
+        show_line(f"Each run on changed rows leaves {night} of rows and weights, and {bound}.")
     if absent := report.get("data_not_read"):
         sized = "So this is for rows of data.max_length tokens, and counts no table."
         show_line(f"{absent.rstrip('.')}. {sized}", "yellow")

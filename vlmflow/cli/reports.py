@@ -1,16 +1,19 @@
 """The JSON that `run`, `retry` and `status` print. Its keys are public."""
 
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
+from vlmcore.errors import DamagedError
+from vlmcore.store.champions import CHAMPION, Champions
 from vlmcore.store.files import size_of
 from vlmcore.store.garbage import models_of
 from vlmcore.store.journal import Journal
 from vlmcore.store.names import Names
 from vlmcore.store.root import Store
-from vlmcore.store.runs import DONE, KILLED, RunRecord, Runs, StepRecord
+from vlmcore.store.runs import DONE, GATE, KILLED, RunRecord, Runs, StepRecord
 from vlmflow.tasks.compute.slurm import job_state, log_tail
 from vlmflow.tasks.reporting.results import headline_of, result_of, scores_of
 from vlmflow.tasks.services.addresses import mlflow_link
@@ -56,10 +59,29 @@ def run_report(store: Store, run: str) -> Report:
         "store": str(store.root),
         "verdict": scores.get("verdict"),
         "result": result_of(record),
+        "promotion": record.promotion or _not_judged(store, record),
         "warnings": scores.get("warnings", []),
         **(record.data_report or nothing_read),
         "steps": steps,
-    }
+    } | (_history(store, run.partition("@")[0]) if run.endswith(f"@{CHAMPION}") else {})
+
+
+def _not_judged(store: Store, record: RunRecord) -> Report:
+    champion, why = None, "it has no name, is of a sweep, or has promote.when: never"
+    with suppress(DamagedError):
+        champion = Champions(store).read(record.title).champion
+    if record.steps[-1].name == GATE:
+        why = "it has not got that far"
+    elif "eval" not in record.prepared:
+        why = "no rows are held out"
+    reason = f"The gate did not judge this run, since {why}."
+    return {"promoted": False, "champion": champion and champion.run, "reason": reason}
+
+
+def _history(store: Store, name: str) -> Report:
+    title = Champions(store).read(name)
+    changes = [x.model_dump(mode="json") | {"forced": x.action == "forced"} for x in title.history]
+    return {"history": changes, "export": title.export}
 
 
 def runs_report(store: Store, newest: int | None = None) -> Report:
@@ -93,5 +115,6 @@ def _progress(step: StepRecord) -> Report | None:
 def _summary(record: RunRecord) -> Report:
     names = ("run", "state", "error", "created", "finished", "model")
     fields = record.model_dump(mode="json", include=set(names))
-    own = {"recipe": record.config["recipe"], "outcome": record.outcome}
+    own = {"recipe": record.config["recipe"], "outcome": record.outcome, "title": record.title}
+    own["held_back"] = record.is_held_back
     return {name: fields[name] for name in names} | own | headline_of(record)

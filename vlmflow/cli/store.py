@@ -60,7 +60,7 @@ def gc(
         typer.Option(
             min=0,
             metavar="DAYS",
-            help="Also remove older runs, except pins, NAME@latest and each name's longest.",
+            help="Also remove older runs, except pins, champions, NAME@latest and the longest.",
         ),
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would go.")] = False,
@@ -119,7 +119,7 @@ def unpin(
     store: StoreFolder = None,
     as_json: Json = False,
 ) -> None:
-    """Give up a pin. Its run and model stay until `store gc` finds them old."""
+    """Give up a pin, or a champion's title. Its run stays until `store gc` finds it old."""
     with Output(as_json, lambda _: show_line(f"{name} is no longer pinned")) as output:
         Names(open_store(store)).unpin(name)
         output.report = {"name": name}

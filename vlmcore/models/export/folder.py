@@ -58,7 +58,7 @@ def export(
 
 def answer_limit(record: RunRecord) -> int:
     """That at which its scored answers were cut, or a low one that its user set. Else ample."""
-    config, last = record.config, record.steps[-1]
+    config, last = record.config, record.scoring
     given = config.get(config["recipe"], {}).get("max_new_tokens")
     limit = (last.scores or {}).get("max_new_tokens") or given or _LONGEST_ANSWER
     binds = limit < _LOWEST_DEFAULT or (last.metrics or {}).get("cut_share")

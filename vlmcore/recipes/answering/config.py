@@ -10,6 +10,7 @@ from vlmcore.config.data import Data
 from vlmcore.config.evaluation import Decoding, Scoring
 from vlmcore.config.fields import LocalPath, PathOrHubName, Sources, absolute, as_list
 from vlmcore.config.keys import Indirect, Inert
+from vlmcore.config.promotion import Promote
 from vlmcore.config.run import Config
 from vlmcore.config.train import TrainSettings
 from vlmcore.config.vision import VisionModelSettings
@@ -32,6 +33,7 @@ class AnswerConfig(Config):
     """The config of a recipe that only answers."""
 
     train: ClassVar[TrainSettings] = TrainSettings()  # type: ignore[misc]
+    promote: ClassVar[Promote] = Promote(when="never")  # type: ignore[misc]
 
     model: VisionModelSettings
     data: AnswerData

@@ -100,7 +100,7 @@ class EvaluateWithTeacher(Evaluate):
         return {TEACHER: teacher} | found if isinstance(teacher, Candidate) else found
 
     def trials(self) -> dict[str, Trial]:
-        if not (found := super().trials()):
+        if BEFORE not in (found := super().trials()):
             return found
         before, after = found[BEFORE], found[self.table]
         if isinstance(table := self.teacher(), Table):

@@ -296,6 +296,8 @@ class DistillRecipe(CausalRecipe[DistillConfig, TextProcessing]):
         return False
 
     def _teacher_on_trial(self) -> Candidate | Table | None:
+        if self.pins.rivals:
+            return None
         if not self._generates or self.suited_metric == "rouge_l":  # it has no loss to be judged by
             return None
         if self.method.answers == "teacher":

@@ -90,6 +90,10 @@ class KtoObjective(Objective, Evaluator):
     def mark(self, rows: Examples, values: Sequence[Value]) -> Marks:
         return self._marks([fmean(value["b"][: self.pieces]) for value in values], list(rows))
 
+    @property
+    def is_over_the_start(self) -> bool:
+        return True
+
     def mark_untrained(self, rows: Examples) -> Marks:
         """The starting model's bounds are the reference's."""
         return self._marks([self._reference(example)[0] for example in rows], list(rows))

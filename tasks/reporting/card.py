@@ -9,9 +9,10 @@ from torch import nn
 from vlmcore.config.keys import flatten
 from vlmcore.errors import redact
 from vlmcore.models.causal import CausalModel
-from vlmcore.models.export.folder import exact_dtype, trained_dtype
+from vlmcore.models.export.folder import answer_limit, exact_dtype, export, trained_dtype
 from vlmcore.models.families.registry import family_of
 from vlmcore.models.source import Source
+from vlmcore.steps.finding import recorded_settings
 from vlmcore.store.moving import hub_name
 from vlmcore.store.runs import RunRecord
 from vlmflow.tasks.reporting.markdown import block, escape, table
@@ -19,11 +20,27 @@ from vlmflow.tasks.reporting.results import base_name, scores_of
 from vlmflow.tasks.reporting.score_tables import scores_summary
 from vlmflow.tasks.reporting.step_details import BEFORE_AND_AFTER, before_and_after
 
-_NOT_OF_THE_MODEL = ("name", "compute", "precompute", "store", "tracking", "schedule", "notify")
+_NOT_OF_THE_MODEL = (
+    *("name", "compute", "precompute", "store", "tracking", "schedule", "notify", "promote"),
+)
 _WHERE_IMAGES_LIE = ("data.image_root", "data.image_prefix", "data.image_path")
 _NOT_SCORED = (
     "This is not the model that its run scored: it was {}. `vlmflow evaluate` scores this folder."
 )
+
+
+def export_with_card(
+    source: Source,
+    record: RunRecord | None,
+    folder: Path,
+    name: str,
+    adapter: bool,
+    dtype: str = "auto",
+    scored: Source | None = None,
+) -> None:
+    card = model_card(source, record, name, adapter, dtype, scored)
+    limit = answer_limit(record) if record else None
+    export(source, folder, dtype, recorded_settings(source, record), adapter, card, limit)
 
 
 def model_card(
@@ -113,7 +130,7 @@ def _four_bits(source: Source) -> str:
 
 
 def _scores(record: RunRecord) -> list[str]:
-    changes = before_and_after(record.steps[-1].metrics or {})
+    changes = before_and_after(record.scoring.metrics or {})
     summary = scores_summary(scores_of(record)) or ["Its run did not get as far as scoring it."]
     return summary + [table(BEFORE_AND_AFTER, changes)] * bool(changes)
 

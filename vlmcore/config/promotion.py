@@ -1,0 +1,44 @@
+"""The `promote` section: when a run's model becomes `NAME@champion`, and where that is exported."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt
+
+from vlmcore.config.data import Pattern
+from vlmcore.config.evaluation import Scoring
+from vlmcore.config.fields import LocalPath, Section, Sources
+
+Rule = Literal["better", "not_worse"]
+
+
+class Guard(Scoring):
+    """Other rows, which stand for a skill that the model must not lose."""
+
+    data: Sources = Field(min_length=1)
+    """Files, folders, hub data sets or a benchmark, as `vlmflow evaluate` takes them."""
+    tolerance: NonNegativeFloat | None = None
+    """In the units of this guard's metric. By default, `promote.tolerance`."""
+    prompt: Pattern | None = None
+    """As `data.prompt`, for these rows."""
+    limit: PositiveInt | None = None
+    """Reads only the first N rows."""
+    max_new_tokens: PositiveInt | None = None
+    """The longest answer."""
+
+
+def _as_guards(value: Any) -> Any:
+    given = value if isinstance(value, list) else [] if value is None else [value]
+    return [{"data": guard} if isinstance(guard, str) else guard for guard in given]
+
+
+class Promote(Section):
+    """When a named run's model becomes `NAME@champion`."""
+
+    when: Rule | Literal["never"] = "better"
+    """It must beat the champion, or be `not_worse`. With `never`, only `vlmflow promote` asks."""
+    tolerance: NonNegativeFloat = 0.02
+    """The loss that `not_worse` and each guard must rule out, in the metric's units."""
+    guards: Annotated[list[Guard], BeforeValidator(_as_guards)] = Field(default_factory=list)
+    """Other rows on which it may not get worse, each as in `{data: FILE, metric: exact}`."""
+    export: LocalPath | None = None
+    """A folder that always holds a whole export of the champion."""

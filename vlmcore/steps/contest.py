@@ -1,0 +1,304 @@
+"""Setting a run's model against the champion: on the held-out rows, and on each guard.
+
+Each of those is a recipe inside the run. A guard is an `evaluate` of the starting model, the
+champion and the candidate. For the held-out rows it is the run's own recipe, with the champion in
+the starting model's place. So the answers that the champion gave in its own run serve again.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vlmcore.config.evaluation import Scoring
+from vlmcore.config.loading import build_config
+from vlmcore.config.promotion import Guard, Promote
+from vlmcore.config.run import ModelSettings
+from vlmcore.data.examples import Examples
+from vlmcore.data.overlap import Overlap
+from vlmcore.data.prepare import reopen, require_usable
+from vlmcore.data.sources import Files, find_files
+from vlmcore.errors import DamagedError, InputError
+from vlmcore.evaluation.answers import AnswerEvaluator
+from vlmcore.evaluation.evaluator import Evaluation
+from vlmcore.evaluation.promotion import (
+    HELD_OUT,
+    Check,
+    Decision,
+    Needs,
+    deciding,
+    rows_to_rule_out,
+)
+from vlmcore.hashing import digest
+from vlmcore.models.source import Source, resolve_model
+from vlmcore.steps.evaluate import Evaluate
+from vlmcore.steps.finding import settings_to_generate
+from vlmcore.steps.lineage import overlap_with_training
+from vlmcore.steps.opening import build_recipe, complete, run_identity
+from vlmcore.steps.pins import Subrecipe, resolving
+from vlmcore.steps.recipe import Recipe
+from vlmcore.store.champions import CHAMPION, Champions, Change, Title
+from vlmcore.store.files import MANIFEST, check
+from vlmcore.store.runs import RunRecord
+from vlmcore.store.swapping import SwappedFolder
+
+START = "the starting model"
+_MAIN = "held-out"
+_KNOWN_ROWS = "the held-out rows that the champion's run had too"
+_OF_TRAINING = {"train", "weights", "eval_share"}
+
+
+@dataclass(frozen=True)
+class Entrant:
+    """A model in the contest, and the run that trained it."""
+
+    name: str
+    model: Source
+    record: RunRecord | None = None
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What the gate will ask, as it is known before training."""
+
+    key: str  # changes with the rules, and with any guard's rows
+    warnings: list[str]
+
+
+def terms_of(recipe: Recipe[Any]) -> Terms:
+    """Raises `InputError` for a guard or a folder that would fail the run at its very end."""
+    settings, keys, warnings = recipe.config.promote, [], []
+    if settings.export:
+        with resolving("promote.export"):
+            SwappedFolder(Path(settings.export), f"{recipe.config.name}@{CHAMPION}").require_own()
+    for number, guard in enumerate(settings.guards):
+        with resolving(f"promote.guards[{number}]"):
+            part, files = _guarding(recipe, guard, [Entrant(START, recipe.source)])
+            rows = part.rows()["eval"]
+            known = recipe.prepared | part.prepared
+            overlap = overlap_with_training(rows, known, [recipe.source], recipe.store)
+            if overlap.is_trained.all():
+                raise InputError("each of its rows is trained on, so it cannot show a loss")
+        part.pins.session = None  # which is new each time
+        keys.append([run_identity(part, files), part.prepared["eval"].folder.name])
+        count, tolerance = len(set(overlap.groups[~overlap.is_trained])), _allowed(guard, settings)
+        if count < (needed := rows_to_rule_out(tolerance)):
+            warnings.append(
+                f"{_label(guard)} has {count:,} separate rows. If one answer in 20 changes, it "
+                f"takes {needed:,} to rule out a loss of {tolerance:g}, so it may hold back a "
+                "model that has lost nothing. Add rows, or raise its tolerance"
+            )
+    return Terms(digest([settings.model_dump(mode="json"), keys]), warnings)
+
+
+@dataclass
+class Contest:
+    """Of the finished model of `record`, against `title` as it was read."""
+
+    recipe: Recipe[Any]
+    record: RunRecord
+    title: Title
+
+    def foregone(self) -> Decision | None:
+        """The decision, where it needs no scores."""
+        champion, model = self.title.champion, self._champions.stored_as(str(self.record.model))
+        if champion and champion.run == self.record.run:
+            return Decision(promoted=True, **champion.model_dump(include={"reason", "checks"}))
+        if champion and champion.model == model:
+            return Decision(reason=f"This is the very model of the champion, {champion.run}.")
+        if model in self.title.rejected and not self.recipe.pins.is_put_forward:
+            return Decision(reason="A person rolled this very model back.", held_back=True)
+        return None
+
+    def parts(self) -> dict[str, Subrecipe]:
+        """Raises `InputError` or `DamagedError` for what cannot be scored."""
+        found = {_MAIN: self._on_held_out_rows()} if self._rivals else {}
+        entrants = [Entrant(START, self.recipe.source), *self._rivals[:1], self._candidate]
+        for number, guard in enumerate(self._settings.guards):
+            with resolving(f"promote.guards[{number}]"):
+                found[f"guard{number + 1}"] = _guarding(self.recipe, guard, entrants)[
+                    0
+                ].as_subrecipe()
+        return found
+
+    def decide(self, parts: Mapping[str, Recipe[Any]]) -> Decision:
+        """Once the tables of `parts` are filled."""
+        checks, evaluations = zip(*self._checks(parts), strict=True)
+        main = deciding(checks)
+        return Decision(
+            promoted=main.passed,
+            held_back=not main.passed,
+            reason=str(main),
+            checks=[own.model_dump() | {"passed": own.passed} for own in checks],
+            worse_rows=[] if main.passed else evaluations[checks.index(main)].worse_rows,
+        )
+
+    def _checks(self, parts: Mapping[str, Recipe[Any]]) -> Iterator[tuple[Check, Evaluation]]:
+        settings = self._settings
+        rule: Needs = "not_worse" if settings.when == "not_worse" else "better"
+
+        def checked(found: Evaluation, on: str, against: str, needs: Needs, within: float) -> Any:
+            own = {"on": on, "against": against, "needs": needs, "tolerance": within}
+            return Check.of(found.scores or {}, **own), found
+
+        for number, rival in enumerate(self._rivals):
+            found = _compared(parts[_MAIN], number)
+            yield checked(found, HELD_OUT, rival.name, rule, settings.tolerance)
+        if not self._rivals or (rule == "not_worse" and not self.title.last_winner):
+            found = self._scoring.results() or Evaluation({})
+            yield checked(found, HELD_OUT, START, rule, settings.tolerance)
+        # Wrong labels that arrive in bulk are held out too, and reward the model that learned them.
+        if self._rivals and (known := _compared(parts[_MAIN], 0, self._rivals[0].record)).scores:
+            yield checked(known, _KNOWN_ROWS, self._rivals[0].name, "no_loss_shown", 0)
+        names = [START, *(rival.name for rival in self._rivals[:1])]
+        for index, guard in enumerate(settings.guards):
+            for number, name in reversed([*enumerate(names)]):
+                found = _compared(parts[f"guard{index + 1}"], number)
+                yield checked(found, _label(guard), name, "not_worse", _allowed(guard, settings))
+
+    @property
+    def _settings(self) -> Promote:
+        return self.recipe.config.promote
+
+    @property
+    def _champions(self) -> Champions:
+        return Champions(self.recipe.store)
+
+    @cached_property
+    def _scoring(self) -> Evaluate:
+        return self.recipe.steps_of(Evaluate)[-1]
+
+    @cached_property
+    def _candidate(self) -> Entrant:
+        return Entrant(self.record.run, self._scoring.model(), self.record)
+
+    @cached_property
+    def _rivals(self) -> list[Entrant]:
+        """The champion and, where a tie will do, the last one that won outright."""
+        title, takes_ties = self.title, self._settings.when == "not_worse"
+        changes = filter(None, [title.champion, title.last_winner if takes_ties else None])
+        return [*map(self._entrant, {change.model: change for change in changes}.values())]
+
+    def _entrant(self, change: Change) -> Entrant:
+        store, folder = self.recipe.store, self._champions.folder_of(change)
+        store.use(folder)
+        if (folder / MANIFEST).exists():  # damage would make it easy to beat
+            check(folder, digest_of=store.file_digest)
+        record = None
+        with suppress(InputError, DamagedError):
+            record = self._champions.record_of(change)
+        trusts = self.recipe.config.model.trust_remote_code
+        with resolving(change.run):
+            settings = ModelSettings(path=str(folder), trust_remote_code=trusts)
+            return Entrant(change.run, resolve_model(settings, store), record)
+
+    def _on_held_out_rows(self) -> Subrecipe:
+        own, evaluator = self._scoring.recipe, self._scoring.evaluator()
+        if all(self._reads_alike(rival, evaluator.is_over_the_start) for rival in self._rivals):
+            part = own.as_subrecipe()
+            part.pins["rivals"] = [rival.model.model_dump(mode="json") for rival in self._rivals]
+            part.config["precompute"]["image_features"] = False  # they are of one tower
+            return part
+        if not (isinstance(evaluator, AnswerEvaluator) and evaluator.has_answers):
+            raise InputError(
+                "the champion comes from another model or template, and only answers can be "
+                "compared across those"
+            )
+        data, files = own.config.data, find_files(own.config.data)
+        scoring = evaluator.settings.model_dump(mode="json")
+        scoring["metric"] = scoring["metric"] or evaluator.rule
+        rows = data.model_dump(mode="json", exclude=_OF_TRAINING) | {
+            "eval": data.eval or data.train
+        }
+        held_out = {"eval": files["eval" if data.eval else "train"]}
+        entrants = [*self._rivals, self._candidate]
+        return _evaluating(own, rows, scoring, entrants, held_out).as_subrecipe(data.eval_share)
+
+    def _reads_alike(self, rival: Entrant, needs_one_start: bool) -> bool:
+        """Whether the rows, as this run prepared them, are the rival's too."""
+        own, model = self._scoring.recipe, self._candidate.model
+        start = Source(**rival.record.source) if rival.record else rival.model
+        if needs_one_start and not {start.weights, rival.model.weights} & {own.source.weights}:
+            return bool(rival.model.overlays) and rival.model.folder == model.folder
+        if settings_to_generate(rival.model, None) != settings_to_generate(model, None):
+            return False
+        sizes = [(own.added_tokens, _size(own)) for own in (rival.model, model)]
+        has_one_start = start.processing == own.source.processing and sizes[0] == sizes[1]
+        return has_one_start or rival.model.processing == model.processing
+
+
+def _size(model: Source) -> int | None:
+    config = model.raw_config
+    return (config.get("text_config") or config).get("vocab_size")
+
+
+def _compared(part: Recipe[Any], number: int, among: RunRecord | None = None) -> Evaluation:
+    """Its last model against an earlier one. `among` keeps to the held-out rows of that run."""
+    step: Any = part.steps[-1]
+    if not (trials := [*step.answers().values()]):
+        return Evaluation({})
+    pair = {"rival": trials[number], "candidate": trials[-1]}
+    if among:
+        known = _held_out_by(among, part, trials[-1].rows)
+        if known.all() or not known.any():
+            return Evaluation({})
+        pair = {name: trial.select(known) for name, trial in pair.items()}
+    return step.evaluator().judge(pair, [*pair], overlap=step.overlap(pair), with_page=False)
+
+
+def _held_out_by(record: RunRecord, part: Recipe[Any], rows: Examples) -> np.ndarray:
+    with suppress(KeyError, DamagedError, FileNotFoundError):  # it had none, or they are gone
+        earlier = reopen(part.store, record.prepared, record.config["data"].get("eval_share"))
+        return Overlap.of(rows, [earlier["eval"].examples]).is_trained
+    return np.zeros(len(rows), bool)
+
+
+def _guarding(
+    recipe: Recipe[Any], guard: Guard, entrants: list[Entrant]
+) -> tuple[Recipe[Any], Files]:
+    def given(*names: str) -> dict[str, Any]:
+        return guard.model_dump(mode="json", include={*names}, exclude_none=True)
+
+    data = {"eval": guard.data} | given("prompt", "limit")
+    scoring = given(*Scoring.model_fields, "max_new_tokens")
+    files = find_files(build_config({"recipe": "evaluate", "data": data}).data)
+    return _evaluating(recipe, data, scoring, entrants, files), files
+
+
+def _evaluating(
+    recipe: Recipe[Any],
+    data: dict[str, Any],
+    scoring: dict[str, Any],
+    entrants: list[Entrant],
+    files: Files,
+) -> Recipe[Any]:
+    """An `evaluate` of these very models, with its rows prepared."""
+    first, *others = (str(entrant.model.last_folder) for entrant in entrants)
+    trusts = recipe.config.model.trust_remote_code
+    settings = recipe.config.model_dump(mode="json", include={"compute", "precompute", "store"})
+    settings |= {"recipe": "evaluate", "data": data, "evaluate": scoring | {"models": others}}
+    settings["model"] = {"path": first, "dtype": recipe.dtype, "trust_remote_code": trusts}
+    config: Any = build_config(settings, origin="promote")
+    part = build_recipe(config, recipe.store, entrants[0].model)
+    part.pins.answers_grow = True
+    for setting, entrant in zip(config.models, entrants, strict=True):
+        generating = settings_to_generate(entrant.model, entrant.record)
+        part.pins.models[setting] = entrant.model
+        part.pins.files[f"{setting} settings"] = json.dumps(generating).encode()
+    complete(part).prepare(files)
+    require_usable(part.prepared, config.data)
+    part.check_rows()
+    return part
+
+
+def _allowed(guard: Guard, settings: Promote) -> float:
+    return settings.tolerance if guard.tolerance is None else guard.tolerance
+
+
+def _label(guard: Guard) -> str:
+    return f"the guard {', '.join(Path(source).name for source in guard.data)}"
