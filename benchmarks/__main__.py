@@ -22,7 +22,7 @@ WHOLE = {
     **dict.fromkeys((*AGAINST_PEERS, "trl-memory"), "against_peers"),
     **dict.fromkeys(("trl-losses", "trl-dpo-losses"), "trl_losses"),
     **dict.fromkeys(("decoder", "trl-grpo"), "reinforcement"),
-    **{"top-k": "top_k", "general": "general", "predict": "prediction"},
+    **{"top-k": "top_k", "general": "general", "predict": "prediction", "nights": "nights"},
     **dict.fromkeys(("plan", "growth", "shards", "reads"), "store"),
     **dict.fromkeys(("waiting", "tasks"), "overheads"),
     **dict.fromkeys(("large", "peaks"), "large"),

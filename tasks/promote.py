@@ -3,9 +3,8 @@
 import logging
 from functools import partial
 
-from vlmcore.errors import DamagedError, InputError
 from vlmcore.evaluation.promotion import Decision
-from vlmcore.steps.contest import Contest
+from vlmcore.steps.contest import Contest, IncomparableError
 from vlmcore.steps.pins import Subrecipe
 from vlmcore.store.champions import Champions
 from vlmcore.store.runs import StepRecord
@@ -29,8 +28,8 @@ def promote(run: Run, name: str) -> None:
 def _score(run: Run, step: StepRecord, contest: Contest) -> Decision | None:
     try:
         _pin(run, contest.parts())
-    except (InputError, DamagedError) as error:
-        return Decision(reason=f"It could not be scored: {error}", held_back=True)
+    except IncomparableError as error:
+        return Decision(reason=f"It could not be scored, since {error}.", held_back=True)
     fill_all_tables(run, step)
     step.state = "running"
     return None

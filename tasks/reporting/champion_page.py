@@ -61,11 +61,14 @@ def decision_summary(name: str, decision: Mapping[str, Any]) -> list[str]:
     return parts
 
 
-def nights_summary(title: Title, nights: Sequence[Entry], rollback: str | None) -> str:
-    champion = title.champion.run if title.champion else "nobody yet"
-    parts = [f"## {escape(f'{title.name}@{CHAMPION} is {champion}')}"]
-    if rollback and len(title.line) > 1:
-        parts.append(f"**{Link('Roll it back', rollback)}**")
+def standing(title: Title) -> str:
+    return escape(
+        f"{title.name}@{CHAMPION} is {title.champion.run if title.champion else 'nobody'}"
+    )
+
+
+def nights_summary(title: Title, nights: Sequence[Entry]) -> str:
+    parts = []
     rows = [
         [
             *(when(night["time"]), Link(night["run"], night["url"] or ""), _ending(night)),

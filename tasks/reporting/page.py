@@ -20,7 +20,13 @@ from prefect.states import Completed
 from vlmcore.store.champions import Champions
 from vlmcore.store.root import Store
 from vlmcore.store.runs import DONE, RunRecord
-from vlmflow.tasks.reporting.champion_page import headline, nights_summary, page_key, plot_nights
+from vlmflow.tasks.reporting.champion_page import (
+    headline,
+    nights_summary,
+    page_key,
+    plot_nights,
+    standing,
+)
 from vlmflow.tasks.reporting.markdown import Link, escape
 from vlmflow.tasks.reporting.plots import main_curve, panel, plot_curves, stages
 from vlmflow.tasks.reporting.summary import Summary, own_store
@@ -111,7 +117,7 @@ class Page:
 
 
 def _gate_links(client: SyncPrefectClient, store: Store, record: RunRecord) -> Iterator[Link]:
-    nights = artifact_link(_champions_page(client, record.title))
+    nights = artifact_link(_lasting(client, page_key(record.title), "image"))
     yield Link(f"Every night of {record.title}", nights)
     if record.is_held_back:
         form = form_link(
@@ -121,21 +127,27 @@ def _gate_links(client: SyncPrefectClient, store: Store, record: RunRecord) -> I
 
 
 def draw_champion(store: Store, name: str) -> None:
-    """A name's page belongs to no flow run. It is one artifact: a plot, with the rest beside it."""
+    """A name's page is its plot, which links to its tables."""
     champions = Champions(store)
     nights = [*{night["run"]: night for night in champions.nights(name).read()}.values()]
     with get_client(sync_client=True) as client:
         rollback = form_link(_deployment(client, "rollback"), name=name, **own_store(store))
-        text = nights_summary(champions.read(name), nights, rollback)
-        changes = ArtifactUpdate(data=as_data_uri(plot_nights(nights)), description=text)
-        client.update_artifact(_champions_page(client, name), changes)
+        title, plot = champions.read(name), _lasting(client, page_key(name), "image")
+        tables = _lasting(client, f"{page_key(name)}-history", "markdown")
+        links = [Link("Each champion and each night", artifact_link(tables))]
+        links += [Link("Roll it back", rollback)] * (len(title.line) > 1)
+        about = " · ".join([standing(title), *(f"**{link}**" for link in links)])
+        picture, text = as_data_uri(plot_nights(nights)), nights_summary(title, nights)
+        client.update_artifact(plot, ArtifactUpdate(data=picture, description=about))
+        client.update_artifact(tables, ArtifactUpdate(data=text, description=standing(title)))
 
 
-def _champions_page(client: SyncPrefectClient, name: str) -> UUID:
-    own = ArtifactFilter.model_validate({"key": {"any_": [page_key(name)]}})
-    found = client.read_artifacts(artifact_filter=own)
-    new = ArtifactCreate(key=page_key(name), type="image", data="")
-    return min(found, key=lambda own: own.created).id if found else client.create_artifact(new).id
+def _lasting(client: SyncPrefectClient, key: str, kind: str) -> UUID:
+    """An artifact that belongs to no flow run, and keeps its address."""
+    own = ArtifactFilter.model_validate({"key": {"any_": [key]}})
+    if found := client.read_artifacts(artifact_filter=own):
+        return min(found, key=lambda artifact: str(artifact.created)).id
+    return client.create_artifact(ArtifactCreate(key=key, type=kind, data="")).id
 
 
 def _catch_up(client: SyncPrefectClient, earlier: UUID, record: RunRecord) -> bool:

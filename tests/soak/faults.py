@@ -10,7 +10,7 @@ import psutil
 from tests.support.cli import descendants
 
 ON_A_DEVICE = ("precompute", "evaluate")
-ANYWHERE = ("prepare", "train", *ON_A_DEVICE)
+ANYWHERE = ("prepare", "train", "promote", *ON_A_DEVICE)
 KILLED = "killed"  # a command that is killed says nothing
 
 
@@ -132,6 +132,7 @@ STORED = {
         "data/*/[!.]*/*.arrow",
     ],
     "manifest": ["*/*/manifest.json", "*/*/**/[!.]*/manifest.json", "runs/*/run.json"],
+    "history": ["champions/*/history.json"],
     "checkpoint": ["models/*/checkpoints/[!.]*/*.safetensors", "models/*/model/*.safetensors"],
 }
 

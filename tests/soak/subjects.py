@@ -31,6 +31,14 @@ def sft(folder, models):
     }
 
 
+def nightly(folder, models):
+    """Any model passes this gate, so that each trial has a promotion to strike."""
+    settings = sft(folder, models)
+    guard = {"data": settings["data"]["eval"], "metric": "exact", "max_new_tokens": 3}
+    rules = {"when": "not_worse", "tolerance": 1, "guards": [guard]}
+    return settings | {"name": "soak", "promote": rules}
+
+
 def monet(folder, models):
     settings = monet_settings(folder, models("own:qwen3_vl"))
     held_out = json.loads(json.dumps(monet_rows()[:2]).replace("What is", "Who is"))

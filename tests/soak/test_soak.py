@@ -21,10 +21,10 @@ CASES = [
     ("grpo", "ddp"),
     ("elbo_kto", "ddp"),
     ("sft", "zero2"),
-    ("sft", "single"),
+    ("nightly", "single"),
     ("elbo_kto", "single"),
 ]
-SHORT_FORM, SHORT_FAULTS = ("sft", "single"), 4
+SHORT_FORM, SHORT_FAULTS = ("nightly", "single"), 4
 FAULTS_A_TRIAL = 24
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from random import Random
 
 import psutil
+import torch
 from safetensors.torch import load_file
 
 from tests.soak import faults
@@ -20,12 +21,14 @@ from tests.support.warm import COMMAND
 from vlmcore.config.loading import build_config
 from vlmcore.errors import DamagedError
 from vlmcore.steps.opening import step_kinds
+from vlmcore.store.champions import Champions
 from vlmcore.store.garbage import collect_garbage
 from vlmcore.store.leases import Lease
 from vlmcore.store.root import Store
 from vlmcore.store.runs import DONE, Runs
 
 MOST_EVENTS = {"prepare": {"write": 12}, "train": {"write": 10, "compute": 80}}
+MOST_EVENTS["promote"] = {"write": 30}
 ON_A_DEVICE = {"write": 4, "compute": 8}
 
 
@@ -39,6 +42,8 @@ class Trial:
         self.store = self.disk.folder / "store"
         self._settings = json.loads(config.read_text())
         self._arguments = [*COMMAND, "run", "--json", config, f"store.path={self.store}"]
+        if "promote" in self._settings:
+            self._arguments.append(f"promote.export={self.disk.folder / 'served'}")
         self._environment = os.environ | {"TMPDIR": str(folder / "tmp"), "SOAK_FOLDER": str(folder)}
         self._environment |= {"PREFECT_API_URL": server.api} if server else {}
         self._twin, self._started, self._most = None, 0, 0
@@ -56,6 +61,8 @@ class Trial:
             self._require_nothing_running()
             if self.command.returncode == 0:
                 self._require_no_temporary_files()
+                if "promote" in self._settings:
+                    self._require_one_champion()
                 return weights_of(report)
             if damaged and re.search(faults.DAMAGED, said):
                 damaged -= 1
@@ -91,7 +98,7 @@ class Trial:
             if not (open_to_it := [name for name in names if steps[name] in fault.kinds]):
                 continue
             # Once `prepare` has got through, no later command gives its faults a chance.
-            weights = [0.2 if name == "prepare" else 1 for name in open_to_it]
+            weights = [{"prepare": 0.2, "promote": 4}.get(name, 1) for name in open_to_it]
             drawn = self.random.choices(open_to_it, weights, k=2 if fault is last else 1)
             step = max(drawn, key=names.index)
             if fault is last:
@@ -187,6 +194,13 @@ class Trial:
         for path in self.store.glob("leases/*"):
             with Lease(path) as lease:
                 wait_for(lease.try_acquire, seconds=10)  # a dying process closes its files last
+
+    def _require_one_champion(self):
+        champions = Champions(Store(self.store))
+        models = [change.model for change in champions.read("soak").history]
+        assert models and len(set(models)) == len(models), self.struck
+        served = {"model": self.disk.folder / "served"}, {"model": self.store / models[-1]}
+        torch.testing.assert_close(*map(weights_of, served), atol=0, rtol=0)
 
     def _require_no_temporary_files(self):
         left = [*self.store.rglob(".tmp-*"), *(self.folder / "tmp").iterdir()]

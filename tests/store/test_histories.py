@@ -5,6 +5,7 @@ import shutil
 import signal
 import sys
 import tempfile
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
@@ -23,13 +24,16 @@ from safetensors.torch import load_file
 
 from tests.support.cli import invoke
 from tests.support.monet import monet_settings
-from tests.support.runs import Outcome, kto_settings, retry, start
+from tests.support.runs import Outcome, kto_rows, kto_settings, retry, start, write_rows
 from vlmcore.config.run import ModelSettings
+from vlmcore.errors import InputError
 from vlmcore.hashing import digest_bytes
 from vlmcore.models.families.registry import family_of
 from vlmcore.models.source import resolve_model
+from vlmcore.store.champions import Champions
 from vlmcore.store.root import Store
 from vlmcore.store.runs import Runs
+from vlmflow.tasks.reporting import publishing
 
 LAST_STAGE = {"kto": "train", "monet": "stage3"}
 configs = st.tuples(
@@ -76,6 +80,7 @@ class History(RuleBasedStateMachine):
             set(),
         )  # weights by name, and the runs that have had theirs
         self.runs, self.newest = [], {}
+        self.weights, self.changes = {}, 0  # of each champion, and how often the title moved
         self._live_in(self.folder / "home")
 
     def _live_in(self, home):
@@ -85,6 +90,7 @@ class History(RuleBasedStateMachine):
     def _start(self, config, until=None):
         name, change, lora, goes_on = config
         changes = [f"name={name}", change, lora]
+        changes += [f"promote.export={self.folder / 'served'}"] * (name == "kto")
         if goes_on and f"{name}@latest" in self.expected:
             changes.append(f"model.path={name}@latest")
         return start(self.recipes[name] | {"store": {}}, *changes, until=until)
@@ -101,6 +107,40 @@ class History(RuleBasedStateMachine):
                 self.newest[name] = begun
                 self.expected[f"{name}@latest"] = opened(report["model"], self.store)
         self.runs = [found["run"] for found in invoke("status")["runs"]]
+        self._note_champion()
+
+    def _note_champion(self, allowed=("promoted",)):
+        """It moves only by a change in its history, and as that change says."""
+        with Store(self.store) as store:
+            history = Champions(store).read("kto").history
+            for change in history[self.changes :]:
+                assert change.action in allowed
+                if change.action == "rolled back":
+                    assert change.model in self.weights
+                else:
+                    self.weights[change.model] = opened(str(self.store / change.model), self.store)
+                self.expected["kto@champion"] = self.weights[change.model]
+            self.changes = len(history)
+            publishing.catch_up(store, "kto")  # as `serve` does after a kill
+
+    @precondition(lambda self: any(run.startswith("kto") for run in self.runs))
+    @rule(which=st.integers(0, 9), write=st.none() | st.integers(1, 20))
+    def force(self, which, write):
+        own = [run for run in self.runs if run.startswith("kto")]
+        self._by_hand(publishing.force, own[-1 - which % len(own)], write, "forced")
+
+    @precondition(lambda self: self.changes > 1)
+    @rule(write=st.none() | st.integers(1, 6))
+    def roll_back(self, write):
+        self._by_hand(publishing.roll_back, "kto", write, "rolled back")
+
+    def _by_hand(self, command, name, write, action):
+        def work():
+            with Store(self.store) as store, suppress(InputError):  # no model, or none before
+                command(store, name)
+
+        killed_at(write, work) if write else work()
+        self._note_champion([action])
 
     @rule(config=configs)
     def run(self, config):
@@ -164,6 +204,8 @@ class History(RuleBasedStateMachine):
     @invariant()
     def every_name_opens_the_model_that_its_run_reported(self):
         assert {name: opened(name, self.store) for name in self.expected} == self.expected
+        if champion := self.expected.get("kto@champion"):
+            assert opened(str(self.folder / "served"), self.store) == champion
 
 
 @pytest.mark.slow
@@ -173,6 +215,8 @@ def test_every_name_opens_the_model_that_its_run_reported(tmp_path, llada, vlm):
         "kto": kto_settings(tmp_path / "kto", llada),
         "monet": monet_settings(tmp_path / "monet", vlm("own:qwen3_vl")),
     }
+    recipes["kto"]["data"]["eval"] = str(write_rows(tmp_path / "eval.jsonl", kto_rows(12, seed=1)))
+    recipes["kto"]["promote"] = {"when": "not_worse", "tolerance": 0.6}
     for found in recipes.values():  # a rank's loader is forked too, which is slow and not at issue
         found["compute"] = {"loader_workers": 0}
     size = settings(

@@ -53,6 +53,10 @@ _KNOWN_ROWS = "the held-out rows that the champion's run had too"
 _OF_TRAINING = {"train", "weights", "eval_share"}
 
 
+class IncomparableError(Exception):
+    """The champion cannot be scored beside this model, and no further attempt would help."""
+
+
 @dataclass(frozen=True)
 class Entrant:
     """A model in the contest, and the run that trained it."""
@@ -116,7 +120,6 @@ class Contest:
         return None
 
     def parts(self) -> dict[str, Subrecipe]:
-        """Raises `InputError` or `DamagedError` for what cannot be scored."""
         found = {_MAIN: self._on_held_out_rows()} if self._rivals else {}
         entrants = [Entrant(START, self.recipe.source), *self._rivals[:1], self._candidate]
         for number, guard in enumerate(self._settings.guards):
@@ -179,23 +182,21 @@ class Contest:
 
     @cached_property
     def _rivals(self) -> list[Entrant]:
-        """The champion and, where a tie will do, the last one that won outright."""
-        title, takes_ties = self.title, self._settings.when == "not_worse"
-        changes = filter(None, [title.champion, title.last_winner if takes_ties else None])
-        return [*map(self._entrant, {change.model: change for change in changes}.values())]
+        return [*map(self._entrant, self.title.rivals(self._settings.when == "not_worse"))]
 
     def _entrant(self, change: Change) -> Entrant:
         store, folder = self.recipe.store, self._champions.folder_of(change)
         store.use(folder)
-        if (folder / MANIFEST).exists():  # damage would make it easy to beat
-            check(folder, digest_of=store.file_digest)
-        record = None
+        record, trusts = None, self.recipe.config.model.trust_remote_code
         with suppress(InputError, DamagedError):
             record = self._champions.record_of(change)
-        trusts = self.recipe.config.model.trust_remote_code
-        with resolving(change.run):
-            settings = ModelSettings(path=str(folder), trust_remote_code=trusts)
-            return Entrant(change.run, resolve_model(settings, store), record)
+        try:
+            if (folder / MANIFEST).exists():  # damage would make it easy to beat
+                check(folder, digest_of=store.file_digest)
+            model = resolve_model(ModelSettings(path=str(folder), trust_remote_code=trusts), store)
+        except (InputError, DamagedError) as error:
+            raise IncomparableError(f"{change.run} does not load ({error})") from error
+        return Entrant(change.run, model, record)
 
     def _on_held_out_rows(self) -> Subrecipe:
         own, evaluator = self._scoring.recipe, self._scoring.evaluator()
@@ -205,7 +206,7 @@ class Contest:
             part.config["precompute"]["image_features"] = False  # they are of one tower
             return part
         if not (isinstance(evaluator, AnswerEvaluator) and evaluator.has_answers):
-            raise InputError(
+            raise IncomparableError(
                 "the champion comes from another model or template, and only answers can be "
                 "compared across those"
             )

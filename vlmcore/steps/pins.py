@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from vlmcore.errors import InputError
+from vlmcore.errors import InputError, disk_remedy
 from vlmcore.hashing import digest_bytes
 from vlmcore.models.source import Source
 
@@ -57,4 +57,6 @@ def resolving(setting: str) -> Iterator[None]:
     try:
         yield
     except (InputError, OSError) as error:
+        if disk_remedy(error):
+            raise
         raise InputError(f"{setting}: {str(error).removeprefix('model.path: ')}") from error

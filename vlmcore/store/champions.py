@@ -64,8 +64,12 @@ class Title(BaseModel):
 
     @property
     def last_winner(self) -> Change | None:
-        """Ties are also set against it, so that small losses cannot add up."""
         return next((change for change in reversed(self.line) if not change.is_tie), None)
+
+    def rivals(self, takes_ties: bool) -> list[Change]:
+        """Ties are also set against the last outright winner, so that losses cannot add up."""
+        changes = filter(None, [self.champion, self.last_winner if takes_ties else None])
+        return [*{change.model: change for change in changes}.values()]
 
     @property
     def rejected(self) -> set[str]:

@@ -15,19 +15,20 @@ MODULE = sys.orig_argv[sys.orig_argv.index("-m") + 1] if "-m" in sys.orig_argv e
 counts, lasting, hooks = {}, [], []
 
 
-def own_step():
+def own_step(path):
     """A worker's or a rank's log is named after its step."""
     name = Path("/proc/self/comm").read_text().strip()
     if name in ("vlmflow-worker", "vlmflow-rank"):
         return Path("/proc/self/fd/2").readlink().stem.partition("-")[0]
-    return "prepare" if name == "vlmflow" else None
+    is_of_the_gate = "/champions/" in path or "/.served.versions/" in path
+    return None if name != "vlmflow" else "promote" if is_of_the_gate else "prepare"
 
 
-def reach(event):
+def reach(event, path=""):
     """The armed moment, once its fault has struck, if this is it."""
     try:
         moment = json.loads((FOLDER / "armed.json").read_text())
-        if (moment["step"], moment["event"]) != (own_step(), event):
+        if (moment["step"], moment["event"]) != (own_step(path), event):
             return None
         if event == "compute" and os.environ.get("RANK", moment["rank"]) != moment["rank"]:
             return None
@@ -44,7 +45,7 @@ def reach(event):
 
 def on_audit(event, arguments):
     if event in ("open", "os.rename") and "/.tmp-" in str(arguments[0]):
-        reach("write")
+        reach("write", str(arguments[0]))
 
 
 def on_forward(module, _inputs, output):
