@@ -18,6 +18,7 @@ from vlmcore.evaluation.scores import Comparison, Marks
 from vlmcore.store.champions import Change, Title
 
 _YEARS, _NIGHTS, _LUCK, _MARGIN = 4, 365, 0.3, 0.02
+_COUNTS = ("worse", "worse, promoted", "better", "better, promoted")
 _RULES: tuple[Needs, ...] = ("better", "not_worse")
 
 
@@ -26,10 +27,29 @@ def nights(_folder: Path) -> dict[str, Any]:
     for rows in (200, 1000):
         for rule in _RULES:
             years = [_year(rule, rows, np.random.default_rng(seed)) for seed in range(_YEARS)]
-            found[f"{rule}, {rows} rows"] = dict(sum((own for own, _ in years), Counter[str]())) | {
-                "served accuracy": float(np.mean([served for _, served in years]))
+            found[f"{rule}, {rows} rows"] = {
+                name: sum(own[name] for own, _ in years) for name in _COUNTS
+            } | {
+                "served accuracy": float(np.mean([served for _, served in years])),
+                "promoted at the margin": _at_the_margin(rule, rows),
             }
     return found
+
+
+def _at_the_margin(rule: Needs, rows: int) -> int:
+    """The hardest case, on each of a year's nights: worse by just 0.02, and on new rows."""
+    random, promoted = np.random.default_rng(0), 0
+    for _ in range(_NIGHTS):
+        difficulty = random.normal(size=rows)
+        pair = [_marks(accuracy, difficulty, random) for accuracy in (0.83, 0.83 - _MARGIN)]
+        promoted += _check(pair[0], pair[1], rule).passed
+    return promoted
+
+
+def _marks(accuracy: float, difficulty: np.ndarray, random: np.random.Generator) -> Marks:
+    skill = NormalDist(0, (1 + _LUCK**2) ** 0.5).inv_cdf(accuracy)
+    is_right = skill + random.normal(0, _LUCK, len(difficulty)) > difficulty
+    return Marks({}, "correct", Ratio.mean(is_right.tolist()))
 
 
 def _year(rule: Needs, rows: int, random: np.random.Generator) -> tuple[Counter[str], float]:
@@ -38,9 +58,7 @@ def _year(rule: Needs, rows: int, random: np.random.Generator) -> tuple[Counter[
     for number in range(_NIGHTS + 1):
         harm = random.uniform(0.02, 0.1) * (random.random() < 0.1)
         truth[run := str(number)] = 0.8 + 0.06 * number / _NIGHTS + random.normal(0, 0.01) - harm
-        skill = NormalDist(0, (1 + _LUCK**2) ** 0.5).inv_cdf(truth[run])
-        is_right = skill + random.normal(0, _LUCK, rows) > difficulty
-        marks[run] = Marks({}, "correct", Ratio.mean(is_right.tolist()))
+        marks[run] = _marks(truth[run], difficulty, random)
         checks = [
             _check(marks[own.run], marks[run], rule) for own in title.rivals(rule != "better")
         ]

@@ -5,6 +5,7 @@ SmolVLM-500M answers eight questions, and SmolVLM-256M's language model takes on
 
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -30,7 +31,8 @@ def top_k(folder: Path) -> dict[str, Any]:
             "train": {"global_batch": len(_QUESTIONS), "max_steps": 1, "max_grad_norm": 0},
             "distill": {"teacher": TEACHER, "answers": "teacher", "max_new_tokens": 48, "top_k": k},
         }
-        job = trained(settings).step("train").job()
+        with patch("vlmflow.tasks.runs.run.drop_optimizer_state"):
+            job = trained(settings).step("train").job()
         moments = dict(job.checkpoints.at(1).tensors("exp_avg"))  # a tenth of the gradient
         joined = torch.cat([moments[name].flatten() for name in sorted(moments)])
         return joined.double(), job.curves.read()[0]["train"]

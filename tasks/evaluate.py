@@ -13,7 +13,7 @@ from vlmflow.tasks.train import write_decoding
 def evaluate(run: Run, name: str) -> None:
     with run.step(name) as step:
         fill_all_tables(run, step)
-        if "eval" in run.recipe.prepared:
+        if "eval" in run.recipe.step(name).recipe.prepared:
             state, step.state = step.state, "running"  # a failure from here on is this step's
             run.monitor.task("results", partial(_conclude, run, step))
             step.state = state
@@ -24,5 +24,6 @@ def _conclude(run: Run, step: StepRecord) -> None:
     if written := trials.deliver():
         step.written = str(written)
     run.record_results(step.name, trials.results())
-    for stage in run.recipe.steps_of(Train)[-1:]:  # only now is it known where answers were cut
-        write_decoding(run, stage.job())
+    if step.name == run.record.scoring.name:  # only now is it known where answers were cut
+        for stage in run.recipe.steps_of(Train)[-1:]:
+            write_decoding(run, stage)

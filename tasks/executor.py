@@ -28,7 +28,7 @@ def carry_out(run: Run, monitor: Monitor | None = None) -> str:
             if run.only_task:
                 retry_task(run)
             for step in () if run.only_task else run.recipe.all_steps:
-                _TASKS[step.kind](run, step.name)
+                _TASKS[step.kind](run, step.label)
         except BaseException as error:
             if not isinstance(error, Exception):  # it is cancelled, perhaps before it attached
                 cancel_jobs(run.folder)

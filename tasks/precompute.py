@@ -42,7 +42,7 @@ def retry_task(run: Run) -> None:
     assert run.only_task is not None
     with run.step(run.only_task.partition("/")[0]) as step:
         if earlier := run.recipe.step(step.name).waits_for():
-            raise RunError(f"{earlier.name} has to be done again first. Finish the whole run.")
+            raise RunError(f"{earlier.label} has to be done again first. Finish the whole run.")
         fill_tables(run, step)
 
 

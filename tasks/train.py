@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from vlmcore.errors import RunError
-from vlmcore.models.export.folder import answer_limit, write_generation_config
+from vlmcore.models.export.folder import LONGEST_ANSWER, answer_limit, write_generation_config
 from vlmcore.steps.train import Train
 from vlmcore.store.files import refresh_listing
 from vlmcore.store.journal import Entry
@@ -30,9 +30,10 @@ def train(run: Run, name: str) -> None:
         run.monitor.task(name, partial(_train, run, step))
 
 
-def write_decoding(run: Run, job: TrainJob) -> None:
-    if not job.given:
-        write_generation_config(job.source, job.model_folder, answer_limit(run.record))
+def write_decoding(run: Run, stage: Train) -> None:
+    if not (job := stage.job()).given:
+        limit = LONGEST_ANSWER if stage.recipe.prefix else answer_limit(run.record)
+        write_generation_config(job.source, job.model_folder, limit)
 
 
 def _train(run: Run, step: StepRecord) -> None:
@@ -55,7 +56,7 @@ def _train(run: Run, step: StepRecord) -> None:
                 launched(run, step, model=job.entry.folder) as launcher,
             ):
                 _Following(launcher, job).until_trained()
-        write_decoding(run, job)
+        write_decoding(run, stage)
     entries = job.curves.read()
     if points := [entry["train"] for entry in entries if "train" in entry]:
         step.first, step.last = points[0], points[-1]
@@ -65,8 +66,9 @@ def _train(run: Run, step: StepRecord) -> None:
     run.record_results(step.name, stage.results())
     step.samples = _samples_in(entries) or step.samples
     step.output, step.state = str(job.model_folder), "reused" if reused else "completed"
-    last = [own.name for own in run.recipe.steps if isinstance(own, Train)][-1]
-    if step.name == last or not run.record.made:  # a retry may stop at an early stage
+    is_last = step.name in [own.name for own in run.recipe.steps_of(Train)[-1:]]
+    # A retry may stop early. An earlier stage's model does not go with the record's settings.
+    if is_last or not (run.record.made or stage.recipe.prefix):
         run.record.model = step.output
 
 
@@ -77,13 +79,13 @@ def _samples_in(entries: list[Entry]) -> list[dict[str, Any]]:
 class _Following:
     def __init__(self, launcher: Launcher, job: TrainJob) -> None:
         self._launcher, self._job = launcher, job
-        self._curves, self._lines = job.curves, CurveLines(job.name, job.schedule)
+        self._curves, self._lines = job.curves, CurveLines(launcher.step.name, job.schedule)
         # The ranks rewrite the file as they start, and it is then read again.
         self._earlier = {entry["time"] for entry in self._curves.read_new()}
 
     def until_trained(self) -> None:
         launcher, job = self._launcher, self._job
-        with progress(job.name, "step", job.schedule.steps) as bar:
+        with progress(launcher.step.name, "step", job.schedule.steps) as bar:
             try:
                 while not launcher.has_ended():
                     self._show(bar)
@@ -102,7 +104,7 @@ class _Following:
                 launcher.cause() or RANK_LOST,
                 launcher.training_log() or launcher.workload.log("job"),
             )
-            raise RunError(f"{job.name} failed: {cause.rstrip('.')}. The log is {path}")
+            raise RunError(f"{launcher.step.name} failed: {cause.rstrip('.')}. The log is {path}")
 
     def _save_before_leaving(self) -> None:
         can_interrupt = not os.environ.get(FROM_A_FORM)

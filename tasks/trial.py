@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+from vlmcore.config.loading import stages_of
 from vlmcore.config.run import Config
 from vlmcore.data import prepare as rows
 from vlmcore.hardware import GIB, find_hardware
@@ -20,8 +21,11 @@ from vlmflow.tasks.services.progress import progress
 
 
 def try_config(config: Config, scratch: Store) -> dict[str, Any]:
-    """Its rows are prepared in its own store, where the real run finds them."""
-    inputs = RunInputs.of(config)
+    """Its rows are prepared in its own store, where the real run finds them.
+
+    Of a pipeline it tries the first stage, since the others may need that model.
+    """
+    inputs = RunInputs.of(next(iter(stages_of(config).values()), config))
     whole = inputs.recipe
     with whole.store:
         with progress("prepare", "row") as bar:
@@ -54,6 +58,8 @@ def _trial_run(whole: Recipe[Any], scratch: Store) -> Run:
     )
     record.config["store"] = {"path": str(scratch.root)}
     record.prepared = {split: str(found.folder) for split, found in whole.prepared.items()}
+    if record.pins and whole.pins.retained:
+        record.pins["retained"] = str(whole.store.root / whole.pins.retained)
     record.data_report = rows.report(whole.prepared)
     return Run(recipe_of(record, scratch), record, runs.lease(record.run).acquire())
 

@@ -42,6 +42,7 @@ METRICS = {
     # Distillation
     "kl": Metric("lowest", _TEACHER),
     "top_token_agreement": Metric("highest", _TEACHER),
+    "retain_kl": Metric(None),
     "top_k_mass": Metric(None),
     # Monet
     **dict.fromkeys(("latent_share", "changed_by_swap", "start_probability"), Metric(None)),

@@ -104,7 +104,7 @@ class Workload:
     """The folder through which a run and a step's nodes tell each other everything."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.step = folder, folder.name.partition(".")[0]
+        self.folder, self.step = folder, folder.name.rpartition(".")[0]
         self.run_folder = folder.parents[1]
         self.store = Store(folder.parents[3])
         self.owner = Lease(folder / "owner")

@@ -19,9 +19,9 @@ def overlap_warning(report: dict[str, Any]) -> str | None:
     )
 
 
-def data_summary(report: dict[str, Any]) -> list[str]:
+def data_summary(report: dict[str, Any], title: str = "Data") -> list[str]:
     parts = [
-        "### Data",
+        f"### {title}",
         "{read:,} rows read: {kept:,} kept, {rejected:,} rejected, and {cut:,} cut to "
         "length.".format(**report["rows"]),
     ]

@@ -44,6 +44,8 @@ def step_details(step: Mapping[str, Any], tasks: Sequence[Mapping[str, Any]]) ->
     tabled = {name + end for name, *_ in before_and_after(figures) for end in ("", "_before")}
     metrics = [f"{name} {value:.4f}" for name, value in figures.items() if name not in tabled]
     lines += [", ".join(parts) for parts in (counts, ends, metrics) if parts]
+    if step["name"] != "evaluate" and step.get("scores"):  # which the run's own verdict is not
+        lines.append(step["scores"]["verdict"])
     if "best" in step:
         kept = "kept step {step} of {last_step}, with the best held-out {figure} ({value:.4f})"
         lines.append(kept.format(**step["best"]))

@@ -91,6 +91,8 @@ class Summary:
                 parts += ["### The first answers", table(list(first[0]), cells)]
         if record.data_report:
             parts += data_summary(record.data_report)
+        for name, report in record.other_reports.items():
+            parts += data_summary(report, escape(f"Data of {name}"))
         return "\n\n".join(parts)
 
     def _promotion(self) -> list[str]:

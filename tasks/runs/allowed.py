@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from vlmcore.config.loading import stages_of
 from vlmcore.config.run import Config
 from vlmcore.config.store import home
 from vlmcore.errors import DamagedError, InputError
@@ -26,6 +27,8 @@ def named_by(config: Config) -> dict[str, str]:
             files[f"{section}.metric"] = scoring.own_metric[0]
         if scoring and scoring.judge and scoring.judge.server:
             files[f"{section}.judge"] = scoring.judge.server.url
+    for name, stage in stages_of(config).items():
+        files |= {f"stages.{name}.{key}": named for key, named in named_by(stage).items()}
     return files | config.own_servers
 
 

@@ -35,7 +35,10 @@ class RunInputs:
 
     @classmethod
     def of(cls, config: Config, until: str | None = None, files: Files | None = None) -> Self:
-        if until is not None and until not in (steps := step_kinds(config)):
+        steps = step_kinds(config) if until else {}
+        if until in config.earlier_stages:
+            until = [name for name in steps if name.startswith(f"{until}.")][-1]
+        if until is not None and until not in steps:
             raise InputError(f"{config.recipe} has no step {until!r}. It has {', '.join(steps)}.")
         require_allowed(config)
         files = files or find_files(config.data)

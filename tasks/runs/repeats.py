@@ -1,7 +1,6 @@
 """What keeps a schedule or a sweep from repeating a run: one that is under way, or done."""
 
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from vlmcore.hashing import digest
 from vlmcore.steps.contest import terms_of
 from vlmcore.steps.gate import gate_of
 from vlmcore.steps.opening import pin_for_retry, recipe_of
+from vlmcore.steps.pipeline import as_far_as_stored
 from vlmcore.steps.planning import plan_steps
 from vlmcore.steps.recipe import Recipe
 from vlmcore.store.leases import Lease
@@ -28,7 +28,7 @@ def settings_lease(config: Config, alone: bool) -> Lease:
 
 def unchanged_since(inputs: RunInputs) -> RunRecord | None:
     """The run that `NAME@latest` means, if a new run would only repeat it."""
-    recipe, latest = replace(inputs.recipe), None  # a copy, since a run may follow
+    recipe, latest = inputs.recipe, None
     config, store = recipe.config, recipe.store
     with suppress(DamagedError):  # a new run then takes the name
         latest = Runs(store).latest(config.name or config.recipe)
@@ -37,7 +37,7 @@ def unchanged_since(inputs: RunInputs) -> RunRecord | None:
     if any(step.state not in DONE for step in latest.steps):
         return None
     # The identity covers the data files, but not the images or other files that they name.
-    recipe.prepare(inputs.files)
+    recipe = as_far_as_stored(recipe, inputs.files)
     if recipe.prepared_folders() != latest.prepared:
         return None
     if gate_of(recipe) and terms_of(recipe).key != latest.terms:
@@ -59,6 +59,7 @@ def is_whole(record: RunRecord, store: Store) -> bool:
 
 
 def _needs_no_work(recipe: Recipe[Any], record: RunRecord) -> bool:
-    recipe.failed_rows = {step.name: set(step.failed_rows) for step in record.steps}
+    for step in recipe.all_steps:
+        step.recipe.failed_rows = {own.name: set(own.failed_rows) for own in record.steps}
     steps = plan_steps(recipe, find_hardware(recipe.config.compute))
     return all(step["action"] == "reuse" for step in steps)

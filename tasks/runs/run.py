@@ -103,7 +103,7 @@ class Run:
             record.continue_from(earlier)
             # The mirror may have brought that run only now.
             recipe.pins.session = (earlier.pins or {}).get("session") or recipe.pins.session
-            record.pins = recipe.pins.model_dump(mode="json")
+            record.pins = recipe.record_fields()["pins"]
         else:
             lease = runs.lease(record.run).acquire()
         run = cls(recipe, record, lease)

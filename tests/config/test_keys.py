@@ -64,7 +64,7 @@ def test_the_first_releases_settings_hash_as_they_did(recipe):
     match = {"sft": ["sft.match=exact"], "monet": ["monet.match=boxed"]}.get(recipe, [])
     config = build_config(BARE | {"recipe": recipe, "train": given}, match)
     fixed = lasting(config)
-    for section in ("compute", "precompute", "schedule", "notify"):
+    for section in ("compute", "precompute", "schedule", "notify", "promote"):
         fixed.pop(section, None)
     config = build_config(BARE | {"recipe": recipe}).resolved(Scale(rows=10**4, width=4096))
     train = config.stage_settings("stage2") if recipe == "monet" else config.train

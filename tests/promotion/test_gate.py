@@ -109,7 +109,7 @@ def test_wrong_labels_that_are_held_out_too_do_not_win(nights):
     first = nights.run()
     nights.add("flipped", "AB", range(200, 400), shift=1)
     on_all, on_known = (found := nights.run().promotion)["checks"]
-    assert on_all["outcome"] == "better" and on_known["outcome"] == "worse"
+    assert on_all["outcome"] == "better" and on_known["gain"] < 0
     assert found["held_back"] and nights.champion == first.run
 
 

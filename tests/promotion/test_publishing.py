@@ -48,7 +48,8 @@ def test_a_kill_at_any_write_of_the_gate_leaves_one_whole_champion(nights):
             break
         if nights.champion == second.run:
             publishing.roll_back(nights.store, "nightly")
-            shutil.rmtree(publishing.exported(nights.title, nights.title.history[-2]))
+        for version in nights.folder.glob(f".served.versions/{second.run}-*"):
+            shutil.rmtree(version)  # so that each try has the same writes
     assert (second.run, entries[first.run]) in seen  # between the history and the swap
     assert (first.run, entries[second.run]) not in seen
     assert not [*nights.folder.glob(".served.versions/.tmp-*")]

@@ -18,6 +18,7 @@ from tests.support.runs import (
     carry_out,
     curve,
     final_weights,
+    keeping_moments,
     prepared,
     starting_weights,
     write_rows,
@@ -29,8 +30,6 @@ from vlmcore.kernels.distill import divergence_terms, top_tokens
 from vlmcore.kernels.logprobs import Finish
 from vlmcore.kernels.reduction import Reduction, reduce_logits
 from vlmcore.store.files import size_of
-
-WHOLE = "distill.top_k=100000"
 
 
 @pytest.fixture(scope="module")
@@ -60,12 +59,13 @@ def distill_settings(folder, student, teacher, **method):
     settings = settings_for(folder, student)
     settings.pop("sft", None)
     train = {"global_batch": 4, "epochs": 1, "learning_rate": 1e-3, "warmup_steps": 0}
-    own = {"teacher": teacher and str(teacher), "max_new_tokens": 4, "top_k": 8} | method
+    own = {"teacher": teacher and str(teacher), "max_new_tokens": 4, "top_k": 8}
+    own |= {"allow_weak_teacher": True} | method
     return settings | {"recipe": "distill", "train": train, "distill": own}
 
 
-def first_gradient(outcome):
-    moments = outcome.recipe.step("train").job().checkpoints.at(1).tensors("exp_avg")
+def first_gradient(outcome, step="train"):
+    moments = outcome.recipe.step(step).job().checkpoints.at(1).tensors("exp_avg")
     return {name: 10 * moment for name, moment in moments}
 
 
@@ -98,8 +98,12 @@ def test_the_chunked_divergence_is_the_formula(targets, k, temperature, chunk_lo
 
 
 @pytest.mark.parametrize("student", ["llama", "lfm2"])
-def test_with_the_whole_vocabulary_stored_online_and_stock_agree(tmp_path, tiny, teacher, student):
-    changes = WHOLE, "distill.temperature=2", "distill.ce_weight=0.25", "train.max_steps=1"
+@pytest.mark.parametrize("whole", ["distill.top_k=100000", "distill.top_k=all"])
+@keeping_moments()
+def test_with_the_whole_vocabulary_stored_online_and_stock_agree(
+    tmp_path, tiny, teacher, student, whole
+):
+    changes = whole, "distill.temperature=2", "distill.ce_weight=0.25", "train.max_steps=1"
     changes += "train.max_grad_norm=0", "data.eval=null"
     stored, online = (
         carry_out(

@@ -1,8 +1,11 @@
 """The teacher's answers from a server."""
 
+import json
 from itertools import repeat
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from tests.recipes.test_distill import distill_settings
 from tests.support.any_model import stock_answer, text_rows
@@ -10,7 +13,13 @@ from tests.support.chat_server import moody_server, transformers_serve
 from tests.support.runs import carry_out, retry, write_rows
 from tests.support.servers import free_ports
 from vlmcore.config.loading import build_config
+from vlmcore.data.images import ImageReader
+from vlmcore.data.prepare import Place
+from vlmcore.data.rows import Image as Picture
+from vlmcore.data.rows import Row, Turn
+from vlmcore.data.sources import DataFile
 from vlmcore.errors import RunError
+from vlmcore.steps.server import _image
 from vlmcore.store.root import Store
 from vlmcore.store.runs import Runs
 from vlmflow.tasks.runs.inputs import RunInputs
@@ -117,9 +126,65 @@ def test_a_failure_says_why_keeps_what_was_paid_for_and_never_shows_the_key(
     stored = (path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert not any(KEY.encode() in content for content in stored)
     assert KEY not in f"{failure.value} {caplog.text} {capfd.readouterr()}"
+    paid = {asked["messages"][0]["content"] for *_, asked in server.asked} - {QUESTIONS[3]}
     server.faults, server.asked = {}, []
-    assert carry_out(settings, until="answers").computed == {"answers": 4}
-    assert {asked["messages"][0]["content"] for *_, asked in server.asked} == {*QUESTIONS[3:]}
+    carry_out(settings, until="answers")
+    assert {asked["messages"][0]["content"] for *_, asked in server.asked} == {*QUESTIONS} - paid
+
+
+def test_one_failed_request_loses_no_answer_that_came_after_it(settings, server):
+    server.faults, server.pauses = {QUESTIONS[0]: repeat(401)}, {QUESTIONS[0]: 0.5}
+    with pytest.raises(RunError):
+        carry_out(settings)
+    server.faults = {}
+    assert carry_out(settings, until="answers").computed == {"answers": 1}
+
+
+def test_a_rate_limit_is_waited_out(settings, server, monkeypatch):
+    waits = []
+    monkeypatch.setattr("vlmcore.steps.server.sleep_using_event", lambda _: waits.append)
+    del settings["distill"]["server"]["retries"]
+    for retry_after, faults in ((None, [429] * 6), ("180", [429])):
+        server.retry_after, server.faults = retry_after, {QUESTIONS[0]: iter(faults)}
+        assert carry_out(settings, until="answers").computed == {"answers": 7}
+    assert waits == [2, 4, 8, 16, 32, 60, 180]
+
+
+def test_thinking_is_learned_and_a_limit_in_mid_thought_names_its_remedy(settings, server):
+    server.thought = "Hm."
+    thought = "<think>\nHm.\n</think>\n\n"
+    assert learned(carry_out(settings, until="answers")) == {
+        x: (thought + x.upper(), True) for x in QUESTIONS
+    }
+    server.says, server.endings = lambda _: "", {QUESTIONS[0]: repeat("length")}
+    with pytest.raises(RunError, match=r"still thinking after 4 tokens. Raise distill.max_new"):
+        carry_out(settings)
+    off, server.says = {"chat_template_kwargs": {"enable_thinking": False}}, str.upper
+    carry_out(settings, f"distill.server.extra_body={json.dumps(off)}", until="answers")
+    assert server.asked[-1][2].items() >= off.items()
+
+
+def test_sampling_is_spelled_out_and_what_a_server_refuses_is_left_out(settings, server):
+    carry_out(settings, "distill.answer_temperature=1", until="answers")
+    plain = {"temperature": 1, "top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1}
+    assert server.asked[-1][2].items() >= plain.items()
+    server.refuses = {name: f"Unknown parameter: '{name}'." for name in plain}
+    server.refuses["max_tokens"] = "'max_tokens' is not supported. Use 'max_completion_tokens'."
+    assert carry_out(settings, until="answers").computed == {"answers": 7}
+    assert server.asked[-1][2].keys() == {"model", "messages", "seed", "max_completion_tokens"}
+
+
+def test_a_photo_is_sent_as_a_jpeg_and_a_drawing_without_loss(tmp_path):
+    noise = np.random.default_rng(0).normal(128, 6, (1500, 2000, 3)).astype(np.uint8)
+    for picture, kind in (
+        (Image.fromarray(noise), "jpeg"),
+        (Image.new("RGB", (2000, 1500)), "png"),
+    ):
+        picture.save(tmp_path / "a.png", compress_level=1)
+        row = Row((Turn("user", (Picture(str(tmp_path / "a.png")),)),))
+        [image] = ImageReader(None, False, 1, ()).read_all(row, Place(DataFile(tmp_path, ""), 1))
+        address = _image(image)["image_url"]["url"]
+        assert address.startswith(f"data:image/{kind};") and len(address) < 1.3 * 3_000_000
 
 
 def test_a_server_that_is_not_there_is_named(settings):

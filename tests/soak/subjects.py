@@ -59,7 +59,7 @@ def chair_dpo(folder, models):
 def distill(folder, models):
     settings = sft(folder, models)
     own = {"teacher": str(models("own:qwen2_5_vl")), "answers": "teacher", "top_k": 8}
-    own |= settings.pop("sft")
+    own |= settings.pop("sft") | {"allow_weak_teacher": True}
     return settings | {"recipe": "distill", "distill": own}
 
 

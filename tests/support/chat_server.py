@@ -49,20 +49,24 @@ class _Handler(BaseHTTPRequestHandler):
             server.busiest = max(server.busiest, server.busy)
             status = next(server.faults.get(text, iter(())), 200)
             ending = next(server.endings.get(text, iter(())), "stop")
-        time.sleep(0.05)
+        time.sleep(server.pauses.get(text, 0.05))
         said = server.says(text)
         choice = {
             "message": {"role": "assistant", "content": said if ending == "stop" else said[:3]},
             "finish_reason": ending,
         }
+        choice["message"]["reasoning"] = server.thought
         content = (
             {"choices": [choice]} if status == 200 else {"error": self.headers["Authorization"]}
         )
+        if refused := [why for name, why in server.refuses.items() if name in asked]:
+            status, content = 400, {"error": {"message": refused[0]}}
         with server.lock:
             server.busy -= 1
         self.send_response(200 if status == "page" else status)
         self.send_header("Content-Type", "text/html" if status == "page" else "application/json")
-        self.send_header("Retry-After", "0.7" if status == 429 else "0.01")
+        if pause := server.retry_after if status == 429 else "0.01":
+            self.send_header("Retry-After", pause)
         self.end_headers()
         self.wfile.write(json.dumps(content).encode())
 
@@ -76,6 +80,7 @@ def moody_server():
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.asked, server.faults, server.busy, server.busiest = [], {}, 0, 0
         server.endings, server.says = {}, str.upper
+        server.pauses, server.refuses, server.thought, server.retry_after = {}, {}, None, "0.7"
         server.lock, server.url = Lock(), f"http://127.0.0.1:{server.server_port}/v1"
         Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server

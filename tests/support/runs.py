@@ -2,6 +2,7 @@
 
 import json
 import random
+from unittest.mock import patch
 
 import torch
 
@@ -87,7 +88,7 @@ class Outcome:
     def __init__(self, run):
         executor.carry_out(run)
         self.recipe, self.record = run.recipe, run.record
-        kinds = {step.name: step.kind for step in run.recipe.all_steps}
+        kinds = {step.label: step.kind for step in run.recipe.all_steps}
         done = [step for step in run.record.steps if step.state in DONE]
         self.computed = {
             step.name: step.rows_computed or 0
@@ -105,6 +106,11 @@ class Outcome:
 
 def carry_out(settings, *overrides, until=None):
     return Outcome(start(settings, *overrides, until=until))
+
+
+def keeping_moments():
+    """Adam's first moment after one step is a tenth of the gradient, and a run would drop it."""
+    return patch("vlmflow.tasks.runs.run.drop_optimizer_state", lambda *_: None)
 
 
 def retry(store, run, *overrides, task=None):

@@ -15,7 +15,7 @@ DATA_SUFFIXES = (
     *TAR_SUFFIXES,
 )
 ROWS_IN_MEMORY = "For rows in memory, give `vlmflow.run` the whole config as a dict"
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*(@[\w.-]+)?)?(:[\w.-]+){0,2}|[\w.-]+@[\w.-]+")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*(@[\w.-]+)?)?(:[\w.-]+){0,2}|[\w.-]*@[\w.-]+")
 _IN_BUCKET = re.compile(r"(s3|gs|oss)://", re.IGNORECASE)
 _CREDENTIALS = re.compile(r"://([^/]*[:@]|.*\?.*=)")
 

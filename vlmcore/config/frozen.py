@@ -8,6 +8,8 @@ change, while a default may. A new setting gets an entry, by the class that decl
 from typing import Any
 
 FROZEN: dict[str, dict[str, Any]] = {
+    "Config": {"retain": None, "earlier_stages": {}},
+    "Retain": {"weight": 1.0, "share": 0.25, "prompt": None, "limit": None, "max_new_tokens": 128},
     "ModelSettings": {"quantize": None, "system_prompt": None, "chat_template": None},
     "Data": {
         "eval_share": None,
@@ -81,8 +83,10 @@ FROZEN: dict[str, dict[str, Any]] = {
         "answer_temperature": 0.0,
         "max_new_tokens": 256,
         "generate": True,
+        "rounds": 1,
+        "allow_weak_teacher": True,
     },
-    "Server": {"revision": None, "concurrency": 16, "retries": 6, "seconds": 600},
+    "Server": {"revision": None, "concurrency": 16, "retries": 6, "seconds": 600, "extra_body": {}},
     "Dpo": {
         "beta": 0.1,
         "loss": "sigmoid",

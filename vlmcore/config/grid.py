@@ -40,7 +40,7 @@ def load_sweep(path: str | Path, grid: Sequence[str]) -> Sweep:
     configs = [load_config(path, map("=".join, point.items())) for point in points]
     base = configs[0].name or configs[0].recipe
     # The same command gives the same names, and so continues the same sweep.
-    settings = [config.model_dump(mode="json", exclude={"promote"}) for config in configs]
+    settings = [config.model_dump(mode="json", exclude=_added_later(config)) for config in configs]
     name = f"{base}-sweep-{digest(settings)[:4]}"
     labels = [_label(base, {key: point[key] for key in varied}) for point in points]
     for config, point, label in zip(configs, points, labels, strict=True):
@@ -49,6 +49,11 @@ def load_sweep(path: str | Path, grid: Sequence[str]) -> Sweep:
         config.name = label
         config.tracking.tags[SWEEP_TAG] = name
     return Sweep(name, configs)
+
+
+def _added_later(config: Config) -> set[str]:
+    """Left out while unused, so that an earlier release's sweep keeps its name."""
+    return {"promote", *(key for key in ("retain", "earlier_stages") if not getattr(config, key))}
 
 
 def _axes(grid: Sequence[str]) -> dict[str, list[str]]:

@@ -15,6 +15,14 @@ from vlmcore.config.foreign_keys import HINTS
 from vlmcore.config.keys import frozen_values
 from vlmcore.config.registry import RECIPES
 from vlmcore.config.run import Config
+from vlmcore.config.stages import (
+    OF_THE_RUN,
+    SHARED,
+    laid_over,
+    named_stages,
+    references_in,
+    taken_by,
+)
 from vlmcore.config.typed import annotation_at, as_choice, as_meant, is_text, section_of
 from vlmcore.config.yaml_text import parse_yaml, pasted_marks, read_yaml_text
 from vlmcore.errors import InputError
@@ -42,6 +50,56 @@ def build_config(
 ) -> Config:
     """Check `settings`. Errors name `origin`, and relative paths start at `folder`."""
     changes = [*map(_split, overrides)]
+    if "stages" in settings:
+        return _pipeline(settings, changes, origin, folder)
+    return _checked(settings, changes, origin, folder)
+
+
+def stages_of(config: Config) -> dict[str, Config]:
+    """The config of each stage before the last."""
+    shared = config.model_dump(mode="json", include={*SHARED}) | {"name": None}
+    stages = config.earlier_stages.items()
+    return {name: build_config(own | shared, origin=f"stages.{name}") for name, own in stages}
+
+
+def _pipeline(
+    settings: Mapping[str, Any], changes: list[tuple[str, str]], origin: str, folder: Path | None
+) -> Config:
+    """An override of a top-level key is a default too, and `stages.NAME.KEY` is one stage's."""
+    top = {key: value for key, value in settings.items() if key != "stages"}
+    stages = named_stages(settings["stages"], top.get("recipe"), origin)
+    origins = {name: f"{origin}: stages.{name}" for name in stages}
+    classes = {
+        name: _config_class(own.get("recipe", top.get("recipe")), own, origins[name])
+        for name, own in stages.items()
+    }
+    for key, _ in changes:
+        if key.partition(".")[0] == "stages" and [*key.split("."), ""][1] not in stages:
+            raise InputError(f"{key}: write stages.NAME.KEY, with one of {', '.join(stages)}")
+    earlier: dict[str, Any] = {}
+    for name, own in stages.items():
+        kind, is_last = classes[name], name == [*stages][-1]
+        defaults = as_meant(top, kind)
+        for key, text in (change for change in changes if not change[0].startswith("stages.")):
+            _apply(defaults, kind, key, text)
+        defaults = taken_by(defaults, kind, [*classes.values()])
+        defaults = {k: x for k, x in defaults.items() if is_last or k not in OF_THE_RUN}
+        typed = [(k.split(".", 2)[-1], x) for k, x in changes if k.startswith(f"stages.{name}.")]
+        whole = laid_over(defaults, as_meant(own, kind)) | (
+            {"earlier_stages": earlier} if is_last else {}
+        )
+        config = _checked(whole, typed, origins[name], folder)
+        dumped = config.model_dump(mode="json", exclude={*OF_THE_RUN})
+        for key, named in references_in(dumped):
+            if named not in earlier or "train" not in earlier[named]:
+                raise InputError(f"{origins[name]}: {key}: no earlier stage trains @{named}")
+        earlier = earlier | {name: dumped}
+    return config
+
+
+def _checked(
+    settings: Mapping[str, Any], changes: list[tuple[str, str]], origin: str, folder: Path | None
+) -> Config:
     named = _value("recipe", x, str) if (x := dict(changes).get("recipe")) else None
     config_class = _config_class(named or settings.get("recipe"), settings, origin)
     settings = as_meant(dict(settings), config_class)  # a copy, too

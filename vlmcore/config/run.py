@@ -17,6 +17,7 @@ from vlmcore.config.fields import LocalPath, PathOrHubName, Section
 from vlmcore.config.keys import Indirect, Inert, Keyed
 from vlmcore.config.operation import CronSchedule, Tracking
 from vlmcore.config.promotion import Promote
+from vlmcore.config.retain import Retain
 from vlmcore.config.store import StoreSettings
 from vlmcore.config.train import Scale, TrainSettings
 
@@ -60,6 +61,8 @@ class Config(Section):
     model: ModelSettings
     data: Indirect[Data]
     train: TrainSettings = Field(default_factory=TrainSettings)
+    retain: Indirect[Retain | None] = None
+    """Prompts on which a causal model is to stay as it was."""
     promote: Inert[Promote] = Field(default_factory=Promote)
     precompute: Inert[PrecomputeSettings] = Field(default_factory=PrecomputeSettings)
     compute: Inert[Compute] = Field(default_factory=Compute)
@@ -69,6 +72,8 @@ class Config(Section):
     """When `vlmflow serve` starts this config by itself."""
     notify: Inert[str | None] = None
     """A Prefect block to tell of a failed run or a worse model, such as `slack-webhook/alerts`."""
+    earlier_stages: Indirect[dict[str, dict[str, Any]]] = Field(default_factory=dict)
+    """What `stages` is read into: the whole settings of each stage but the last, by its name."""
 
     @property
     def scoring(self) -> Scoring | None:

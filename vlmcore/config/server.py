@@ -1,5 +1,6 @@
 """A model behind an OpenAI-compatible server."""
 
+import os
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -29,7 +30,13 @@ class Server(Section):
     retries: Inert[int] = Field(6, ge=0, le=100)
     """Further tries of a request that was limited, failed, was aborted or got no answer."""
     seconds: Inert[PositiveFloat] = 600
-    """How long to wait for one answer."""
+    """How long to wait for one answer, or for a `Retry-After`."""
+    extra_body: Indirect[dict[str, Any]] = Field(default_factory=dict)
+    """Sent with each request, as in `{chat_template_kwargs: {enable_thinking: false}}`."""
+
+    @property
+    def key(self) -> str:
+        return os.environ.get(KEY_VARIABLE, "").strip()
 
     @model_validator(mode="before")
     @classmethod

@@ -56,7 +56,7 @@ class Check(Figures):
     @property
     def passed(self) -> bool:
         if self.needs == "no_loss_shown":
-            return self.outcome != "worse"
+            return self.outcome != "worse" and (self.gain or 0) >= -self.tolerance
         if self.low is None or self.objection:
             return False
         if self.needs == "better":

@@ -20,6 +20,7 @@ class Reduction:
 
     function: Callable[..., Tensor]
     columns: tuple[Tensor, ...] = ()
+    of_states: bool = False  # it gets the head's input in their place, which only a chunked one has
 
     def __call__(self, logits: Tensor) -> Tensor:
         return self.function(logits, *self.columns)

@@ -1,7 +1,7 @@
 """Where a model's files are, and fingerprints of what is in them."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from fnmatch import fnmatchcase
@@ -19,6 +19,7 @@ from safetensors import SafetensorError, safe_open
 from vlmcore.config.fields import in_bucket
 from vlmcore.config.keys import flatten, keyed
 from vlmcore.config.run import ModelSettings
+from vlmcore.config.stages import stage_named
 from vlmcore.errors import DamagedError, InputError, describe
 from vlmcore.hashing import digest
 from vlmcore.store.downloads import fetch_folder
@@ -39,6 +40,7 @@ _COMMON_SETTINGS = ModelSettings.model_fields  # a subclass's own are for the im
 _TORCH_WEIGHTS = ("pytorch_model*.bin",)
 _HUB_FILES = (*PROCESSOR_FILES, "*config.json", "*.index.json")
 _shapes_suffice = ContextVar("shapes_suffice", default=False)
+_stages: "ContextVar[Mapping[str, Source] | None]" = ContextVar("stages", default=None)
 
 
 @contextmanager
@@ -49,6 +51,16 @@ def without_weights() -> Iterator[None]:
         yield
     finally:
         _shapes_suffice.reset(token)
+
+
+@contextmanager
+def naming_stages(models: "Mapping[str, Source]") -> Iterator[None]:
+    """What `@NAME` means meanwhile: a stage's model, or one that `stands_for` it."""
+    token = _stages.set(models)
+    try:
+        yield
+    finally:
+        _stages.reset(token)
 
 
 class AddedToken(BaseModel):
@@ -74,6 +86,7 @@ class Source(BaseModel):
     overlays_before_tokens: int = 0  # how many were made before those tokens were added
     processing: str = ""  # fingerprint of the config, tokenizer, template and image processor
     weights: str = ""  # fingerprint of the weights, with the overlays'
+    stands_for: str = Field("", exclude_if=not_)  # the model of this stage, until it is trained
 
     @property
     def model_type(self) -> str:
@@ -182,9 +195,13 @@ def resolve_model(settings: ModelSettings, store: Store, base: Path | None = Non
 
     `base` is where the model under an adapter or a checkpoint may have moved to.
     """
-    folder = _locate(settings.path, settings.revision, store)
-    store.use(folder)
-    source = _with_base(folder, store, base)
+    if stage := stage_named(settings.path):
+        if not (source := (_stages.get() or {}).get(stage)):
+            raise InputError(f"model.path: @{stage} means an earlier one of `stages`, and none is")
+        folder = source.last_folder
+    else:
+        store.use(folder := _locate(settings.path, settings.revision, store))
+        source = _with_base(folder, store, base)
     revision = folder.name if hub_name(folder) else source.revision
     update: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code, "revision": revision}
     own = {name: value for name, value in keyed(settings).items() if value is not None}

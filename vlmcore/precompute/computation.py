@@ -61,6 +61,10 @@ class RowByRow(Computation):
     def each(self, examples: Iterable[Example]) -> Iterator[Value | RowError]:
         """In order. An error that it raises is no row's fault."""
 
+    def salvage(self) -> dict[str, Value]:
+        """After a failure: the values, by key, that `each` has made and has not given yet."""
+        return {}
+
     def compute(self, model: Any, examples: Sequence[Example], pack_tokens: int) -> list[Value]:
         raise TypeError("its rows are taken from `each`")
 

@@ -54,7 +54,7 @@ class ShardComputer:
                 if len(failed) > may_fail:
                     raise RunError(too_many_failed(failed.values()))
         except RunError:
-            if values and isinstance(computation, RowByRow):
+            if isinstance(computation, RowByRow) and (values := values | computation.salvage()):
                 self.job.table.write(values, computation.schema)
             raise
         log.info("computed %d rows in %.2f s", len(values), time.perf_counter() - started)

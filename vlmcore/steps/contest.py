@@ -41,6 +41,7 @@ from vlmcore.steps.finding import settings_to_generate
 from vlmcore.steps.lineage import overlap_with_training
 from vlmcore.steps.opening import build_recipe, complete, run_identity
 from vlmcore.steps.pins import Subrecipe, resolving
+from vlmcore.steps.pipeline import starting_model
 from vlmcore.steps.recipe import Recipe
 from vlmcore.store.champions import CHAMPION, Champions, Change, Title
 from vlmcore.store.files import MANIFEST, check
@@ -82,10 +83,12 @@ def terms_of(recipe: Recipe[Any]) -> Terms:
             SwappedFolder(Path(settings.export), f"{recipe.config.name}@{CHAMPION}").require_own()
     for number, guard in enumerate(settings.guards):
         with resolving(f"promote.guards[{number}]"):
-            part, files = _guarding(recipe, guard, [Entrant(START, recipe.source)])
+            part, files = _guarding(
+                recipe, guard, [Entrant(START, start := starting_model(recipe))]
+            )
             rows = part.rows()["eval"]
-            known = recipe.prepared | part.prepared
-            overlap = overlap_with_training(rows, known, [recipe.source], recipe.store)
+            known = recipe.rows_read | part.prepared
+            overlap = overlap_with_training(rows, known, [start], recipe.store)
             if overlap.is_trained.all():
                 raise InputError("each of its rows is trained on, so it cannot show a loss")
         part.pins.session = None  # which is new each time
@@ -120,8 +123,10 @@ class Contest:
         return None
 
     def parts(self) -> dict[str, Subrecipe]:
-        found = {_MAIN: self._on_held_out_rows()} if self._rivals else {}
-        entrants = [Entrant(START, self.recipe.source), *self._rivals[:1], self._candidate]
+        found: dict[str, Subrecipe] = {}
+        with suppress(*[IncomparableError] * (not self._champion)):  # its own verdict then serves
+            found |= {_MAIN: self._on_held_out_rows()} if self._rivals else {}
+        entrants = [self._start, *self._champion, self._candidate]
         for number, guard in enumerate(self._settings.guards):
             with resolving(f"promote.guards[{number}]"):
                 found[f"guard{number + 1}"] = _guarding(self.recipe, guard, entrants)[
@@ -149,16 +154,17 @@ class Contest:
             own = {"on": on, "against": against, "needs": needs, "tolerance": within}
             return Check.of(found.scores or {}, **own), found
 
-        for number, rival in enumerate(self._rivals):
+        for number, rival in enumerate(self._rivals if _MAIN in parts else ()):
             found = _compared(parts[_MAIN], number)
             yield checked(found, HELD_OUT, rival.name, rule, settings.tolerance)
-        if not self._rivals or (rule == "not_worse" and not self.title.last_winner):
+        if _MAIN not in parts or (rule == "not_worse" and not self.title.last_winner):
             found = self._scoring.results() or Evaluation({})
             yield checked(found, HELD_OUT, START, rule, settings.tolerance)
         # Wrong labels that arrive in bulk are held out too, and reward the model that learned them.
-        if self._rivals and (known := _compared(parts[_MAIN], 0, self._rivals[0].record)).scores:
-            yield checked(known, _KNOWN_ROWS, self._rivals[0].name, "no_loss_shown", 0)
-        names = [START, *(rival.name for rival in self._rivals[:1])]
+        for own in self._champion:
+            if own.record and (known := _compared(parts[_MAIN], 0, own.record)).scores:
+                yield checked(known, _KNOWN_ROWS, own.name, "no_loss_shown", settings.tolerance)
+        names = [START, *(rival.name for rival in self._champion)]
         for index, guard in enumerate(settings.guards):
             for number, name in reversed([*enumerate(names)]):
                 found = _compared(parts[f"guard{index + 1}"], number)
@@ -182,7 +188,18 @@ class Contest:
 
     @cached_property
     def _rivals(self) -> list[Entrant]:
+        """A pipeline's own verdict is over its last stage, and a first champion's over them all."""
+        if not self.title.champion:
+            return [self._start] * (self._start.model != self.recipe.source)
         return [*map(self._entrant, self.title.rivals(self._settings.when == "not_worse"))]
+
+    @property
+    def _champion(self) -> list[Entrant]:
+        return self._rivals[:1] if self.title.champion else []
+
+    @property
+    def _start(self) -> Entrant:
+        return Entrant(START, starting_model(self.recipe))
 
     def _entrant(self, change: Change) -> Entrant:
         store, folder = self.recipe.store, self._champions.folder_of(change)
@@ -199,7 +216,7 @@ class Contest:
         return Entrant(change.run, model, record)
 
     def _on_held_out_rows(self) -> Subrecipe:
-        own, evaluator = self._scoring.recipe, self._scoring.evaluator()
+        own, evaluator = self.recipe, self._scoring.evaluator()
         if all(self._reads_alike(rival, evaluator.is_over_the_start) for rival in self._rivals):
             part = own.as_subrecipe()
             part.pins["rivals"] = [rival.model.model_dump(mode="json") for rival in self._rivals]
@@ -222,7 +239,7 @@ class Contest:
 
     def _reads_alike(self, rival: Entrant, needs_one_start: bool) -> bool:
         """Whether the rows, as this run prepared them, are the rival's too."""
-        own, model = self._scoring.recipe, self._candidate.model
+        own, model = self.recipe, self._candidate.model
         start = Source(**rival.record.source) if rival.record else rival.model
         if needs_one_start and not {start.weights, rival.model.weights} & {own.source.weights}:
             return bool(rival.model.overlays) and rival.model.folder == model.folder

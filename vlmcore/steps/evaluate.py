@@ -35,7 +35,7 @@ _CHOSEN_ON_THESE_ROWS = (
 class Candidate:
     """A model on trial."""
 
-    model: Source
+    model: Source | None  # a server has none
     computation: Computation
     keyed: Callable[[Examples], Examples]  # the rows as its table has them
     features: Features | None
@@ -68,7 +68,7 @@ class EvalStep(TableStep):
         """Of their rows, with all that trained a model of this run or an earlier one."""
         recipe, rows = self.recipe, [*trials.values()][-1].rows
         models = recipe.source, *recipe.pins.models.values(), *recipe.pins.rivals
-        return overlap_with_training(rows, recipe.prepared, models, recipe.store)
+        return overlap_with_training(rows, recipe.rows_read, models, recipe.store)
 
     def deliver(self) -> Path | None:
         """Write the file that the user asked for, if any, once the tables are filled."""
@@ -86,7 +86,9 @@ class EvalStep(TableStep):
     def _jobs(self) -> dict[str, TableJob]:
         if "eval" not in self.recipe.prepared or not (rows := self.asked()):
             return {}
-        recipe, candidates = self.recipe, self.candidates()
+        if not (candidates := self.candidates()):
+            return {}
+        recipe = self.recipe
         views = {name: candidate.keyed(rows) for name, candidate in candidates.items()}
         # A row that failed under one model is left out for all, so that they stay comparable.
         keys = zip(*(view.column("key") for view in views.values()), strict=True)
@@ -160,10 +162,10 @@ class Evaluate(EvalStep):
 
     def answers(self) -> dict[str, Trial]:
         """On the held-out rows alone."""
-        return _without_validation(self.trials())[0]
+        return without_validation(self.trials())[0]
 
     def results(self) -> Evaluation | None:
-        trials, validation = _without_validation(self.trials())
+        trials, validation = without_validation(self.trials())
         if not trials:
             return None
         is_chosen = any(step.chooses_a_checkpoint for step in self.recipe.steps)
@@ -187,7 +189,7 @@ class Evaluate(EvalStep):
         return {f"{name}/validation": x for name, x in evaluator.mark(*trial).metrics.items()}
 
 
-def _without_validation(trials: dict[str, Trial]) -> tuple[dict[str, Trial], Trial | None]:
+def without_validation(trials: dict[str, Trial]) -> tuple[dict[str, Trial], Trial | None]:
     """And the last model's trial on the validation rows, if it answered any."""
     last = next(reversed(trials.values()), None)
     if not last or _VALIDATES not in last.rows.table.column_names:

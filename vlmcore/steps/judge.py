@@ -70,8 +70,9 @@ def with_judge(step: Any, trials: Callable[[], Mapping[str, Trial]] | None = Non
     recipe = step.recipe
     if not (judge := recipe.config.scoring and recipe.config.scoring.judge):
         return [step]
-    generate = _Generate(recipe, "generate", step, reads=step.reads, rows=step.rows)
-    grades = _Grades(step, generate, trials or step.trials, judge)
+    own = "" if step.name == "evaluate" else f"{step.name}_"
+    generate = _Generate(recipe, f"{own}generate", step, reads=step.reads, rows=step.rows)
+    grades = _Grades(step, generate, trials or step.trials, judge, own + JUDGE)
 
     def evaluator() -> Any:
         return replace(step.evaluator(), grades=grades)
@@ -103,6 +104,7 @@ class _Grades:
     generate: Step
     trials: Callable[[], Mapping[str, Trial]]
     judge: Judge
+    name: str
 
     @property
     def step(self) -> Precompute:
@@ -116,7 +118,7 @@ class _Grades:
 
         return Precompute(
             recipe,
-            JUDGE,
+            self.name,
             reads=[self.generate],
             rows=lambda: {"eval": self._rows},
             model=None if judge.server else lambda: _local(recipe, judge)[0],

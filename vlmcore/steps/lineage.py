@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +21,7 @@ def overlap_with_training(
     rows: Examples, prepared: Mapping[str, Prepared], models: Iterable[Source], store: Store
 ) -> Overlap:
     """`rows` are of `prepared`'s held-out ones, and `models` are those that the run names."""
-    trained = [*filter(None, [prepared.get("train")]), *_rows_behind(models, store)]
+    trained = [*filter(None, map(prepared.get, ("train", "retain"))), *_rows_behind(models, store)]
     trained = [*{(own.folder, own.side): own for own in trained}.values()]
     found = Overlap.of(rows, [own.examples for own in trained])
     is_trained = found.is_trained.copy()
@@ -51,10 +52,14 @@ def _rows_behind(models: Iterable[Source], store: Store) -> Iterator[Prepared]:
         entries = set(model.entries)
         for record in [own for own in records if not entries.isdisjoint(models_of(own))]:
             records.remove(record)
-            named = (record.pins or {}).get("models", {}).values()
-            waiting += map(Source.model_validate, (record.source, *named))
-            own = record.prepared.get("train"), record.config["data"].get("eval_share")
-            for folder, share in (own, *record.inherited):
+            own = record.model_dump(include={"config", "source", "pins", "prepared"})
+            folders: list[tuple[Any, Any]] = [*record.inherited]
+            for stage in (*record.stages.values(), own):
+                pins, share = stage["pins"] or {}, stage["config"]["data"].get("eval_share")
+                named = stage["source"], *pins.get("models", {}).values()
+                waiting += map(Source.model_validate, named)
+                folders += [(stage["prepared"].get("train"), share), (pins.get("retained"), None)]
+            for folder, share in folders:
                 with suppress(DamagedError, FileNotFoundError):  # its rows are gone
                     found = reopen(store, {"train": folder}, share)["train"] if folder else None
                     if found and found.examples:

@@ -38,6 +38,8 @@ class Pins(BaseModel):
     session: str | None = None  # keys a server's answers, where nothing says what its weights are
     flops: float = 0  # of the run's devices, so that all its processes weigh a cost alike
     judge: Source | None = None  # apart from `models`, since nothing is trained from it
+    stages: dict[str, Subrecipe] = {}  # of a pipeline, before the last
+    retained: str | None = None  # the folder of `retain`'s prepared rows
     is_put_forward: bool = False  # by `vlmflow promote`, so it has the gate whatever its settings
     contest: dict[str, Subrecipe] = {}  # while the gate is at work
     rivals: list[Source] = []  # in such a part, scored in place of the starting model

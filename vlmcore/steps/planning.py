@@ -32,20 +32,26 @@ def plan_steps(recipe: Recipe[Any], hardware: Hardware) -> list[dict[str, Any]]:
     """One entry for each step, with its `action` (`reuse`, `compute` or `resume`) and `why`."""
     planned = []
     for step in recipe.all_steps:
-        if earlier := step.waits_for():
-            why = _WAITING[earlier.kind].format(earlier.name) + step.outlook()
+        if (awaited := step.recipe.awaited) and step.kind != "prepare":
+            sized = _sized_without_rows(step, hardware) if isinstance(step, Train) else {}
+            plan = sized | {
+                "action": "compute",
+                "why": f"it waits for @{', @'.join(sorted(awaited))}",
+            }
+        elif earlier := step.waits_for():
+            why = _WAITING[earlier.kind].format(earlier.label) + step.outlook()
             plan = _foresee(step, hardware) | {"action": "compute", "why": why}
         else:
             plan = _plan_step(step, hardware)
-        planned.append({"name": step.name, "disk_bytes": 0} | plan)
+        planned.append({"name": step.label, "disk_bytes": 0} | plan)
     return planned
 
 
 def plan_without_rows(recipe: Recipe[Any], hardware: Hardware) -> list[dict[str, Any]]:
     """The training steps alone."""
     unknown = {"action": "compute", "why": "its rows are not known"}
-    steps = (step for step in recipe.steps_of(Train) if not step.given)
-    return [{"name": x.name, **unknown, **_sized_without_rows(x, hardware)} for x in steps]
+    steps = (step for step in recipe.all_steps if isinstance(step, Train) and not step.given)
+    return [{"name": x.label, **unknown, **_sized_without_rows(x, hardware)} for x in steps]
 
 
 def free_bytes(store: Store) -> int:

@@ -5,6 +5,7 @@ import secrets
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from itertools import takewhile
@@ -22,7 +23,7 @@ from vlmcore.config.server import Server
 from vlmcore.data.examples import Example, Examples
 from vlmcore.data.prepare import Encoder, Place, Prepared, prepare
 from vlmcore.data.rows import Image, Part, Row, Turn, Video
-from vlmcore.data.sources import DataFile, Files
+from vlmcore.data.sources import DataFile, Files, find_files
 from vlmcore.data.splitting import validation_of
 from vlmcore.errors import InputError
 from vlmcore.evaluation.answers import metric_suiting
@@ -35,7 +36,7 @@ from vlmcore.models.features import Features
 from vlmcore.models.source import Source, resolve_model
 from vlmcore.models.spreading import place
 from vlmcore.steps.answerer import Answerer
-from vlmcore.steps.pins import Pins, Subrecipe
+from vlmcore.steps.pins import Pins, Subrecipe, resolving
 from vlmcore.store.root import Store
 from vlmcore.store.runs import Runs, StepRecord
 from vlmcore.store.tables import Value
@@ -48,7 +49,7 @@ ConfigT = TypeVar("ConfigT", bound=Config)
 StepT = TypeVar("StepT", bound="Step")
 _MAY_CHANGE_TO_RESUME: dict[str, Any] = {
     **dict.fromkeys(("compute", "precompute", "schedule", "notify", "store", "promote"), True),
-    "distill": {"server": {"concurrency", "retries", "seconds"}},
+    "distill": {"server": {"concurrency", "retries", "seconds"}, "allow_weak_teacher": True},
     "evaluate": {"judge": {"concurrency"}},
 }
 
@@ -97,10 +98,15 @@ class Step:
     _: KW_ONLY
     reads: "Sequence[Step] | None" = None  # whose tables or models it needs. None: all before it.
 
+    @property
+    def label(self) -> str:
+        """Its name in the run, as in `teacher.train` for an earlier stage's."""
+        return self.recipe.prefix + self.name
+
     def waits_for(self) -> "Step | None":
         """The first step that has still to make something which this one needs."""
         if self.reads is None:
-            earlier = takewhile(lambda step: step.name != self.name, self.recipe.all_steps)
+            earlier = takewhile(lambda step: step.label != self.label, self.recipe.own_steps)
             return next((step for step in earlier if not step.is_done()), None)
         for step in self.reads:
             if waited_for := step.waits_for() or (None if step.is_done() else step):
@@ -124,8 +130,8 @@ class Step:
 
     def failed_keys(self) -> set[str]:
         """Of the rows that failed up to this step. A later failure leaves its work as it was."""
-        names = [step.name for step in self.recipe.all_steps]
-        so_far = names[: names.index(self.name) + 1]
+        names = [step.label for step in self.recipe.own_steps if step.recipe is self.recipe]
+        so_far = names[: names.index(self.label) + 1]
         return {key for name in so_far for key in self.recipe.failed_rows.get(name, ())}
 
     def check_rows(self) -> None:
@@ -152,12 +158,17 @@ class Recipe(ABC, Generic[ConfigT]):
     store: Store
     source: Source
     prepared: dict[str, Prepared] = field(default_factory=dict)
-    failed_rows: Mapping[str, Collection[str]] = field(default_factory=dict)  # keys, by step
+    failed_rows: Mapping[str, Collection[str]] = field(
+        default_factory=dict
+    )  # keys, by step's label
     pins: Pins = field(default_factory=Pins)
     has_stand_ins: bool = False  # for models still to be trained, so that `plan` sizes later steps
     is_trial: bool = False  # each stage takes `TRIAL_STEPS`
     closing: "Callable[[Recipe[Any]], list[Step]]" = field(default=lambda _: [])  # the gate
     contest: "dict[str, Recipe[Any]]" = field(default_factory=dict)  # built from `pins.contest`
+    stages: "dict[str, Recipe[Any]]" = field(default_factory=dict)  # a pipeline's earlier ones
+    retainer: "Recipe[Any] | None" = None  # under `retain`, a `distill` of the model into itself
+    prefix: str = ""  # of its steps' labels
 
     @classmethod
     def of(cls, config: ConfigT, store: Store, source: Source) -> "Recipe[ConfigT]":
@@ -179,16 +190,36 @@ class Recipe(ABC, Generic[ConfigT]):
         """In the order that they run. Listing them computes nothing."""
 
     @property
+    def own_steps(self) -> list[Step]:
+        """With those of `retain`, and the gate."""
+        first, *others = self.steps
+        teaching = self.retainer.steps if self.retainer else []
+        precomputes = [step for step in teaching if step.kind == "precompute"]
+        return [first, *precomputes, *others, *self.closing(self)]
+
+    @property
     def all_steps(self) -> list[Step]:
-        """With those that every recipe ends on."""
-        return [*self.steps, *self.closing(self)]
+        """Those of the whole run."""
+        return [*(step for own in self.stages.values() for step in own.own_steps), *self.own_steps]
+
+    @property
+    def awaited(self) -> set[str]:
+        """The earlier stages whose models it has only stand-ins for."""
+        models = filter(None, (self.source, *self.pins.models.values(), self.pins.judge))
+        return {model.stands_for for model in models if model.stands_for}
+
+    def naming_it(self) -> AbstractContextManager[None]:
+        """An error in an earlier stage, or in `retain`, says where."""
+        return resolving(self.prefix[:-1]) if self.prefix else nullcontext()
 
     @overload
     def step(self, name: str) -> Step: ...
     @overload
     def step(self, name: str, kind: type[StepT]) -> StepT: ...
     def step(self, name: str, kind: type[Step] = Step) -> Step:
-        [found] = (step for step in self.all_steps if step.name == name and isinstance(step, kind))
+        [found] = (
+            x for x in self.all_steps if x.label == self.prefix + name and isinstance(x, kind)
+        )
         return found
 
     def steps_of(self, kind: type[StepT]) -> list[StepT]:
@@ -215,7 +246,17 @@ class Recipe(ABC, Generic[ConfigT]):
         """Fills in `prepared`, and returns it."""
         data = self.config.data
         self.prepared = prepare(self.store, data, files, self.encoder, on_rows, self.code)
+        if retainer := self.retainer:
+            with resolving("retain"):
+                retainer.prepare(find_files(retainer.config.data), on_rows)
+            self.pins.retained = retainer.prepared_folders()["train"]
         return self.prepared
+
+    @property
+    def rows_read(self) -> dict[str, Prepared]:
+        """`prepared`, and the rows of `retain`."""
+        retained = self.retainer and self.retainer.prepared.get("train")
+        return self.prepared | ({"retain": retained} if retained else {})
 
     @cached_property
     def dtype(self) -> str:
@@ -294,7 +335,9 @@ class Recipe(ABC, Generic[ConfigT]):
         name = digest(settings)[:12]
         self.pins.session = f"{name}-{secrets.token_hex(8)}"
         for record in reversed(Runs(self.store).all()):
-            if (session := (record.pins or {}).get("session") or "").startswith(name):
+            pins = record.pins or {}
+            sessions = (own.get("session") or "" for own in (pins, *record.stage_pins))
+            if session := next((own for own in sessions if own.startswith(name)), None):
                 if record.state == "failed" and not record.made:
                     self.pins.session = session
                 return
@@ -349,11 +392,12 @@ class Recipe(ABC, Generic[ConfigT]):
         """What a new `RunRecord` needs, so that `recipe_of` gives this very recipe again."""
         settings = self.config.model_dump(mode="json")
         settings["model"]["dtype"] = self.dtype
+        stages = {name: stage.as_subrecipe() for name, stage in self.stages.items()}
         return {
             "config": settings,
             "source": self.source.model_dump(mode="json"),
-            "pins": self.pins.model_dump(mode="json"),
-            "steps": [StepRecord(name=step.name) for step in self.all_steps],
+            "pins": self.pins.model_copy(update={"stages": stages}).model_dump(mode="json"),
+            "steps": [StepRecord(name=step.label) for step in self.all_steps],
         }
 
     def prepared_folders(self) -> dict[str, str]:
@@ -361,7 +405,7 @@ class Recipe(ABC, Generic[ConfigT]):
 
     def as_subrecipe(self, share: float | None = None) -> Subrecipe:
         own = Subrecipe(**self.record_fields(), prepared=self.prepared_folders(), share=share)
-        own.pins["contest"] = {}
+        own.pins |= {"contest": {}, "stages": {}}
         return own
 
     def check_rows(self) -> None:

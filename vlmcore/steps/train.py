@@ -1,5 +1,6 @@
 """The step that trains a model."""
 
+import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import lru_cache
@@ -20,7 +21,8 @@ from vlmcore.models.tuning import adapter_to_continue, trainable, tune
 from vlmcore.steps.recipe import Splits, Step
 from vlmcore.train.job import Batches, TrainJob
 from vlmcore.train.memory import Choice, Footprint, choose_for_training
-from vlmcore.train.objective import Objective
+from vlmcore.train.objective import Objective, SumObjective
+from vlmcore.train.retaining import Retaining
 
 TRIAL_STEPS = 2
 _WIDTHS = ("hidden_size", "d_model", "n_embd", "dim")
@@ -47,7 +49,23 @@ class Train(Step):
     summarise: Callable[[TrainJob], Evaluation | None] | None = None
 
     def waits_for(self) -> Step | None:
-        return None if self.given else super().waits_for()
+        if self.given:
+            return None
+        retaining = self._retainers_step
+        return (retaining and retaining.waits_for()) or super().waits_for()
+
+    @property
+    def _retainers_step(self) -> "Train | None":
+        return self.recipe.retainer.step("train", Train) if self.recipe.retainer else None
+
+    def _retaining(self) -> Retaining | None:
+        if self.given or not (
+            (step := self._retainers_step) and (own := self.recipe.config.retain)
+        ):
+            return None
+        job, count = step.job(), math.ceil(own.share * self.resolved().batch)
+        assert isinstance(job.objective, SumObjective)
+        return Retaining(job.objective, job.examples, own.weight, count, job.seed)
 
     def is_done(self) -> bool:
         return self.recipe.has_stand_ins or self.job().is_finished()
@@ -83,6 +101,7 @@ class Train(Step):
             generation=self.generation or recipe.config.generation_settings(),
             batches=self.batches(),
             code=recipe.code,
+            retaining=self._retaining(),
         )
 
     def schedule(self, rows: Examples) -> Schedule:
@@ -112,7 +131,11 @@ class Train(Step):
         return job.trained()
 
     def footprint(self) -> Footprint:
-        tuned = self.settings.model_dump_json(include={"lora", "parts", "optimizer"})
+        # A stand-in has no adapter to go on with, and a new one is of like size.
+        unknown = {"lora": {"same_adapter"}} if self.recipe.source.stands_for else None
+        tuned = self.settings.model_dump_json(
+            include={"lora", "parts", "optimizer"}, exclude=unknown
+        )
         return _footprint(self.recipe.source.model_dump_json(), tuned, self.recipe.dtype)
 
     def longest_row(self) -> int:
@@ -129,6 +152,10 @@ class Train(Step):
         recipe, footprint = self.recipe, self.footprint()
         longest = longest or self.longest_row()
         teacher = self.teacher_bytes() if self.teacher_bytes else 0
+        if (retaining := self._retainers_step) and (retain := recipe.config.retain):
+            teacher += retaining.teacher_bytes() if retaining.teacher_bytes else 0
+            if rows := retaining.recipe.rows().get("train"):
+                longest = max(longest, rows.lengths()["max"] + retain.max_new_tokens)
         hardware = replace(hardware, memory=max(0, hardware.memory - teacher))
         choice = choose_for_training(
             footprint, recipe.config.compute, hardware, longest, recipe.encoder.takes_images

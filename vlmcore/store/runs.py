@@ -92,6 +92,7 @@ class RunRecord(BaseModel):
     made: datetime | None = None  # when it first ended with its recipe's last model
     prepared: dict[str, str] = Field(default_factory=dict)
     data_report: dict[str, Any] = Field(default_factory=dict)
+    other_reports: dict[str, Any] = {}  # on the rows of earlier stages, and of `retain`
     entries: list[str] = Field(default_factory=list)
     model: str | None = None
     inherited: list[tuple[str, float | None]] = []  # earlier models' rows, with their `eval_share`
@@ -120,6 +121,15 @@ class RunRecord(BaseModel):
     def scoring(self) -> StepRecord:
         """The step that has its results."""
         return next(step for step in reversed(self.steps) if step.name != GATE)
+
+    @property
+    def stages(self) -> dict[str, dict[str, Any]]:
+        """A pipeline's earlier ones, each with its `config`, `source`, `pins` and `prepared`."""
+        return (self.pins or {}).get("stages", {})
+
+    @property
+    def stage_pins(self) -> list[dict[str, Any]]:
+        return [stage["pins"] for stage in self.stages.values()]
 
     @property
     def recency(self) -> datetime:
@@ -151,7 +161,8 @@ class RunRecord(BaseModel):
         self.mlflow_run, self.mlflow_uri = earlier.mlflow_run, earlier.mlflow_uri
         self.flow_run, self.earlier_flow_runs = earlier.flow_run, earlier.earlier_flow_runs
         self.seconds = earlier.seconds
-        for step, before in zip(self.steps, earlier.steps, strict=False):  # one may lack the gate
+        known = {step.name: step for step in earlier.steps}  # another release may have had others
+        for step, before in ((step, known[step.name]) for step in self.steps if step.name in known):
             step.mlflow_run, step.resumed_from = before.mlflow_run, before.resumed_from
             step.rows_computed_earlier = before.rows_ever_computed or None
 

@@ -36,6 +36,7 @@ from vlmcore.store.journal import Journal
 from vlmcore.store.root import Entry, Store
 from vlmcore.train.engine import Engine
 from vlmcore.train.objective import Objective, OptimizerStep
+from vlmcore.train.retaining import Retaining
 from vlmcore.train.steps import StepBuilder
 
 VERSION = 1
@@ -97,6 +98,7 @@ class TrainJob:
     generation: dict[str, Any] = field(default_factory=dict)  # for its checkpoints to record
     batches: Batches = field(default_factory=Batches)
     code: dict[str, str] = field(default_factory=dict)  # the version of an installed recipe
+    retaining: Retaining | None = None
 
     @cached_property
     def entry(self) -> Entry:
@@ -110,6 +112,7 @@ class TrainJob:
             **self.settings.maths(),
             **self.objective.settings,
             **self.code,
+            **(self.retaining.settings if self.retaining else {}),
         }
         if self.weights is not None:
             description["data.weights"] = digest(self.weights.tolist())

@@ -5,7 +5,7 @@ import math
 import resource
 import time
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -143,11 +143,16 @@ class Trainer:
 
     def _update(self, step: OptimizerStep, rate_factor: float) -> dict[str, float]:
         """A step that is not finite is tried again, since a device's fault may pass."""
+        retaining, kept = self.job.retaining, OptimizerStep(step.number, [], [])
+        if retaining:
+            builder = replace(self.builder, objective=retaining.objective)
+            kept = builder.build(step.number, retaining.rows_of(step.number))
         for _ in range(2):
             # Seeding each step makes dropout resume exactly, with no generator state to save.
             torch.manual_seed(seed_from(self.job.seed, step.number, self.engine.rank))
-            self.engine.begin_step(len(step.packs), rate_factor)
-            metrics = self.job.objective.train(self.engine, step)
+            self.engine.begin_step(len(kept.packs) + len(step.packs), rate_factor)
+            metrics = retaining.train(self.engine, kept) if retaining else {}
+            metrics |= self.job.objective.train(self.engine, step)
             if math.isfinite(self.engine.grad_norm):
                 break
             log.warning("step %d was not finite", step.number)

@@ -85,10 +85,15 @@ class SumObjective(Objective):
         """The metrics, with the `loss`, from the totals of all packs on all ranks."""
 
     def train(self, engine: Engine, step: OptimizerStep) -> dict[str, float]:
+        return self.train_weighted(engine, step, 1)
+
+    def train_weighted(
+        self, engine: Engine, step: OptimizerStep, weight: float
+    ) -> dict[str, float]:
         totals = []
         for pack in step.packs:
             loss, own = self.score(engine, pack, step)
-            engine.backward(loss)
+            engine.backward(loss if weight == 1 else weight * loss)
             totals.append({name: total.detach() for name, total in own.items()})
         return self._summed(engine, totals, len(step.examples)) if step.examples else {}
 

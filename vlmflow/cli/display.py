@@ -219,6 +219,8 @@ def count_rows(report: Report) -> str:
 
 def show_left_out(report: Report) -> None:
     """The rows that were rejected, and what of the others the model does not see as it stands."""
+    for other in report.get("other_rows", {}).values():
+        show_left_out(other)
     for row in report["rejected"][:_ROWS_SHOWN]:
         show_line(f"Rejected {row['file']} row {row['row']}: {row['reason']}", "yellow")
     if report["rows"]["rejected"] > _ROWS_SHOWN:

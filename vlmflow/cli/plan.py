@@ -81,16 +81,25 @@ def make_plan(config: Config, row: str | None = None, machine: Machine | None = 
     from vlmcore.models.source import without_weights
     from vlmcore.steps.contest import terms_of
     from vlmcore.steps.opening import open_recipe
+    from vlmcore.steps.pipeline import as_far_as_stored
     from vlmcore.steps.planning import free_bytes, plan_steps, plan_without_rows
 
     with Store(config.store.folder) as store, without_weights() if machine else nullcontext():
         recipe = open_recipe(machine.config_for(config) if machine else config, store)
         hardware = machine.hardware if machine else find_hardware(config.compute)
-        found = {"data_not_read": absent} if absent else _read_rows(recipe, files, wanted)
+        if not absent:
+            with progress("prepare", "row") as bar:
+                recipe = as_far_as_stored(recipe, files, bar.advance)
+        found = {"data_not_read": absent} if absent else _check_rows(recipe, wanted)
         steps = (plan_without_rows if absent else plan_steps)(recipe, hardware)
         if steps[-1]["name"] == GATE:
             steps[-1]["warnings"] = terms_of(recipe).warnings
-        routes = [(source, family_of(source).route) for source in recipe.language_models]
+        routes = [
+            (source, family_of(source).route)
+            for own in (*recipe.stages.values(), recipe)
+            for source in own.language_models
+            if not source.stands_for
+        ]
         return {
             "recipe": config.recipe,
             "model": str(recipe.source.folder),
@@ -121,15 +130,16 @@ def _metric(recipe: "Recipe[Any]") -> Report:
     return {"metric": suited, "metric_why": why}
 
 
-def _read_rows(recipe: "Recipe[Any]", files: Files, wanted: Any) -> Report:
+def _check_rows(recipe: "Recipe[Any]", wanted: Any) -> Report:
     from vlmcore.data.prepare import report, require_usable
 
-    data = recipe.config.data
-    with progress("prepare", "row") as bar:
-        recipe.prepare(files, bar.advance)
-    require_usable(recipe.prepared, data)
-    recipe.check_rows()
-    found = report(recipe.prepared)
+    parts = [x for own in (*recipe.stages.values(), recipe) for x in (own.retainer, own) if x]
+    for own in parts:
+        with own.naming_it():
+            require_usable(own.prepared, own.config.data)
+            own.check_rows()
+    others = {own.prefix[:-1]: report(own.prepared) for own in parts[:-1]}
+    found: Report = report(recipe.prepared) | {"other_rows": others}
     previews = previews_of(recipe, [wanted] if wanted else found["layouts"])
     return found | {"preview": previews[0]["parts"], "previews": previews}
 

@@ -62,6 +62,7 @@ def run_report(store: Store, run: str) -> Report:
         "promotion": record.promotion or _not_judged(store, record),
         "warnings": scores.get("warnings", []),
         **(record.data_report or nothing_read),
+        "other_rows": record.other_reports,
         "steps": steps,
     } | (_history(store, run.partition("@")[0]) if run.endswith(f"@{CHAMPION}") else {})
 

@@ -24,7 +24,7 @@ from vlmcore.store.runs import RunRecord
 _OWN_KEY = "vlmflow"  # in an export's config.json
 _GENERATION = "generation_config.json"
 _LOWEST_DEFAULT = 128  # of the recipes' `max_new_tokens`
-_LONGEST_ANSWER = 4096  # transformers' own limit is 20
+LONGEST_ANSWER = 4096  # transformers' own limit is 20
 
 
 def export(
@@ -51,7 +51,7 @@ def export(
             (draft / EXPORT_NOTES).write_text(json.dumps(notes, indent=2))
         if not max_new_tokens and (own := source.last_folder / _GENERATION).exists():
             max_new_tokens = read_json(own).get("max_new_tokens")
-        write_generation_config(source, draft, max_new_tokens or _LONGEST_ANSWER)
+        write_generation_config(source, draft, max_new_tokens or LONGEST_ANSWER)
         if card:
             (draft / "README.md").write_text(card, "utf-8")
 
@@ -60,9 +60,9 @@ def answer_limit(record: RunRecord) -> int:
     """That at which its scored answers were cut, or a low one that its user set. Else ample."""
     config, last = record.config, record.scoring
     given = config.get(config["recipe"], {}).get("max_new_tokens")
-    limit = (last.scores or {}).get("max_new_tokens") or given or _LONGEST_ANSWER
+    limit = (last.scores or {}).get("max_new_tokens") or given or LONGEST_ANSWER
     binds = limit < _LOWEST_DEFAULT or (last.metrics or {}).get("cut_share")
-    return limit if binds else max(limit, _LONGEST_ANSWER)
+    return limit if binds else max(limit, LONGEST_ANSWER)
 
 
 def write_generation_config(source: Source, folder: Path, max_new_tokens: int) -> None:

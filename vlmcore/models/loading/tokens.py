@@ -74,5 +74,5 @@ class _Head(ChunkedHead):
     token_ids: Tensor
     token_rows: nn.Parameter
 
-    def _table(self) -> Tensor:
+    def table(self) -> Tensor:
         return self.weight.index_copy(0, self.token_ids, self.token_rows)

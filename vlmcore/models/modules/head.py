@@ -26,12 +26,14 @@ class ChunkedHead(nn.Linear):
         For a reduction it gives that alone, also in a tuple.
         """
         if targets is None:
-            return nn.functional.linear(hidden, self._table(), self.bias)
+            return nn.functional.linear(hidden, self.table(), self.bias)
         if isinstance(targets, Reduction):
-            return (reduce_logits(hidden, self._table(), self.bias, targets, finish=self.finish),)
-        return target_log_probs(hidden, self._table(), self.bias, targets, finish=self.finish)
+            if targets.of_states:
+                return (targets(hidden),)
+            return (reduce_logits(hidden, self.table(), self.bias, targets, finish=self.finish),)
+        return target_log_probs(hidden, self.table(), self.bias, targets, finish=self.finish)
 
-    def _table(self) -> Tensor:
+    def table(self) -> Tensor:
         return self.weight
 
 

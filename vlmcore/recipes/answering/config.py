@@ -33,6 +33,7 @@ class AnswerConfig(Config):
     """The config of a recipe that only answers."""
 
     train: ClassVar[TrainSettings] = TrainSettings()  # type: ignore[misc]
+    retain: ClassVar[None] = None  # type: ignore[misc]
     promote: ClassVar[Promote] = Promote(when="never")  # type: ignore[misc]
 
     model: VisionModelSettings

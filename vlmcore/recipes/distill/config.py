@@ -39,10 +39,12 @@ class Distill(Section):
 
     teacher: Indirect[Teacher] = None
     """The frozen model to learn from: its path, or a section with the keys of `model`."""
-    answers: Indirect[Literal["data", "teacher"]] = "data"
-    """`teacher` has it write each row's last answer, so rows need none."""
-    top_k: Keyed[NonNegativeInt] = 32
-    """The teacher's likeliest tokens to learn at each target. 0 learns its text, as `sft` would."""
+    answers: Indirect[Literal["data", "teacher", "student"]] = "data"
+    """Who writes each row's last answer, so that rows need none. `student` is on-policy."""
+    rounds: Indirect[int] = Field(1, ge=1, le=32)
+    """With `answers: student`: how often it answers, is corrected and trains."""
+    top_k: Keyed[NonNegativeInt | Literal["all"]] = 32
+    """The teacher's likeliest tokens to learn at each target. `all` is exact, and 0 is its text."""
     temperature: Keyed[PositiveFloat] = 1.0
     """Softens both distributions. The divergence is multiplied by its square."""
     ce_weight: Keyed[NonNegativeFloat] = 0.0
@@ -57,6 +59,8 @@ class Distill(Section):
     """The longest answer, of the teacher and in evaluation."""
     generate: Indirect[bool] = True
     """Whether evaluation also has each model answer the held-out rows that can be scored."""
+    allow_weak_teacher: Inert[bool] = False
+    """Goes on without first making sure that the teacher beats the student on those rows."""
 
     @model_validator(mode="before")
     @classmethod
@@ -69,12 +73,14 @@ class Distill(Section):
     def _check(self) -> Self:
         if not (self.teacher or self.server):
             raise ValueError("set teacher, or a server that writes the answers")
-        if self.server and self.answers == "data":
+        if self.server and self.answers != "teacher":
             raise ValueError("a server only writes answers, so it needs answers: teacher")
         if self.top_k and not self.teacher:
             raise ValueError("top_k needs the teacher's weights. Set teacher, or top_k: 0")
-        if not self.top_k and self.answers == "data":
+        if not self.top_k and self.answers != "teacher":
             raise ValueError("top_k: 0 learns text alone, so it needs answers: teacher")
+        if self.rounds > 1 and self.answers != "student":
+            raise ValueError("rounds are of the student's own answers, so set answers: student")
         if not self.top_k and (self.online or self.ce_weight or self.temperature != 1):
             raise ValueError("online, ce_weight and temperature need a top_k above 0")
         if not self.top_k and self.teacher and self.server:

@@ -8,15 +8,18 @@ import numpy as np
 import pyarrow as pa
 
 from vlmcore.data.examples import Example, Examples
+from vlmcore.errors import InputError
 from vlmcore.evaluation.answers import AnswerEvaluator
-from vlmcore.evaluation.evaluator import BEFORE, Trial
+from vlmcore.evaluation.evaluator import BEFORE, Evaluation, Trial
 from vlmcore.evaluation.intervals import Ratio
+from vlmcore.evaluation.promotion import Figures
 from vlmcore.evaluation.scores import Marks
 from vlmcore.models.processing.text import TextProcessing
 from vlmcore.precompute.job import TableJob
 from vlmcore.recipes.distill.config import Distill
 from vlmcore.recipes.distill.objective import SUMS, row_sums, summarise
-from vlmcore.steps.evaluate import Candidate, Evaluate
+from vlmcore.recipes.distill.teacher import Distributions
+from vlmcore.steps.evaluate import Candidate, EvalStep, Evaluate, without_validation
 from vlmcore.steps.imitation.objective import SftPack
 from vlmcore.steps.imitation.scores import Scores
 from vlmcore.steps.server import ANSWER_SCHEMA
@@ -36,16 +39,19 @@ class Divergences(Scores):
         self, processing: TextProcessing, max_new_tokens: int | None, teacher: TableJob
     ) -> None:
         super().__init__(processing, max_new_tokens)
-        self.teacher = teacher.table
+        assert isinstance(teacher.computation, Distributions)
+        self.teacher, self._distributions = teacher.table, teacher.computation
 
     @property
     def settings(self) -> dict[str, Any]:
-        return super().settings | {"distill.teacher": self.teacher.entry.key}
+        own: dict[str, Any] = {"distill.teacher": self.teacher.entry.key}
+        if "distill.temperature" not in self.teacher.entry.description:  # it serves any
+            own["distill.temperature"] = self._distributions.temperature
+        return super().settings | own
 
     def losses(self, model: Any, rows: list[Example], sft: SftPack) -> list[list[float]]:
         taught = [self.teacher[row["teacher_key"]] for row in rows]
-        temperature = self.teacher.entry.description["distill.temperature"]
-        return row_sums(model, sft, taught, temperature).T.tolist()
+        return row_sums(model, sft, taught, self._distributions).T.tolist()
 
 
 @dataclass(frozen=True)
@@ -107,3 +113,29 @@ class EvaluateWithTeacher(Evaluate):
             found[TEACHER] = Trial(after.rows, [table[x] for x in after.rows.column("prompt_key")])
         between = {TEACHER: found[TEACHER]} if TEACHER in found else {}
         return {BEFORE: before, **between, self.table: after}
+
+
+@dataclass(kw_only=True)
+class Audition(EvalStep):
+    """Both models answer the held-out rows, before the teacher is paid for any other."""
+
+    models: Callable[[], dict[str, Candidate]]  # the student and the teacher, if they can be scored
+    evaluator: Callable[[], AnswerEvaluator]
+
+    def candidates(self) -> dict[str, Candidate]:
+        return self.models()
+
+    def results(self) -> Evaluation | None:
+        if not (trials := without_validation(self.trials())[0]):
+            return None
+        found = self.evaluator().judge(
+            trials, [*trials], overlap=self.overlap(trials), with_page=False
+        )
+        scores, figures = found.scores or {}, Figures.of(found.scores or {})
+        if figures.gain is not None and figures.gain <= 0:
+            raise InputError(
+                f"the teacher is no better than the student: {figures.metric} is "
+                f"{figures.after:.3f} against {figures.before:.3f} on {figures.rows:,} held-out "
+                "rows. Fine-tune it, choose another, or set distill.allow_weak_teacher: true."
+            )
+        return Evaluation({}, scores=scores)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,15 +9,13 @@ from torch import Tensor, nn
 
 from vlmcore.config.keys import keyed
 from vlmcore.data.examples import Example
-from vlmcore.kernels.distill import divergence_terms
 from vlmcore.kernels.logprobs import segment_sums
-from vlmcore.kernels.reduction import Reduction
 from vlmcore.models.causal import CausalModel
 from vlmcore.models.processing.text import TextProcessing
 from vlmcore.precompute.job import TableJob
 from vlmcore.recipes.distill.config import Distill
 from vlmcore.recipes.distill.encoder import teachers_row
-from vlmcore.recipes.distill.teacher import TopTokens
+from vlmcore.recipes.distill.teacher import Distributions
 from vlmcore.steps.imitation.objective import SftPack
 from vlmcore.store.tables import Value
 from vlmcore.train.engine import Engine
@@ -28,19 +25,17 @@ SUMS = ("kl", "entropy", "agreeing", "right", "mass", "targets")
 
 
 def row_sums(
-    model: CausalModel, sft: SftPack, taught: Sequence[Value], temperature: float
+    model: CausalModel,
+    sft: SftPack,
+    taught: Sequence[Value],
+    teacher: Distributions,
+    reverse: bool = False,
 ) -> Tensor:
     """[rows, SUMS]. `taught` is the teacher's value for each row, and is empty for a filler."""
-    counts, ids, log_probs = sft.counts.tolist(), torch.zeros(0, 1), torch.zeros(0, 2)
-    if taught:  # the student's row may have been cut sooner
-        ids, log_probs = (
-            torch.cat([own[name][:count] for own, count in zip(taught, counts, strict=True)])
-            for name in ("ids", "log_probs")
-        )
-    columns = ids.long(), log_probs, sft.pack.input_ids[sft.targets]
-    reduction = Reduction(partial(divergence_terms, temperature=temperature), columns)
-    terms = model.reduce(sft.pack, sft.targets, reduction)
-    mass = 1 - log_probs[:, -1].to(terms.device, torch.float32, non_blocking=True).exp()
+    terms = model.reduce(
+        sft.pack, sft.targets, reduction := teacher.reduction(taught, sft, reverse)
+    )
+    mass = teacher.kept_mass(reduction).to(terms.device, non_blocking=True)
     terms = torch.cat([terms, mass[:, None], torch.ones_like(mass)[:, None]], 1)
     return segment_sums(terms, sft.counts.to(terms.device, non_blocking=True))
 
@@ -64,23 +59,28 @@ class DistillPack:
 
 
 class DistillObjective(SumObjective):
-    """T² times the divergence, plus `ce_weight` times the cross-entropy."""
+    """T² times the divergence, plus `ce_weight` times the cross-entropy.
+
+    On the student's own answers it is KL(student || teacher) (Agarwal et al., arXiv 2306.13649).
+    """
 
     def __init__(self, method: Distill, processing: TextProcessing, teacher: TableJob) -> None:
         self.method, self.processing, self.teacher = method, processing, teacher
-        assert isinstance(teacher.computation, TopTokens)
-        self._top_tokens = teacher.computation
+        assert isinstance(teacher.computation, Distributions)
+        self._distributions = teacher.computation
+        self._is_on_policy = method.answers == "student"
         self._frozen: nn.Module | None = None
 
     @property
     def settings(self) -> dict[str, Any]:
-        return keyed(self.method, "distill.") | {"distill.teacher": self.teacher.table.entry.key}
+        own = keyed(self.method, "distill.") | {"distill.teacher": self.teacher.table.entry.key}
+        return own | ({"distill.answers": "student"} if self._is_on_policy else {})
 
     def collate(self, pieces: Sequence[Piece], step: int) -> DistillPack:
         rows: list[Example] = [piece.example for piece in pieces]
         sft = SftPack.of(self.processing, rows)
         if self.method.online and step and rows:
-            return DistillPack(sft, [], self._top_tokens.collate(list(map(teachers_row, rows))))
+            return DistillPack(sft, [], self._distributions.collate(list(map(teachers_row, rows))))
         return DistillPack(sft, [self.teacher.table[row["teacher_key"]] for row in rows], None)
 
     def score(
@@ -93,8 +93,10 @@ class DistillObjective(SumObjective):
         if pack.for_teacher:
             assert isinstance(self._frozen, CausalModel)
             with torch.no_grad():
-                taught = self._top_tokens.compute_pack(self._frozen, [], pack.for_teacher)
-        sums = engine.run(row_sums, pack.sft, taught, method.temperature).sum(0)
+                taught = self._distributions.compute_pack(self._frozen, [], pack.for_teacher)
+        sums = engine.run(row_sums, pack.sft, taught, self._distributions, self._is_on_policy).sum(
+            0
+        )
         totals = dict(zip(SUMS, sums, strict=True))
         loss = method.temperature**2 * totals["kl"] + method.ce_weight * totals["entropy"]
         return loss / max(1, sum(sum(row["target"]) for row in step.examples)), totals

@@ -2,7 +2,9 @@
 the evaluation of both models."""
 
 import logging
-from functools import cached_property, partial
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, cached_property, partial
 
 from vlmcore.config.methods import CrossEntropy
 from vlmcore.config.server import Server
@@ -10,6 +12,7 @@ from vlmcore.data.examples import Examples, origin
 from vlmcore.errors import InputError
 from vlmcore.evaluation.evaluator import Evaluation
 from vlmcore.evaluation.judging import Judging
+from vlmcore.hashing import seed_from
 from vlmcore.models.causal import CausalModel
 from vlmcore.models.families.registry import family_of
 from vlmcore.models.processing.text import TextProcessing
@@ -22,9 +25,20 @@ from vlmcore.recipes.distill.encoder import (
     with_written_answers,
     written_ids,
 )
-from vlmcore.recipes.distill.evaluation import DistillEvaluator, Divergences, EvaluateWithTeacher
+from vlmcore.recipes.distill.evaluation import (
+    Audition,
+    DistillEvaluator,
+    Divergences,
+    EvaluateWithTeacher,
+)
 from vlmcore.recipes.distill.objective import DistillObjective
-from vlmcore.recipes.distill.teacher import TeacherAnswers, TopTokens, tokens_in_use
+from vlmcore.recipes.distill.teacher import (
+    Distributions,
+    HeadInputs,
+    TeacherAnswers,
+    TopTokens,
+    tokens_in_use,
+)
 from vlmcore.steps.causal import CausalRecipe
 from vlmcore.steps.encoding import answer_ids
 from vlmcore.steps.evaluate import Candidate
@@ -49,39 +63,30 @@ log = logging.getLogger(__name__)
 
 
 class DistillRecipe(CausalRecipe[DistillConfig, TextProcessing]):
-    """Answers, teacher, train and evaluate."""
+    """Audition, answers, teacher, train and evaluate. On-policy rounds take `train`'s place."""
 
     @property
     def steps(self) -> list[Step]:
-        method = self.method
+        method, is_on_policy = self.method, self.method.answers == "student"
         answers = Precompute(
             self,
             "answers",
+            reads=[],
             model=None if method.server else lambda: self.teacher,
             compute=self._writer,
-            rows=lambda: {split: self._asking(rows) for split, rows in self.rows().items()},
+            rows=lambda: {split: self._asking(rows) for split, rows in self._to_answer().items()},
             dtype=lambda: self._teacher_dtype,
             like_base=False,
-            summarise=self._writing,
+            summarise=None if is_on_policy else partial(self._writing, "answers"),
         )
-        written = [answers] if method.answers == "teacher" else []
-        teacher = Precompute(
-            self,
-            "teacher",
-            reads=written,
-            model=lambda: self.teacher,
-            compute=self._top_tokens,
-            rows=self._to_store,
-            needed=method.top_k > 0,
-            dtype=lambda: self._teacher_dtype,
-            like_base=False,
-            most_bytes=self._most_bytes,
-        )
-
-        def objective() -> Objective:
-            if method.top_k:
-                return DistillObjective(method, self.packing, teacher.job())
-            return SftObjective(CrossEntropy(), self.packing)
+        written = [] if method.answers == "data" else [answers]
+        teacher = self._teacher_step("teacher", written, lambda: self._answered)
+        if is_on_policy:
+            training = self._rounds(written)
+        else:
+            training = [self._train("train", written, teacher, lambda: self._answered)]
+        train = training[-1]
+        assert isinstance(train, Train)
 
         def scores() -> Scores:
             limit = method.max_new_tokens if self._generates else None
@@ -89,35 +94,117 @@ class DistillRecipe(CausalRecipe[DistillConfig, TextProcessing]):
                 return Divergences(self.packing, limit, teacher.job())
             return Scores(self.packing, limit)
 
-        train = Train(
-            self,
-            "train",
-            reads=written,
-            start=lambda: self.base,
-            objective=objective,
-            rows=lambda: self._taught,
-            settings=self.config.train,
-            teacher_bytes=self._teacher_bytes if method.online else None,
-        )
         evaluate = EvaluateWithTeacher(
             self,
             reads=[train],
             model=train.model,
-            against=train.start,
+            against=lambda: self.base,
             compute=scores,
-            rows=train.rows,
-            evaluator=lambda: DistillEvaluator(
-                self.config.evaluate,
-                self.own_metric,
-                match=None,
-                suited=self.suited_metric,
-                method=method,
-                generates=self._generates,
-            ),
+            rows=lambda: _as_taught(self._answered),
+            evaluator=self._evaluator,
             keyed=lambda rows, _: rows.aliased(key="identity"),
             teacher=self._teacher_on_trial,
         )
-        return [Prepare(self), *written, teacher, train, *with_judge(evaluate)]
+        steps = [*self._audition(), *written, teacher, *training, *with_judge(evaluate)]
+        return [Prepare(self), *steps]
+
+    def _audition(self) -> list[Step]:
+        if self.method.allow_weak_teacher or not (
+            self.config.data.holds_out and self.method.generate
+        ):
+            return []
+
+        def models() -> dict[str, Candidate]:
+            if not self._scores_the_teacher:
+                return {}
+            own = Sampler(self.packing, 0, self.method.max_new_tokens, 0, "distill")
+            student = Candidate(self.base, TeacherAnswers(own), lambda x: x, self.features, True)
+            return {"the student": student, "the teacher": self._answering_teacher()}
+
+        step = Audition(
+            self, "audition", reads=[], rows=self.rows, models=models, evaluator=self._evaluator
+        )
+        return with_judge(step)
+
+    def _rounds(self, reads: Sequence[Step]) -> list[Step]:
+        """Teacher and student are never in memory together."""
+        steps: list[Step] = []
+        for number in range(1, self.method.rounds + 1):
+            steps += self._round(number, steps[-1:] or reads)
+        return steps
+
+    def _round(self, number: int, reads: Sequence[Step]) -> list[Step]:
+        start = reads[0].model if isinstance(reads[0], Train) else lambda: self.base
+        drawn = 1, self.method.max_new_tokens, seed_from(self.config.seed, number), "distill"
+        sample = Precompute(
+            self,
+            name := f"sample{number}",
+            reads=reads,
+            model=start,
+            compute=lambda: TeacherAnswers(Sampler(self.packing, *drawn)),
+            rows=lambda: {"train": self._own_prompts()},
+            summarise=partial(self._writing, name),
+        )
+
+        def rows() -> Splits:
+            return {"train": self._written(name)["train"][0]}
+
+        teacher = self._teacher_step(f"teacher{number}", [sample], rows)
+        own = f"train{number}", [sample], teacher, lambda: self._answered | rows()
+        return [sample, teacher, replace(self._train(*own), start=start)]
+
+    def _teacher_step(
+        self, name: str, reads: Sequence[Step], rows: Callable[[], Splits]
+    ) -> Precompute:
+        def to_store() -> Splits:
+            """An online teacher's held-out rows are stored too, since evaluation reads them."""
+            found = rows()
+            found = found | (
+                {"train": found["train"].select(slice(0))} if self.method.online else {}
+            )
+            return {split: as_teacher(own) for split, own in found.items()}
+
+        return Precompute(
+            self,
+            name,
+            reads=reads,
+            model=lambda: self.teacher,
+            compute=lambda: self._distributions,
+            rows=to_store,
+            needed=bool(self.method.top_k),
+            dtype=lambda: self._teacher_dtype,
+            like_base=False,
+            most_bytes=partial(self._most_bytes, name),
+        )
+
+    def _train(
+        self, name: str, reads: Sequence[Step], teacher: Precompute, rows: Callable[[], Splits]
+    ) -> Train:
+        def objective() -> Objective:
+            if self.method.top_k:
+                return DistillObjective(self.method, self.packing, teacher.job())
+            return SftObjective(CrossEntropy(), self.packing)
+
+        return Train(
+            self,
+            name,
+            reads=reads,
+            start=lambda: self.base,
+            objective=objective,
+            rows=lambda: _as_taught(rows()),
+            settings=self.config.train,
+            teacher_bytes=self._teacher_bytes,
+        )
+
+    def _evaluator(self) -> DistillEvaluator:
+        return DistillEvaluator(
+            self.config.evaluate,
+            self.own_metric,
+            match=None,
+            suited=self.suited_metric,
+            method=self.method,
+            generates=self._generates,
+        )
 
     @property
     def method(self) -> Distill:
@@ -192,7 +279,7 @@ class DistillRecipe(CausalRecipe[DistillConfig, TextProcessing]):
         return DistillEncoder(student, teacher, needs_answer, for_server, self._system_prompt)
 
     def passes(self) -> float:
-        return self.step("train", Train).schedule(self.prepared["train"].examples).passes
+        return sum(x.schedule(self.prepared["train"].examples).passes for x in self.steps_of(Train))
 
     @cached_property
     def _teacher_processing(self) -> TextProcessing:
@@ -213,10 +300,26 @@ class DistillRecipe(CausalRecipe[DistillConfig, TextProcessing]):
         return self.dtype if own == "auto" else own
 
     def _teacher_bytes(self) -> int:
-        return self._top_tokens().weight_bytes(self.teacher, self._teacher_dtype)
+        """Of what each rank holds of it."""
+        if not self.method.top_k:
+            return 0
+        own = self._distributions
+        head = own.target_bytes() * own.vocabulary * isinstance(own, HeadInputs)
+        return head + (
+            own.weight_bytes(self.teacher, self._teacher_dtype) if self.method.online else 0
+        )
 
-    def _top_tokens(self) -> TopTokens:
-        return TopTokens(self._teacher_processing, self.method, self._teacher_dtype)
+    @cached_property
+    def _distributions(self) -> Distributions:
+        own = self._teacher_processing, self.method, self._teacher_dtype
+        if self.method.top_k != "all":
+            return TopTokens(*own)
+        if family_of(self.teacher).route.head != "chunked":
+            raise InputError(
+                f"distill.top_k: all needs a teacher whose logits come from one linear layer, and "
+                f"a {self.teacher.model_type}'s do not. Give a number."
+            )
+        return HeadInputs(*own, self.teacher)
 
     def _writer(self, temperature: float | None = None) -> TeacherAnswers | ServerAnswers:
         method, seed = self.method, self.config.seed
@@ -230,54 +333,59 @@ class DistillRecipe(CausalRecipe[DistillConfig, TextProcessing]):
     def _asking(self, rows: Examples) -> Examples:
         return (rows if self.method.server else as_teacher(rows)).aliased(key="prompt_key")
 
-    def _writing(self) -> Evaluation:
-        table, rows = self.step("answers", Precompute).filled(), self._answered["train"]
-        if left_out := [why for _, own in self._written.values() for why in own]:
+    def _to_answer(self) -> Splits:
+        """By the teacher. On-policy, only the rows that measure the student need that."""
+        rows = self.rows()
+        if self.method.answers == "student":
+            rows["train"] = rows["train"].select(slice(0))
+        return rows
+
+    def _own_prompts(self) -> Examples:
+        return self.rows()["train"].aliased(prompt_key="key")
+
+    def _writing(self, step: str) -> Evaluation:
+        table, written = self.step(step, Precompute).filled(), self._written(step)
+        if left_out := [why for _, own in written.values() for why in own]:
             shown = "; ".join(left_out[:_SHOWN])
-            log.warning("%d rows are left out for the teacher's answer: %s", len(left_out), shown)
-        cut = [table[key]["cut"] for key in rows.column("prompt_key")]
-        return Evaluation({"rows_kept": len(rows), "cut_share": sum(cut) / max(1, len(cut))})
+            log.warning("%s: %d rows are left out for their answer: %s", step, len(left_out), shown)
+        cut = [table[key]["cut"] for key in written["train"][0].column("prompt_key")]
+        return Evaluation({"rows_kept": len(cut), "cut_share": sum(cut) / max(1, len(cut))})
 
     @cached_property
-    def _written(self) -> dict[str, tuple[Examples, list[str]]]:
-        answers, teacher = self.step("answers", Precompute), self.encoder.teacher
-        table, failed, shares = answers.filled(), answers.failed_keys(), self.method.top_k > 0
-        limits = self.max_length, teacher.max_length if shares and teacher else 2**31
-        ids_of = partial(written_ids, processing=self.processing, shares_tokens=shares)
-        return {
-            split: with_written_answers(rows.without(failed, "prompt_key"), table, ids_of, limits)
-            for split, rows in self.rows().items()
-        }
+    def _written(self) -> Callable[[str], dict[str, tuple[Examples, list[str]]]]:
+        """The rows with the answers that a step wrote, and why any is left out."""
+
+        @cache
+        def written(step: str) -> dict[str, tuple[Examples, list[str]]]:
+            answers, teacher = self.step(step, Precompute), self.encoder.teacher
+            table, failed, shares = answers.filled(), answers.failed_keys(), bool(self.method.top_k)
+            limits = self.max_length, teacher.max_length if shares and teacher else 2**31
+            ids_of = partial(written_ids, processing=self.processing, shares_tokens=shares)
+            asked = self._to_answer() if step == "answers" else {"train": self._own_prompts()}
+            return {
+                split: with_written_answers(
+                    own.without(failed, "prompt_key"), table, ids_of, limits
+                )
+                for split, own in asked.items()
+            }
+
+        return written
 
     @property
     def _answered(self) -> Splits:
         if self.method.answers == "data":
             return self.rows()
-        return {split: rows for split, (rows, _) in self._written.items()}
+        return {split: rows for split, (rows, _) in self._written("answers").items()}
 
-    def _to_store(self) -> Splits:
-        """An online teacher's held-out rows are stored too, since evaluation reads them."""
-        kept = (split for split in self._answered if split != "train" or not self.method.online)
-        none = self._answered["train"].select(slice(0))
-        return {"train": as_teacher(none)} | {x: as_teacher(self._answered[x]) for x in kept}
-
-    def _most_bytes(self) -> int:
+    def _most_bytes(self, step: str) -> int:
         """While the answers are still to be written."""
         if not self.method.top_k:
             return 0
-        stored = (
-            rows
-            for split, rows in self.rows().items()
-            if split != "train" or not self.method.online
-        )
+        asked = self._to_answer() if step == "teacher" else {"train": self.rows()["train"]}
+        stored = (own for split, own in asked.items() if split != "train" or not self.method.online)
         return (
-            sum(map(len, stored)) * self.method.max_new_tokens * self._top_tokens().target_bytes()
+            sum(map(len, stored)) * self.method.max_new_tokens * self._distributions.target_bytes()
         )
-
-    @property
-    def _taught(self) -> Splits:
-        """Keyed so that a row which failed in the teacher is left out."""
-        return {split: rows.aliased(key="teacher_key") for split, rows in self._answered.items()}
 
     @cached_property
     def _generates(self) -> bool:
@@ -295,12 +403,25 @@ class DistillRecipe(CausalRecipe[DistillConfig, TextProcessing]):
             )
         return False
 
+    @property
+    def _scores_the_teacher(self) -> bool:
+        """Long answers are judged by a loss, which it has none of."""
+        return self._generates and self.suited_metric != "rouge_l"
+
+    def _answering_teacher(self) -> Candidate:
+        """Where it writes the answers anyway, these are the same."""
+        writer = self._writer(0 if self.method.answers == "data" else None)
+        model = None if self.method.server else self.teacher
+        return Candidate(model, writer, self._asking, None, merge=True, dtype=self._teacher_dtype)
+
     def _teacher_on_trial(self) -> Candidate | Table | None:
-        if self.pins.rivals:
+        if self.pins.rivals or not self._scores_the_teacher:
             return None
-        if not self._generates or self.suited_metric == "rouge_l":  # it has no loss to be judged by
-            return None
-        if self.method.answers == "teacher":
-            return self.step("answers", Precompute).filled()
-        own = self.teacher, self._writer(temperature=0), self._asking
-        return Candidate(*own, features=None, merge=True, dtype=self._teacher_dtype)
+        if self.method.answers == "data":
+            return self._answering_teacher()
+        return self.step("answers", Precompute).filled()
+
+
+def _as_taught(splits: Splits) -> Splits:
+    """Keyed so that a row which failed in the teacher is left out."""
+    return {split: rows.aliased(key="teacher_key") for split, rows in splits.items()}
