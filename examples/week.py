@@ -79,10 +79,10 @@ def play(random: Random) -> None:
     write(Path("cancellations.jsonl"), drawn(100, cancellation))
     write(INBOX / "monday.jsonl", drawn(64) + drawn(16, cancellation))
     tell("the first rows", night())
-    write(INBOX / "tuesday.jsonl", drawn(80))
+    write(INBOX / "tuesday.jsonl", drawn(160))
     tell("more good rows", night())
     tell("nothing new", night())
-    flipped = drawn(200)
+    flipped = drawn(240)
     for row in flipped:
         row["answer"] = f"{row['answer'][3:5]}-{row['answer'][:2]}{row['answer'][5:]}"
     write(INBOX / "thursday.jsonl", flipped)
@@ -108,6 +108,7 @@ if __name__ == "__main__":
     os.chdir(sys.argv[1])
     shutil.copyfile(config, "nightly.yaml")
     os.environ["VLMFLOW_HOME"] = str(home := Path("home").absolute())
+    os.environ["PREFECT_SERVER_SERVICES_SCHEDULER_MIN_RUNS"] = "8"  # it plans three by itself
     command = [sys.executable, "-m", "vlmflow", "serve", "nightly.yaml", "--json", *PORTS]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as serving:
         try:

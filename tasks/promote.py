@@ -1,6 +1,7 @@
 """The `promote` step. If another run takes the title meanwhile, the contest is held again."""
 
 import logging
+from contextlib import nullcontext
 from functools import partial
 
 from vlmcore.evaluation.promotion import Decision
@@ -8,6 +9,7 @@ from vlmcore.steps.contest import Contest, IncomparableError
 from vlmcore.steps.pins import Subrecipe
 from vlmcore.store.champions import Champions
 from vlmcore.store.runs import StepRecord
+from vlmflow.tasks.launchers.placing import holding_devices
 from vlmflow.tasks.precompute import fill_all_tables
 from vlmflow.tasks.reporting.publishing import enter_decision
 from vlmflow.tasks.runs.run import Run
@@ -21,7 +23,9 @@ def promote(run: Run, name: str) -> None:
         while not record.promotion:
             contest = Contest(run.recipe, record, Champions(run.store).read(record.title))
             foregone = contest.foregone() or _score(run, step, contest)
-            run.monitor.task(name, partial(_decide, run, contest, foregone))
+            # An export is checked in this process, on the first device.
+            with holding_devices(run, step) if run.recipe.config.promote.export else nullcontext():
+                run.monitor.task(name, partial(_decide, run, contest, foregone))
         log.info("%s", record.promotion["reason"])
 
 

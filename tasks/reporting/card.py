@@ -1,6 +1,9 @@
 """An export's model card: its base, data, settings and held-out scores, and how to load it."""
 
 import json
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from huggingface_hub import ModelCardData
@@ -8,11 +11,13 @@ from torch import nn
 
 from vlmcore.config.keys import flatten
 from vlmcore.errors import redact
+from vlmcore.evaluation.promotion import Figures
 from vlmcore.models.causal import CausalModel
-from vlmcore.models.export.folder import answer_limit, exact_dtype, export, trained_dtype
+from vlmcore.models.export.folder import exact_dtype, trained_dtype
 from vlmcore.models.families.registry import family_of
 from vlmcore.models.source import Source
-from vlmcore.steps.finding import recorded_settings
+from vlmcore.steps.checking import needs_vlmflow
+from vlmcore.steps.finding import remembered_prompt
 from vlmcore.store.moving import hub_name
 from vlmcore.store.runs import RunRecord
 from vlmflow.tasks.reporting.markdown import block, escape, table
@@ -23,65 +28,94 @@ from vlmflow.tasks.reporting.step_details import BEFORE_AND_AFTER, before_and_af
 _NOT_OF_THE_MODEL = (
     *("name", "compute", "precompute", "store", "tracking", "schedule", "notify", "promote"),
 )
-_WHERE_IMAGES_LIE = ("data.image_root", "data.image_prefix", "data.image_path")
-_NOT_SCORED = (
-    "This is not the model that its run scored: it was {}. `vlmflow evaluate` scores this folder."
-)
+_PRIVATE = ("data.image_root", "data.image_prefix", "data.image_path")
 
 
-def export_with_card(
-    source: Source,
-    record: RunRecord | None,
-    folder: Path,
-    name: str,
-    adapter: bool,
-    dtype: str = "auto",
-    scored: Source | None = None,
-) -> None:
-    card = model_card(source, record, name, adapter, dtype, scored)
-    limit = answer_limit(record) if record else None
-    export(source, folder, dtype, recorded_settings(source, record), adapter, card, limit)
+@dataclass(frozen=True)
+class Card:
+    """It may be published, so of paths and addresses it has only the last part."""
 
+    source: Source
+    record: RunRecord | None
+    name: str
+    adapter: bool = False
+    dtype: str = "auto"
+    scored: Source | None = None  # the model as its run left it
+    gguf: str | None = None
+    llama_arguments: Sequence[str] = ()
+    check: Figures | None = None
+    not_checked: str | None = None
 
-def model_card(
-    source: Source,
-    record: RunRecord | None,
-    name: str,
-    adapter: bool,
-    dtype: str = "auto",
-    scored: Source | None = None,
-) -> str:
-    """It may be published, so of paths and addresses it has only the last part.
+    def text(self) -> str:
+        source, record = self.source, self.record
+        on_hub = hub_name(folder := Path(record.source["folder"]) if record else source.folder)
+        tags = ["vlmflow", *([record.config["recipe"]] if record else []), *["lora"] * self.adapter]
+        library = "gguf" if self.gguf else "peft" if self.adapter else "transformers"
+        header = ModelCardData(base_model=on_hub, library_name=library, tags=tags).to_yaml()
+        base = base_name(record) if record else on_hub or folder.name
+        about = f"{'A LoRA adapter for' if self.adapter else 'Made from'} {escape(base)}"
+        about += f", at commit {folder.name}" * bool(on_hub) + ", with vlmflow."
+        if self.adapter:
+            about += " It is for that model in 4 bits (NF4)." * source.is_quantised
+        else:
+            about += f" Its weights are in {self.gguf or self._dtype}."
+            about += " They hold that model as it ran in 4 bits (NF4)." * source.is_quantised
+        parts = [f"---\n{header}\n---", f"# {escape(self.name)}", about]
+        if prompt := remembered_prompt(source, record):
+            parts += ["## Its prompt", "Every training row asked this of its image:", block(prompt)]
+        if not self.gguf:
+            parts += ["## Load it", _loading(source, self.name, self.adapter)]
+        parts += self._serving()
+        if record:
+            parts += ["## Held-out scores", *self._scores(record), "## Data", _data(record)]
+            own = {key: x for key, x in record.config.items() if key not in _NOT_OF_THE_MODEL}
+            shown = {k: x for k, x in flatten(own).items() if not k.endswith(_PRIVATE)}
+            settings = [(key, _shown(x)) for key, x in shown.items() if x not in (None, [], {})]
+            parts += ["## Settings", table(("Setting", "Value"), settings)]
+        return "\n\n".join(parts) + "\n"
 
-    `scored` is the model as its run left it, which the export's own settings may have changed.
-    """
-    dtype = exact_dtype(source) if dtype == "auto" else dtype
-    changes = [f"rounded to {dtype}"] * (dtype not in ("float32", exact_dtype(source)))
-    if scored and scored.fingerprints != source.fingerprints:
-        changes.append("exported with other model settings")
-    folder = Path(record.source["folder"]) if record else source.folder
-    base = base_name(record) if record else hub_name(folder) or folder.name
-    on_hub = hub_name(folder)
-    tags = ["vlmflow", *([record.config["recipe"]] if record else []), *["lora"] * adapter]
-    library = "peft" if adapter else "transformers"
-    header = ModelCardData(base_model=on_hub, library_name=library, tags=tags).to_yaml()
-    about = f"{'A LoRA adapter for' if adapter else 'Made from'} {escape(base)}"
-    about += f", at commit {folder.name}" * bool(on_hub) + ", with vlmflow."
-    if adapter:
-        about += " It is for that model in 4 bits (NF4)." * source.is_quantised
-    else:
-        about += f" Its weights are in {dtype}."
-        about += " They hold that model as it ran in 4 bits (NF4)." * source.is_quantised
-    parts = [f"---\n{header}\n---", f"# {escape(name)}", about]
-    parts += ["## Load it", _loading(source, name, adapter)]
-    if record:
-        scores = [_NOT_SCORED.format(" and ".join(changes))] if changes else _scores(record)
-        parts += ["## Held-out scores", *scores, "## Data", _data(record)]
-        own = {key: value for key, value in record.config.items() if key not in _NOT_OF_THE_MODEL}
-        shown = {key: x for key, x in flatten(own).items() if key not in _WHERE_IMAGES_LIE}
-        settings = [(key, _shown(x)) for key, x in shown.items() if x not in (None, [], {})]
-        parts += ["## Settings", table(("Setting", "Value"), settings)]
-    return "\n\n".join(parts) + "\n"
+    @property
+    def _dtype(self) -> str:
+        return exact_dtype(self.source) if self.dtype == "auto" else self.dtype
+
+    def _serving(self) -> list[str]:
+        name = PurePosixPath(self.name).name
+        if self.gguf:
+            commands = ["llama-server", *self.llama_arguments], ["ollama", "create", name.lower()]
+            return ["## Serve it", "In this folder:", block("\n".join(map(shlex.join, commands)))]
+        if self.adapter or needs_vlmflow(self.source):
+            return []
+        command = ["vllm", "serve", self.name, "--served-model-name", name, "--dtype", self._dtype]
+        command += ["--override-generation-config", '{"temperature": 0}']
+        command += ["--trust-remote-code"] * ("auto_map" in self.source.raw_config)
+        other = "`vlmflow export --gguf` writes it for `llama-server` and Ollama."
+        return ["## Serve it", block(shlex.join(command)), other]
+
+    def _scores(self, record: RunRecord) -> list[str]:
+        """The run's own are given only for the very weights that it scored."""
+        changes = [f"rounded to {self._dtype}"] * (
+            self._dtype not in ("float32", exact_dtype(self.source))
+        )
+        changes = [f"converted to {self.gguf}"] if self.gguf else changes
+        if self.scored and self.scored.fingerprints != self.source.fingerprints:
+            changes.append("exported with other model settings")
+        if self.check:
+            loader = "llama-server" if self.gguf else "PEFT" if self.adapter else "transformers"
+            said = f"These files were loaded afresh by {loader}. {self.check.said('the run')}"
+            parts = [f"**{escape(said)}**"]
+        else:
+            parts = ["These files have not been scored themselves."]
+        if changes:
+            said = f"This is not the model that its run scored: it was {' and '.join(changes)}."
+            return [*parts, said]
+        table_rows = before_and_after(record.scoring.metrics or {})
+        summary = scores_summary(scores_of(record)) or ["Its run did not get as far as scoring it."]
+        return [
+            *parts,
+            "Its run found:",
+            *summary,
+            *[table(BEFORE_AND_AFTER, table_rows)] * bool(table_rows),
+        ]
 
 
 def _loading(source: Source, name: str, adapter: bool) -> str:
@@ -127,12 +161,6 @@ def _four_bits(source: Source) -> str:
         f'    bnb_4bit_compute_dtype="{trained_dtype(source)}",\n'
         f"    llm_int8_skip_modules={json.dumps(whole)},\n)"
     )
-
-
-def _scores(record: RunRecord) -> list[str]:
-    changes = before_and_after(record.scoring.metrics or {})
-    summary = scores_summary(scores_of(record)) or ["Its run did not get as far as scoring it."]
-    return summary + [table(BEFORE_AND_AFTER, changes)] * bool(changes)
 
 
 def _data(record: RunRecord) -> str:

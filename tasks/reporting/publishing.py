@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from vlmcore.errors import InputError
 from vlmcore.evaluation.promotion import Decision
@@ -57,7 +58,7 @@ def enter_decision(
         if title.history != judged.history:
             return None
         against = title.champion and title.champion.run
-        title.export = _export_of(record) or title.export
+        _take_export(title, record)
         if decision.promoted and against != record.run:
             own = decision.model_dump(include={"reason", "checks"}) | {"is_tie": decision.is_tie}
             title.history.append(_change_to(store, record, title, action="promoted", **own))
@@ -75,7 +76,7 @@ def force(store: Store, run: str) -> Title:
         change = _change_to(store, record, title, action="forced", reason="A person forced it.")
         if not (title.champion and title.champion.model == change.model):
             change.checks = (record.promotion or {}).get("checks", [])
-            title.export = _export_of(record) or title.export
+            _take_export(title, record)
             title.history.append(change)
     return title
 
@@ -91,18 +92,20 @@ def roll_back(store: Store, name: str) -> Title:
 
 def exported(title: Title, change: Change) -> Path | None:
     """Where the export of that champion lies, if it does."""
-    return _folder(title).version(_version(change)) if title.export else None
+    return _folder(title).version(_version(title, change)) if title.export else None
 
 
-def write_export(store: Store, change: Change, folder: Path, name: str, adapter: bool) -> None:
+def write_export(store: Store, change: Change, folder: Path, name: str, **options: Any) -> None:
     from vlmcore.config.run import ModelSettings
     from vlmcore.models.source import resolve_model
-    from vlmflow.tasks.reporting.card import export_with_card
+    from vlmflow.tasks.reporting.exporting import Export
 
     record = Champions(store).record_of(change)
     trusts = record.config["model"]["trust_remote_code"]
     source = resolve_model(ModelSettings(path=record.model, trust_remote_code=trusts), store)
-    export_with_card(source, record, folder, name, adapter)
+    if record.config["compute"].get("slurm"):  # this machine is not one that the model runs on
+        options["check_rows"] = 0
+    Export(store, source, record, name, **options).write(folder)
 
 
 def _change_to(store: Store, record: RunRecord, title: Title, **fields: object) -> Change:
@@ -111,16 +114,18 @@ def _change_to(store: Store, record: RunRecord, title: Title, **fields: object) 
     return Change.model_validate(own | fields)
 
 
-def _export_of(record: RunRecord) -> str | None:
-    return record.config.get("promote", {}).get("export")
+def _take_export(title: Title, record: RunRecord) -> None:
+    """A run without the setting leaves it, or the folder would fall behind."""
+    if (settings := record.config.get("promote", {})).get("export"):
+        title.export, title.gguf = settings["export"], settings.get("gguf")
 
 
 def _folder(title: Title) -> SwappedFolder:
     return SwappedFolder(Path(str(title.export)), f"{title.name}@{CHAMPION}")
 
 
-def _version(change: Change) -> str:
-    return f"{change.run}-{digest(change.model)[:6]}"
+def _version(title: Title, change: Change) -> str:
+    return f"{change.run}-{digest([change.model, title.gguf])[:6]}"
 
 
 def _write_export(store: Store, title: Title) -> None:
@@ -129,8 +134,10 @@ def _write_export(store: Store, title: Title) -> None:
     _folder(title).claim()
     if not version.exists():
         with staged(version) as draft:
-            write_export(store, title.champion, draft, _folder(title).path.name, adapter=False)
+            write_export(store, title.champion, draft, name := _folder(title).path.name)
             _name_shards(draft, version.name[-6:])
+            if title.gguf:
+                write_export(store, title.champion, draft / "gguf", name, gguf=title.gguf)
 
 
 def _name_shards(folder: Path, mark: str) -> None:
@@ -147,6 +154,6 @@ def _name_shards(folder: Path, mark: str) -> None:
 
 def _swap(store: Store, title: Title) -> None:
     if title.champion and title.export:
-        _folder(title).show(_version(title.champion))
+        _folder(title).show(_version(title, title.champion))
     for leftover in list((Champions(store).root / title.name).glob(f"{TEMPORARY}*")):
         remove(leftover)

@@ -73,11 +73,11 @@ def _files(store: Store, title: Title, change: Change, record: RunRecord, scratc
     """An adapter alone is small, and loads anywhere if its base is on the hub."""
     if hub_name(Path(record.source["folder"])):
         with suppress(InputError):  # no one adapter gives this model
-            write_export(store, change, scratch, title.name, adapter=True)
+            write_export(store, change, scratch, title.name, adapter=True, check_rows=0)
             return scratch
-    if (whole := exported(title, change)) and whole.exists():
+    if (whole := exported(title, change)) and whole.exists() and not title.gguf:
         return whole
-    write_export(store, change, scratch, title.name, adapter=False)
+    write_export(store, change, scratch, title.name, check_rows=0)
     return scratch
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from vlmcore.config.fields import is_address
 from vlmcore.config.loading import stages_of
 from vlmcore.config.run import Config
 from vlmcore.config.store import home
@@ -27,6 +28,9 @@ def named_by(config: Config) -> dict[str, str]:
             files[f"{section}.metric"] = scoring.own_metric[0]
         if scoring and scoring.judge and scoring.judge.server:
             files[f"{section}.judge"] = scoring.judge.server.url
+    for section, guard in guards.items():
+        if guard.baseline and is_address(guard.baseline):
+            files[f"{section}.baseline"] = guard.baseline.partition("#")[0]
     for name, stage in stages_of(config).items():
         files |= {f"stages.{name}.{key}": named for key, named in named_by(stage).items()}
     return files | config.own_servers
@@ -34,7 +38,7 @@ def named_by(config: Config) -> dict[str, str]:
 
 def spelled(name: str) -> str:
     """An address, or a path with its links resolved."""
-    if _is_address(name := name.strip()):
+    if is_address(name := name.strip()):
         return name.rstrip("/")
     return str(Path(name).expanduser().resolve())
 
@@ -62,12 +66,8 @@ def require_allowed(config: Config) -> None:
 
 def require_existing(names: Iterable[str]) -> None:
     for name in names:
-        if not (_is_address(name.strip()) or (name.strip() and Path(spelled(name)).exists())):
+        if not (is_address(name.strip()) or (name.strip() and Path(spelled(name)).exists())):
             raise InputError(f"--allow: {name!r} is no file, folder or http address")
-
-
-def _is_address(name: str) -> bool:
-    return name.lower().startswith(("http://", "https://"))
 
 
 def _listed() -> dict[str, list[str]]:

@@ -31,10 +31,10 @@ def answer_in(prompt):
 @pytest.fixture
 def server(monkeypatch):
     """As a judge, it says whatever the answer says."""
-    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with moody_server() as running:
         running.says, running.judge = answer_in, f"evaluate.judge={running.url}#large"
+        monkeypatch.setenv("VLMFLOW_KEYS", f"{running.url}=sk-secret")
         yield running
 
 
@@ -95,7 +95,7 @@ def test_a_training_run_is_graded_and_does_not_pay_twice_after_a_failure(tmp_pat
         return "Grade: 4"
 
     server.says = says
-    with pytest.raises(RunError, match="Set OPENAI_API_KEY"):
+    with pytest.raises(RunError, match="VLMFLOW_KEYS"):
         carry_out(settings)
     paid, server.faults, server.says = server.asked[0][2], {}, lambda _: "Grade: 4"
     server.asked.clear()

@@ -250,7 +250,7 @@ def test_another_tokenizer_is_refused_and_its_text_is_learned(tmp_path, tiny, vl
         ({"server": {"url": "h:8000", "model": "m"}}, "should be an address"),
         (
             {"server": {"url": "http://me:secret@h/v1", "model": "m"}},
-            "Put the key in OPENAI_API_KEY",
+            "Put the key in VLMFLOW_KEYS",
         ),
         ({"teacher": {"path": "a/b", "max_pixel": 1}}, "Did you mean distill.teacher.max_pixels"),
     ],

@@ -31,9 +31,9 @@ QUESTIONS = [row["question"] for row in text_rows()]
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", f"{KEY}\n")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with moody_server() as running:
+        monkeypatch.setenv("VLMFLOW_KEYS", f"http://other=no, {running.url}={KEY}\n")
         yield running
 
 
@@ -111,7 +111,7 @@ def test_only_an_answer_that_stopped_is_learned_with_an_end(settings, server):
     ("status", "cause"),
     [
         (400, r"eval.jsonl row 4: the server refused it|train.jsonl row 4: the server refused it"),
-        (401, "Set OPENAI_API_KEY to its key"),
+        (401, "Give its key as VLMFLOW_KEYS=http://127.0.0.1:.*=KEY"),
         (404, "Check distill.server: its address"),
         (503, "gave no answer .*503"),
         ("page", "serves OpenAI's API"),

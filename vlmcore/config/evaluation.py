@@ -6,15 +6,13 @@ from pydantic import (
     BeforeValidator,
     Field,
     PositiveInt,
-    TypeAdapter,
     ValidationInfo,
-    field_validator,
     model_validator,
 )
 
-from vlmcore.config.fields import PathOrHubName, Section, TypedInShell, absolute
+from vlmcore.config.fields import Section, TypedInShell, absolute, is_address
 from vlmcore.config.keys import Indirect, Inert
-from vlmcore.config.server import KEY_VARIABLE, Server, is_address
+from vlmcore.config.server import ModelOrServer, Server
 from vlmcore.metrics import ANSWER_METRICS, FORM_METRICS
 
 JUDGE = "judge"
@@ -72,7 +70,7 @@ class Decoding(Section):
 class Judge(Section):
     """A model that grades answers."""
 
-    model: Indirect[str]
+    model: Indirect[ModelOrServer]
     """A model as `model.path` names one, or one behind a server, as `http://host:8000/v1#NAME`."""
     revision: Indirect[str | None] = Field(None, min_length=1)
     """On the hub. For a server, your name for its weights, with which other runs reuse grades."""
@@ -87,27 +85,7 @@ class Judge(Section):
     def server(self) -> Server | None:
         if not is_address(self.model):
             return None
-        url, _, name = self.model.partition("#")
-        return Server(url=url, model=name, revision=self.revision, concurrency=self.concurrency)
-
-    @field_validator("model", mode="before")
-    @classmethod
-    def _check_model(cls, name: Any, info: ValidationInfo) -> str:
-        if not is_address(name):
-            return TypeAdapter(PathOrHubName).validate_python(name, context=info.context)
-        url, _, model = name.strip().partition("#")
-        if not model:
-            raise ValueError("should end in the server's name for it, as in http://host/v1#NAME")
-        return f"{Server.tidy_url(url)}#{model}"
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_keys(cls, value: Any) -> Any:
-        """Here, because an error of the field itself would repeat its value."""
-        name = str(value.get("model")) if isinstance(value, dict) else ""
-        if is_address(name) and {*"@?"} & {*name.partition("#")[0]}:
-            raise ValueError(f"its address may hold no key or query. Put the key in {KEY_VARIABLE}")
-        return value
+        return Server.named(self.model, revision=self.revision, concurrency=self.concurrency)
 
 
 _NamedJudge = Annotated[

@@ -15,6 +15,8 @@ DATA_SUFFIXES = (
     *TAR_SUFFIXES,
 )
 ROWS_IN_MEMORY = "For rows in memory, give `vlmflow.run` the whole config as a dict"
+KEYS_VARIABLE = "VLMFLOW_KEYS"  # ADDRESS=KEY, with commas between
+_NAME_A_SERVER = ("url", "path", "model", "models", "judge", "teacher", "server", "baseline")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*(@[\w.-]+)?)?(:[\w.-]+){0,2}|[\w.-]*@[\w.-]+")
 _IN_BUCKET = re.compile(r"(s3|gs|oss)://", re.IGNORECASE)
 _CREDENTIALS = re.compile(r"://([^/]*[:@]|.*\?.*=)")
@@ -54,11 +56,19 @@ class Section(BaseModel):
                         f"{key} may hold only a bucket and a path. Put keys and the endpoint in "
                         "the environment, as in AWS_ACCESS_KEY_ID and AWS_ENDPOINT_URL"
                     )
+                if key in _NAME_A_SERVER and is_address(text) and {*"@?"} & {*text.split("#")[0]}:
+                    raise ValueError(
+                        f"{key} may hold no key or query. Put the key in {KEYS_VARIABLE}"
+                    )
         return value
 
 
 class TypedInShell(str):
     """A value from a `KEY=VALUE` override. As a path it is relative to the working folder."""
+
+
+def is_address(name: object) -> bool:
+    return isinstance(name, str) and name.strip().lower().startswith(("http://", "https://"))
 
 
 def in_bucket(name: str) -> bool:

@@ -7,8 +7,11 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt
 from vlmcore.config.data import Pattern
 from vlmcore.config.evaluation import Scoring
 from vlmcore.config.fields import LocalPath, Section, Sources
+from vlmcore.config.server import ModelOrServer
 
 Rule = Literal["better", "not_worse"]
+GgufType = Literal["f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0"]
+CHECKED_ROWS = 500
 
 
 class Guard(Scoring):
@@ -18,6 +21,8 @@ class Guard(Scoring):
     """Files, folders, hub data sets or a benchmark, as `vlmflow evaluate` takes them."""
     tolerance: NonNegativeFloat | None = None
     """In the units of this guard's metric. By default, `promote.tolerance`."""
+    baseline: ModelOrServer | None = None
+    """One more model that it must be no worse than here. It may be `http://host:8000/v1#NAME`."""
     prompt: Pattern | None = None
     """As `data.prompt`, for these rows."""
     limit: PositiveInt | None = None
@@ -42,3 +47,5 @@ class Promote(Section):
     """Other rows on which it may not get worse, each as in `{data: FILE, metric: exact}`."""
     export: LocalPath | None = None
     """A folder that always holds a whole export of the champion."""
+    gguf: GgufType | None = None
+    """That folder then also has `gguf/`, with the model for llama.cpp and Ollama in this type."""

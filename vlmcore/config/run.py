@@ -13,11 +13,12 @@ from pydantic import (
 from vlmcore.config.compute import Compute, PrecomputeSettings
 from vlmcore.config.data import Data
 from vlmcore.config.evaluation import Scoring
-from vlmcore.config.fields import LocalPath, PathOrHubName, Section
+from vlmcore.config.fields import LocalPath, Section
 from vlmcore.config.keys import Indirect, Inert, Keyed
 from vlmcore.config.operation import CronSchedule, Tracking
 from vlmcore.config.promotion import Promote
 from vlmcore.config.retain import Retain
+from vlmcore.config.server import ModelOrServer
 from vlmcore.config.store import StoreSettings
 from vlmcore.config.train import Scale, TrainSettings
 
@@ -31,8 +32,8 @@ NEEDS_HELD_OUT = (
 class ModelSettings(Section):
     """The model that the run starts from."""
 
-    path: Indirect[PathOrHubName]
-    """A hub name, `NAME@latest`, or a local or `s3://` folder of a model, adapter or checkpoint."""
+    path: Indirect[ModelOrServer]
+    """A hub name, `NAME@champion`, or a model's, adapter's or checkpoint's folder, also `s3://`."""
     revision: Indirect[str | None] = None
     """The hub branch, tag or commit."""
     dtype: Indirect[Literal["auto", "float32", "bfloat16"]] = "auto"
@@ -125,6 +126,8 @@ class Config(Section):
     def _check_promotion(self) -> Self:
         asked = self.promote
         is_gated = asked.when != "never" and (asked.guards or asked.export)
+        if asked.gguf and not asked.export:
+            raise ValueError("promote.gguf is kept in promote.export, which is not set")
         if is_gated and not (self.name and self.data.holds_out):
             raise ValueError(
                 "promote needs a name, and held-out rows in data.eval or data.eval_share"

@@ -1,30 +1,27 @@
 """A model behind an OpenAI-compatible server."""
 
 import os
-from typing import Any
+from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, PositiveFloat, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PositiveFloat,
+    TypeAdapter,
+    ValidationInfo,
+    field_validator,
+)
 
-from vlmcore.config.fields import Section
+from vlmcore.config.fields import KEYS_VARIABLE, PathOrHubName, Section, is_address
 from vlmcore.config.keys import Indirect, Inert
 
-KEY_VARIABLE = "OPENAI_API_KEY"
+_OPENAI = "https://api.openai.com"
 
 
-def is_address(name: object) -> bool:
-    return str(name).strip().lower().startswith(("http://", "https://"))
+class Requests(Section):
+    """How a server is asked."""
 
-
-class Server(Section):
-    """A model behind an OpenAI-compatible server."""
-
-    url: Inert[str]
-    """An OpenAI-compatible API, such as `http://gpu-1:8000/v1`. Its key is `OPENAI_API_KEY`."""
-    model: Indirect[str] = Field(min_length=1)
-    """As the server names it."""
-    revision: Indirect[str | None] = Field(None, min_length=1)
-    """Your name for the weights behind `model`. With it, other runs reuse the answers."""
     concurrency: Inert[int] = Field(16, ge=1, le=1024)
     """Requests under way at once."""
     retries: Inert[int] = Field(6, ge=0, le=100)
@@ -34,17 +31,29 @@ class Server(Section):
     extra_body: Indirect[dict[str, Any]] = Field(default_factory=dict)
     """Sent with each request, as in `{chat_template_kwargs: {enable_thinking: false}}`."""
 
+
+class Server(Requests):
+    """A model behind an OpenAI-compatible server."""
+
+    url: Inert[str]
+    """An OpenAI-compatible API, such as `http://gpu-1:8000/v1`. Its key is in `VLMFLOW_KEYS`."""
+    model: Indirect[str] = Field(min_length=1)
+    """As the server names it."""
+    revision: Indirect[str | None] = Field(None, min_length=1)
+    """Your name for the weights behind `model`. With it, other runs reuse the answers."""
+
+    @classmethod
+    def named(cls, name: str, **settings: Any) -> Self:
+        url, _, model = name.partition("#")
+        return cls(url=url, model=model, **settings)
+
     @property
     def key(self) -> str:
-        return os.environ.get(KEY_VARIABLE, "").strip()
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_keys(cls, value: Any) -> Any:
-        """Here, because an error of the field itself would repeat its value."""
-        if isinstance(value, dict) and {*"@?"} & {*str(value.get("url"))}:
-            raise ValueError(f"url may hold no key or query. Put the key in {KEY_VARIABLE}")
-        return value
+        """Only one that was given for this very scheme, host and port."""
+        openai = os.environ.get("OPENAI_BASE_URL") or _OPENAI
+        given = [x.partition("=")[::2] for x in os.environ.get(KEYS_VARIABLE, "").split(",")]
+        given.append((openai, os.environ.get("OPENAI_API_KEY", "")))
+        return next((key.strip() for url, key in given if _origin(url) == _origin(self.url)), "")
 
     @field_validator("url")
     @classmethod
@@ -54,3 +63,30 @@ class Server(Section):
             raise ValueError("should be an address such as http://gpu-1:8000/v1")
         _ = parts.port  # which raises for one that is no number
         return url if parts.path else f"{url}/v1"
+
+
+def _origin(url: str) -> tuple[str, str]:
+    scheme, place, *_ = urlsplit(url.strip().lower())
+    return scheme, place.removesuffix(":443" if scheme == "https" else ":80")
+
+
+def _model_or_server(name: Any, info: ValidationInfo) -> str:
+    if not is_address(name):
+        return TypeAdapter(PathOrHubName).validate_python(name, context=info.context)
+    url, _, model = name.strip().partition("#")
+    if not model:
+        raise ValueError("should end in the server's name for it, as in http://host/v1#NAME")
+    return f"{Server.tidy_url(url)}#{model}"
+
+
+def _as_section(value: Any, info: ValidationInfo) -> Any:
+    if not is_address(value):
+        return value
+    return dict(zip(("url", "model"), _model_or_server(value, info).split("#", 1), strict=True))
+
+
+ModelOrServer = Annotated[str, BeforeValidator(_model_or_server)]
+NamedServer = Annotated[
+    Server | None, BeforeValidator(_as_section, json_schema_input_type=str | Server | None)
+]
+"""A section, or `http://host:8000/v1#NAME`."""

@@ -116,6 +116,7 @@ class Prepared:
     reused: bool = True
     side: tuple[str, float] | None = None  # under `data.eval_share`: the split, and that share
     longest: int | None = None  # keeps only so many rows
+    most: int | None = None  # keeps so many, which are drawn by their lots
     left_out: tuple[str, ...] = ()  # files of its folders, which may come and go while it stands
 
     @cached_property
@@ -126,6 +127,8 @@ class Prepared:
     def examples(self) -> Examples:
         rows = Examples.of(read_arrow(self.folder / ROWS))
         rows = side_of(rows, *self.side) if self.side else rows
+        if self.most and len(rows) > self.most:
+            rows = rows.select(np.sort(np.argsort(rows.column("lot"), kind="stable")[: self.most]))
         if self.longest is None:
             return rows
         return rows.select(np.argsort(-rows.column("tokens"), kind="stable")[: self.longest])
@@ -264,11 +267,22 @@ def report(prepared: dict[str, Prepared]) -> dict[str, Any]:
         | {split: len(rows) for split, rows in splits.items()},
         "overlap": overlap(splits["train"], splits["eval"]) if len(splits) > 1 else None,
         "tokens": tokens,
+        "prompt": _only_prompt(splits["train"]) if "train" in splits else None,
         "rejected": list(islice(rejected, 100)),
         "rejected_files": [
             str(found.folder / REJECTED) for found in prepared.values() if any(found.rejected())
         ],
     }
+
+
+def _only_prompt(rows: Examples) -> str | None:
+    """The question that every row asks of its image, if there is one."""
+    if not (
+        len(rows) and {"question", "images"} <= {*rows.table.column_names} and rows[0]["images"]
+    ):
+        return None
+    questions = rows.table["question"].take(rows.positions).unique().to_pylist()
+    return questions[0] if len(questions) == 1 else None
 
 
 def newest_files(prepared: dict[str, Prepared]) -> list[dict[str, Any]]:

@@ -48,7 +48,17 @@ def has_pairs(folder: Path) -> bool:
     )
 
 
+def has_images(folder: Path) -> bool:
+    return any(_has(names, _SHOWN) for names in pairs_in(folder).values())
+
+
 def read_folder(folder: Path) -> Iterator[Any]:
+    """In one without any pair, each image is a row by itself."""
+    if not has_pairs(folder):
+        alone = (name for own in pairs_in(folder).values() for name in own if _has([name], _SHOWN))
+        for name in alone:
+            yield {"image" if _has([name], IMAGE_SUFFIXES) else "video": str(folder / name)}
+        return
     for stem, names in pairs_in(folder).items():
         try:
             if not _has(names, _SHOWN):

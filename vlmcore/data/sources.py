@@ -14,7 +14,7 @@ from vlmcore.config.data import Data
 from vlmcore.config.fields import DATA_SUFFIXES, TAR_SUFFIXES, in_bucket
 from vlmcore.data.hub_sets import hub_files
 from vlmcore.data.image_files import IMAGE_SUFFIXES, VIDEO_SUFFIXES
-from vlmcore.data.samples import has_pairs, pairs_in
+from vlmcore.data.samples import has_images, has_pairs, pairs_in
 from vlmcore.data.text import reading
 from vlmcore.errors import InputError
 from vlmcore.hashing import digest
@@ -173,7 +173,7 @@ def _expand(source: str, split: str, held_out: Collection[Path]) -> list[Path]:
     if (path / "state.json").exists() and (path / "dataset_info.json").exists():
         return [path / file["filename"] for file in _saved(path / "state.json", "_data_files")]
     if path.is_dir():
-        found = _own_split(_in_folder(path), path, split)
+        found = _own_split(_in_folder(path, takes_images=split == "eval"), path, split)
     elif glob.has_magic(source):
         found = _data_files(_matches(path))
     else:
@@ -187,13 +187,16 @@ def _expand(source: str, split: str, held_out: Collection[Path]) -> list[Path]:
     )
 
 
-def _in_folder(folder: Path) -> list[Path]:
-    """Its own data files or else its subfolders'. Failing both, the folders that hold pairs."""
+def _in_folder(folder: Path, takes_images: bool) -> list[Path]:
+    """Its own data files or else its subfolders'. Failing both, the folders that hold pairs, and
+    at last those that hold images alone."""
     files = _data_files(list(folder.iterdir())) or _data_files(list(_within(folder)))
     if any(file.suffix.lower() != ".json" or not _is_beside_text(file) for file in files):
         return files
     inner = (path for path in folder.rglob("*/") if not _is_hidden(path.relative_to(folder)))
-    return [path for path in sorted({folder, *inner}) if has_pairs(path)] or files
+    folders = sorted({folder, *inner})
+    bare = filter(has_images, folders) if takes_images else ()
+    return [*filter(has_pairs, folders)] or files or [*bare]
 
 
 def _is_beside_text(path: Path) -> bool:

@@ -38,6 +38,13 @@ class Figures(BaseModel):
             more |= {"gain": sign * found["score"], "low": low, "high": high}
         return cls(**more)
 
+    def said(self, against: str, on: str = "the held-out rows") -> str:
+        return (
+            f"On {on} ({self.rows:,}), {self.metric} is {self.after:.3f} against {self.before:.3f} "
+            f"for {against}: a gain of {self.gain:+.3f} (95% interval {self.low:+.3f} to "
+            f"{self.high:+.3f})."
+        )
+
 
 class Check(Figures):
     """One comparison that the candidate must pass."""
@@ -67,11 +74,7 @@ class Check(Figures):
         if self.gain is None:
             why = "every one was trained on" if self.left_out else "they give no score"
             return f"It cannot be set against {self.against} on {self.on}, since {why}."
-        said = (
-            f"On {self.on} ({self.rows:,}), {self.metric} is {self.after:.3f} against "
-            f"{self.before:.3f} for {self.against}: a gain of {self.gain:+.3f} (95% interval "
-            f"{self.low:+.3f} to {self.high:+.3f})."
-        )
+        said = self.said(self.against, self.on)
         if self.passed:
             return said
         if self.outcome == "worse":

@@ -16,7 +16,7 @@ from huggingface_hub import snapshot_download
 from pydantic import BaseModel, Field
 from safetensors import SafetensorError, safe_open
 
-from vlmcore.config.fields import in_bucket
+from vlmcore.config.fields import in_bucket, is_address
 from vlmcore.config.keys import flatten, keyed
 from vlmcore.config.run import ModelSettings
 from vlmcore.config.stages import stage_named
@@ -249,6 +249,8 @@ def files_in(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
 
 
 def _locate(name: str, revision: str | None, store: Store) -> Path:
+    if is_address(name):
+        raise InputError(f"model.path: {name} is a server, which can only answer")
     if in_bucket(name):
         try:
             return fetch_folder(store, name, _model_files)

@@ -53,14 +53,22 @@ class _Chooser:
     def __init__(self, sampling: Sampling, uniform: Tensor) -> None:
         self._sampling, self._uniform = sampling, uniform
         self.finite: list[Tensor] = []
+        self._answers = range(0)
 
     def __call__(self, _network: Any, _args: Any, output: Any) -> None:
-        logits, (temperature, _, top_p) = output.logits[:, -1], self._sampling
+        logits, (temperature, _, top_p, constraint) = output.logits[:, -1], self._sampling
+        if constraint:
+            self._answers = self._answers or constraint.begin(len(logits))
+            logits = constraint.masked(logits, self._answers)
         self.finite.append(are_finite(logits))
+        if not (temperature or constraint):
+            return
+        self._uniform, tokens = self._uniform.to(logits.device), logits.argmax(-1)
         if temperature:
-            self._uniform = self._uniform.to(logits.device)
             tokens = draw(logits, self._uniform[:, len(self.finite) - 1], temperature, top_p)
-            output.logits = torch.zeros_like(logits).scatter_(1, tokens[:, None], 1)[:, None]
+        if constraint:
+            constraint.advance(tokens, self._answers)
+        output.logits = torch.zeros_like(logits).scatter_(1, tokens[:, None], 1)[:, None]
 
 
 class StockModel(CausalModel):

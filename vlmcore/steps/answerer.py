@@ -13,9 +13,10 @@ from vlmcore.data.examples import Example, Examples
 from vlmcore.data.images import StoredImage, identities
 from vlmcore.data.prepare import Place
 from vlmcore.data.rows import Row, Turn
-from vlmcore.errors import RowError
+from vlmcore.errors import InputError, RowError
 from vlmcore.hashing import digest
 from vlmcore.models.causal import CausalModel
+from vlmcore.models.decoding.constraints import Constraint, made_valid
 from vlmcore.models.decoding.sampling import GREEDY, Sampling
 from vlmcore.models.features import Features
 from vlmcore.models.processing.packs import Pack
@@ -41,6 +42,13 @@ class Answerer(Generation):
     decoding: Decoding
     sampling: Sampling = field(default=GREEDY, kw_only=True)  # for `generate`, which stores nothing
     stage: int = field(default=0, kw_only=True)  # which of `rooms` answers have
+    json_schema: str | None = field(default=None, kw_only=True)
+
+    def under(self, json_schema: str | None) -> Self:
+        """With each answer valid under that schema."""
+        if json_schema:
+            raise InputError("no schema can be enforced on a masked model's answers, or Monet's")
+        return self
 
     @property
     def takes_images(self) -> bool:
@@ -57,7 +65,8 @@ class Answerer(Generation):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {"max_new_tokens": self.decoding.max_new_tokens or list(self.rooms)}
+        own = {"schema": digest(self.json_schema)} if self.json_schema else {}
+        return {"max_new_tokens": self.decoding.max_new_tokens or list(self.rooms), **own}
 
     @property
     def length(self) -> int:
@@ -184,10 +193,16 @@ class VisionAnswerer(Answerer):
         rooms = [self.room(row["tokens"]) for row in rows]
         # One token more shows whether an answer that fills its room ends there.
         answers = self.answers(model, pack, max(rooms) + 1)
-        return [
+        values: list[Value] = [
             {"answer": self.text(ids[:room]), "cut": len(ids) > room}
             for ids, room in zip(answers, rooms, strict=True)
         ]
+        for value in values if self.json_schema else ():
+            value["answer"] = made_valid(str(self.json_schema), value["answer"], value["cut"])
+        return values
+
+    def under(self, json_schema: str | None) -> Self:
+        return replace(self, json_schema=json_schema)
 
     def reading(self, features: Features) -> Self:
         processing = self.encoder.processing.reading(features)
@@ -198,7 +213,11 @@ class VisionAnswerer(Answerer):
         return images
 
     def answers(self, model: Any, pack: Any, length: int) -> list[list[int]]:
-        return model.answers(pack, length, self.encoder.processing.stop_ids, self.sampling)
+        processing, sampling = self.encoder.processing, self.sampling
+        if self.json_schema:
+            own = self.json_schema, processing.tokenizer, processing.stop_ids
+            sampling = sampling._replace(constraint=Constraint(*own))
+        return model.answers(pack, length, processing.stop_ids, sampling)
 
     def text(self, answer: Sequence[int]) -> str:
         return self.encoder.processing.decode(answer)

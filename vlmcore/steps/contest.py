@@ -5,7 +5,6 @@ champion and the candidate. For the held-out rows it is the run's own recipe, wi
 the starting model's place. So the answers that the champion gave in its own run serve again.
 """
 
-import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,18 +12,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from vlmcore.config.evaluation import Scoring
+from vlmcore.config.fields import is_address
 from vlmcore.config.loading import build_config
 from vlmcore.config.promotion import Guard, Promote
 from vlmcore.config.run import ModelSettings
-from vlmcore.data.examples import Examples
 from vlmcore.data.overlap import Overlap
-from vlmcore.data.prepare import reopen, require_usable
+from vlmcore.data.prepare import reopen
 from vlmcore.data.sources import Files, find_files
 from vlmcore.errors import DamagedError, InputError
-from vlmcore.evaluation.answers import AnswerEvaluator
 from vlmcore.evaluation.evaluator import Evaluation
 from vlmcore.evaluation.promotion import (
     HELD_OUT,
@@ -36,10 +32,12 @@ from vlmcore.evaluation.promotion import (
 )
 from vlmcore.hashing import digest
 from vlmcore.models.source import Source, resolve_model
+from vlmcore.steps.checking import require_gguf
+from vlmcore.steps.comparing import Entrant, compared, evaluating, on_held_out_rows, scores_answers
 from vlmcore.steps.evaluate import Evaluate
-from vlmcore.steps.finding import settings_to_generate
+from vlmcore.steps.finding import find_model, settings_to_generate
 from vlmcore.steps.lineage import overlap_with_training
-from vlmcore.steps.opening import build_recipe, complete, run_identity
+from vlmcore.steps.opening import run_identity
 from vlmcore.steps.pins import Subrecipe, resolving
 from vlmcore.steps.pipeline import starting_model
 from vlmcore.steps.recipe import Recipe
@@ -51,20 +49,10 @@ from vlmcore.store.swapping import SwappedFolder
 START = "the starting model"
 _MAIN = "held-out"
 _KNOWN_ROWS = "the held-out rows that the champion's run had too"
-_OF_TRAINING = {"train", "weights", "eval_share"}
 
 
 class IncomparableError(Exception):
     """The champion cannot be scored beside this model, and no further attempt would help."""
-
-
-@dataclass(frozen=True)
-class Entrant:
-    """A model in the contest, and the run that trained it."""
-
-    name: str
-    model: Source
-    record: RunRecord | None = None
 
 
 @dataclass(frozen=True)
@@ -81,6 +69,9 @@ def terms_of(recipe: Recipe[Any]) -> Terms:
     if settings.export:
         with resolving("promote.export"):
             SwappedFolder(Path(settings.export), f"{recipe.config.name}@{CHAMPION}").require_own()
+    if settings.gguf:
+        with resolving("promote.gguf"):
+            require_gguf(recipe.base, settings.gguf, checks=True)
     for number, guard in enumerate(settings.guards):
         with resolving(f"promote.guards[{number}]"):
             part, files = _guarding(
@@ -155,19 +146,19 @@ class Contest:
             return Check.of(found.scores or {}, **own), found
 
         for number, rival in enumerate(self._rivals if _MAIN in parts else ()):
-            found = _compared(parts[_MAIN], number)
+            found = compared(parts[_MAIN], number)
             yield checked(found, HELD_OUT, rival.name, rule, settings.tolerance)
         if _MAIN not in parts or (rule == "not_worse" and not self.title.last_winner):
             found = self._scoring.results() or Evaluation({})
             yield checked(found, HELD_OUT, START, rule, settings.tolerance)
         # Wrong labels that arrive in bulk are held out too, and reward the model that learned them.
         for own in self._champion:
-            if own.record and (known := _compared(parts[_MAIN], 0, own.record)).scores:
+            if own.record and (known := _on_known_rows(parts[_MAIN], own.record)):
                 yield checked(known, _KNOWN_ROWS, own.name, "no_loss_shown", settings.tolerance)
         names = [START, *(rival.name for rival in self._champion)]
         for index, guard in enumerate(settings.guards):
-            for number, name in reversed([*enumerate(names)]):
-                found = _compared(parts[f"guard{index + 1}"], number)
+            for number, name in reversed([*enumerate([*names, *filter(None, [guard.baseline])])]):
+                found = compared(parts[f"guard{index + 1}"], number)
                 yield checked(found, _label(guard), name, "not_worse", _allowed(guard, settings))
 
     @property
@@ -219,27 +210,21 @@ class Contest:
         own, evaluator = self.recipe, self._scoring.evaluator()
         if all(self._reads_alike(rival, evaluator.is_over_the_start) for rival in self._rivals):
             part = own.as_subrecipe()
-            part.pins["rivals"] = [rival.model.model_dump(mode="json") for rival in self._rivals]
+            part.pins["rivals"] = [x.model.model_dump(mode="json") for x in self._rivals if x.model]
             part.config["precompute"]["image_features"] = False  # they are of one tower
             return part
-        if not (isinstance(evaluator, AnswerEvaluator) and evaluator.has_answers):
+        if not scores_answers(evaluator):
             raise IncomparableError(
                 "the champion comes from another model or template, and only answers can be "
                 "compared across those"
             )
-        data, files = own.config.data, find_files(own.config.data)
-        scoring = evaluator.settings.model_dump(mode="json")
-        scoring["metric"] = scoring["metric"] or evaluator.rule
-        rows = data.model_dump(mode="json", exclude=_OF_TRAINING) | {
-            "eval": data.eval or data.train
-        }
-        held_out = {"eval": files["eval" if data.eval else "train"]}
-        entrants = [*self._rivals, self._candidate]
-        return _evaluating(own, rows, scoring, entrants, held_out).as_subrecipe(data.eval_share)
+        answering = on_held_out_rows(own, evaluator, [*self._rivals, self._candidate])
+        return answering.as_subrecipe(own.config.data.eval_share)
 
     def _reads_alike(self, rival: Entrant, needs_one_start: bool) -> bool:
         """Whether the rows, as this run prepared them, are the rival's too."""
         own, model = self.recipe, self._candidate.model
+        assert model and rival.model
         start = Source(**rival.record.source) if rival.record else rival.model
         if needs_one_start and not {start.weights, rival.model.weights} & {own.source.weights}:
             return bool(rival.model.overlays) and rival.model.folder == model.folder
@@ -255,25 +240,15 @@ def _size(model: Source) -> int | None:
     return (config.get("text_config") or config).get("vocab_size")
 
 
-def _compared(part: Recipe[Any], number: int, among: RunRecord | None = None) -> Evaluation:
-    """Its last model against an earlier one. `among` keeps to the held-out rows of that run."""
+def _on_known_rows(part: Recipe[Any], record: RunRecord) -> Evaluation | None:
+    """On those that this earlier run held out too, unless that is all of them or none."""
     step: Any = part.steps[-1]
-    if not (trials := [*step.answers().values()]):
-        return Evaluation({})
-    pair = {"rival": trials[number], "candidate": trials[-1]}
-    if among:
-        known = _held_out_by(among, part, trials[-1].rows)
-        if known.all() or not known.any():
-            return Evaluation({})
-        pair = {name: trial.select(known) for name, trial in pair.items()}
-    return step.evaluator().judge(pair, [*pair], overlap=step.overlap(pair), with_page=False)
-
-
-def _held_out_by(record: RunRecord, part: Recipe[Any], rows: Examples) -> np.ndarray:
-    with suppress(KeyError, DamagedError, FileNotFoundError):  # it had none, or they are gone
-        earlier = reopen(part.store, record.prepared, record.config["data"].get("eval_share"))
-        return Overlap.of(rows, [earlier["eval"].examples]).is_trained
-    return np.zeros(len(rows), bool)
+    for trial in [*step.answers().values()][-1:]:
+        with suppress(KeyError, DamagedError, FileNotFoundError):  # it had none, or they are gone
+            earlier = reopen(part.store, record.prepared, record.config["data"].get("eval_share"))
+            known = Overlap.of(trial.rows, [earlier["eval"].examples]).is_trained
+            return compared(part, 0, known) if known.any() and not known.all() else None
+    return None
 
 
 def _guarding(
@@ -285,33 +260,12 @@ def _guarding(
     data = {"eval": guard.data} | given("prompt", "limit")
     scoring = given(*Scoring.model_fields, "max_new_tokens")
     files = find_files(build_config({"recipe": "evaluate", "data": data}).data)
-    return _evaluating(recipe, data, scoring, entrants, files), files
-
-
-def _evaluating(
-    recipe: Recipe[Any],
-    data: dict[str, Any],
-    scoring: dict[str, Any],
-    entrants: list[Entrant],
-    files: Files,
-) -> Recipe[Any]:
-    """An `evaluate` of these very models, with its rows prepared."""
-    first, *others = (str(entrant.model.last_folder) for entrant in entrants)
-    trusts = recipe.config.model.trust_remote_code
-    settings = recipe.config.model_dump(mode="json", include={"compute", "precompute", "store"})
-    settings |= {"recipe": "evaluate", "data": data, "evaluate": scoring | {"models": others}}
-    settings["model"] = {"path": first, "dtype": recipe.dtype, "trust_remote_code": trusts}
-    config: Any = build_config(settings, origin="promote")
-    part = build_recipe(config, recipe.store, entrants[0].model)
-    part.pins.answers_grow = True
-    for setting, entrant in zip(config.models, entrants, strict=True):
-        generating = settings_to_generate(entrant.model, entrant.record)
-        part.pins.models[setting] = entrant.model
-        part.pins.files[f"{setting} settings"] = json.dumps(generating).encode()
-    complete(part).prepare(files)
-    require_usable(part.prepared, config.data)
-    part.check_rows()
-    return part
+    if guard.baseline:  # before the last, which is the candidate
+        settings = ModelSettings(path=guard.baseline)
+        found = (None,) if is_address(guard.baseline) else find_model(recipe.store, settings)
+        place = max(1, len(entrants) - 1)
+        entrants = [*entrants[:place], Entrant(guard.baseline, *found), *entrants[place:]]
+    return evaluating(recipe, data, scoring, entrants, files), files
 
 
 def _allowed(guard: Guard, settings: Promote) -> float:

@@ -11,7 +11,7 @@ from vlmcore.data.latent_tags import LATENT_START
 from vlmcore.models.export.folder import generation_settings
 from vlmcore.models.families.registry import family_of
 from vlmcore.models.masked import MaskedModel
-from vlmcore.models.source import Source, resolve_model, stored_model
+from vlmcore.models.source import Source, export_notes, resolve_model, stored_model
 from vlmcore.steps.recipe import Recipe
 from vlmcore.store.names import Names, is_tagged
 from vlmcore.store.root import Store
@@ -51,6 +51,12 @@ def settings_to_generate(source: Source, record: RunRecord | None) -> dict[str, 
     recipe = "sft" if recipe == "distill" else recipe  # whose config would ask for the teacher
     own = recorded_settings(source, record)
     return {"recipe": recipe} | ({recipe: own[recipe]} if recipe in own else {})
+
+
+def remembered_prompt(source: Source, record: RunRecord | None) -> str | None:
+    """The one question that it was trained on, as its run or its export has it."""
+    own = record and record.data_report.get("prompt")
+    return own or export_notes(source.last_folder).get("prompt")
 
 
 def _recipe_for(source: Source) -> str:

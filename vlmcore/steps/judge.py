@@ -33,7 +33,7 @@ from vlmcore.steps.finding import pinned_to_answer, recipe_to_answer
 from vlmcore.steps.pins import resolving
 from vlmcore.steps.precompute import Precompute
 from vlmcore.steps.recipe import Recipe, Step
-from vlmcore.steps.server import ANSWER_SCHEMA, ServerAnswers, as_png, require_client
+from vlmcore.steps.server import ANSWER_SCHEMA, ServerAnswers, as_png
 from vlmcore.store.tables import Value
 
 _SETTING = "evaluate.judge"
@@ -51,7 +51,6 @@ def pin_judge(recipe: Recipe[Any]) -> None:
     if not (judge := recipe.config.scoring and recipe.config.scoring.judge):
         return
     if judge.server:
-        require_client(_SETTING)
         return
     trusts = recipe.config.model.trust_remote_code
     settings = VisionModelSettings(
@@ -85,6 +84,10 @@ class _Generate(EvalStep):
     """Fills a later step's tables of answers."""
 
     of: EvalStep
+
+    @property
+    def on_devices(self) -> bool:
+        return self.of.on_devices
 
     def candidates(self) -> dict[str, Candidate]:
         return self.of.candidates()

@@ -24,6 +24,7 @@ from vlmcore.steps.gate import gate_of, scoring_steps
 from vlmcore.steps.judge import pin_judge
 from vlmcore.steps.pins import Pins, Subrecipe, resolving
 from vlmcore.steps.recipe import Recipe, StepKind
+from vlmcore.steps.server import require_client
 from vlmcore.steps.train import TRIAL_STEPS, Train
 from vlmcore.store.root import Store
 from vlmcore.store.runs import GATE, RunRecord
@@ -195,6 +196,8 @@ def complete(recipe: Recipe[Any]) -> Recipe[Any]:
         for setting, (file, _) in recipe.config.own_functions.items():
             recipe.pins.files[setting] = Path(file).read_bytes()
     recipe.pins.flops = find_hardware(recipe.config.compute).flops
+    for server in recipe.servers:
+        require_client(server.url)
     recipe.pin_functions()
     recipe.pin_session()
     return recipe

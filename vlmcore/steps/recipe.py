@@ -66,8 +66,11 @@ class Request:
     videos: Sequence[Path] = ()
     system: str | None = None
     sampling: Sampling = GREEDY
+    json_schema: str | None = None
 
     def asked_of(self, answerer: Answerer) -> Example:
+        if not (self.prompt.strip() or self.images or self.videos):
+            raise InputError("give a prompt")
         parts: list[Part] = []
         for kind, paths, takes in (
             (Image, self.images, answerer.takes_images),
@@ -286,6 +289,7 @@ class Recipe(ABC, Generic[ConfigT]):
         data = self.config.data.model_copy(update={"max_length": sys.maxsize, "boxes": None})
         decoding = Decoding(**{name: getattr(request, name) for name in Decoding.model_fields})
         answerer = replace(self.answerer(data, decoding), sampling=request.sampling)
+        answerer = answerer.under(request.json_schema)
         prompt = request.asked_of(answerer)
         return answerer.compute(self.loaded, [prompt], prompt["tokens"])[0]
 

@@ -26,20 +26,22 @@ from tenacity import (
     stop_when_event_set,
 )
 
-from vlmcore.config.server import KEY_VARIABLE, Server
+from vlmcore.config.fields import KEYS_VARIABLE
+from vlmcore.config.server import Server
 from vlmcore.data.examples import Example, Examples
 from vlmcore.data.images import StoredImage, load
 from vlmcore.data.rows import Image, Turn
 from vlmcore.errors import InputError, RowError, RunError, describe
-from vlmcore.hashing import seed_from
+from vlmcore.hashing import digest, seed_from
+from vlmcore.models.decoding.constraints import made_valid
 from vlmcore.precompute.computation import RowByRow
 from vlmcore.store.tables import Value
 
 ANSWER_SCHEMA = pa.schema([("answer", pa.string()), ("cut", pa.bool_())])
 _OF_THE_ROW = (400, 413, 422)
 _REMEDIES = {
-    401: f"Set {KEY_VARIABLE} to its key.",
-    403: f"Set {KEY_VARIABLE} to a key that may use this model.",
+    401: f"Give its key as {KEYS_VARIABLE}={{1}}=KEY.",
+    403: f"Give a key that may use this model, as {KEYS_VARIABLE}={{1}}=KEY.",
     404: "Check {0}: its address mostly ends in /v1, and its model must be served.",
     429: "Lower {0}.concurrency.",
 }
@@ -84,11 +86,12 @@ class ServerAnswers(RowByRow):
 
     server: Server
     setting: str  # the section that names it
-    max_new_tokens: int
+    max_new_tokens: int | None  # by default as many as the server allows
     temperature: float
     seed: int
     session: str | None  # stands for the weights, where `server.revision` does not
     needs_text: bool = True  # else an empty or withheld answer is stored as empty
+    json_schema: str | None = None
     _is_down: bool = False
     _refused: set[str] = field(default_factory=set)  # the parameters that this server does not take
     _asking: "_Asking | None" = None
@@ -96,22 +99,25 @@ class ServerAnswers(RowByRow):
     @property
     def settings(self) -> dict[str, Any]:
         server, section = self.server, self.setting.partition(".")[0]
-        own = {"server.model": server.model, "max_new_tokens": self.max_new_tokens}
+        own: dict[str, Any] = {"server.model": server.model, "max_new_tokens": self.max_new_tokens}
         own |= {"temperature": self.temperature, "server.revision": server.revision}
         own["server.session"] = None if server.revision else self.session
         own |= {"server.extra_body": server.extra_body} if server.extra_body else {}
+        own |= {"schema": digest(self.json_schema)} if self.json_schema else {}
+        # Two servers may have one name for different weights, in one run too.
+        own |= {} if server.revision else {"server.url": server.url}
         seed = {"seed": self.seed} if self.temperature else {}
         return seed | {f"{section}.{name}": value for name, value in own.items()}
 
     def value_bytes(self, examples: Examples) -> Iterable[int]:
-        return [64 + 4 * self.max_new_tokens] * len(examples)
+        return [64 + 4 * (self.max_new_tokens or 128)] * len(examples)
 
     def each(self, examples: Iterable[Example]) -> Iterator[Value | RowError]:
         # Once one shard has waited in vain, the others need not each do so.
         self._asking = asking = _Asking(self.server, 0 if self._is_down else self.server.retries)
         try:
             for row in examples:
-                asking.waiting.append((row["key"], asking.threads.submit(self._ask, asking, row)))
+                asking.waiting.append((row["key"], asking.threads.submit(self.ask, asking, row)))
                 # More than can be under way, so that one long answer leaves no thread idle.
                 if len(asking.waiting) >= 8 * self.server.concurrency:
                     yield asking.waiting.popleft()[1].result()
@@ -128,7 +134,7 @@ class ServerAnswers(RowByRow):
         found = ((key, own.result()) for key, own in ended if not own.exception())
         return {key: value for key, value in found if not isinstance(value, RowError)}
 
-    def _ask(self, asking: "_Asking", row: Example) -> Value | RowError:
+    def ask(self, asking: "_Asking", row: Example) -> Value | RowError:
         import openai
 
         trying = Retrying(
@@ -149,7 +155,7 @@ class ServerAnswers(RowByRow):
                 return RowError(f"the server refused it: {cause}")
             self._is_down = self._is_down or not asking.stopped.is_set()
             remedy = _REMEDIES.get(status or 0, "Check that it is up, and serves OpenAI's API.")
-            remedy = remedy.format(self.setting)
+            remedy = remedy.format(self.setting, self.server.url)
             raise RunError(f"{self.server.url} gave no answer ({cause}). {remedy}") from None
         self._is_down = False
         return self._value(reply)
@@ -158,6 +164,12 @@ class ServerAnswers(RowByRow):
         text, thought, ending = reply
         if _is_a_fragment(reply):
             return RowError(f"the server never finished its answer (it ended on {ending!r:.40})")
+        if ending in ("stop", "length") and self.json_schema:
+            try:
+                answer = made_valid(self.json_schema, text, ending == "length")
+            except RowError as error:
+                return RowError(f"{error}. The server may not obey response_format")
+            return {"answer": answer, "cut": ending == "length"}
         if ending in ("stop", "length") and text:
             answer = f"<think>\n{thought}\n</think>\n\n{text}" if thought else text
             return {"answer": answer, "cut": ending == "length"}
@@ -176,6 +188,9 @@ class ServerAnswers(RowByRow):
         import openai
 
         messages, own = _with_images(row["messages"], row["images"]), self.server.extra_body
+        if self.json_schema:
+            form = {"name": "answer", "schema": json.loads(self.json_schema), "strict": True}
+            own = {"response_format": {"type": "json_schema", "json_schema": form}} | own
         refused = set(self._refused)
         while True:
             body = self._parameters(row, refused)
@@ -200,7 +215,7 @@ class ServerAnswers(RowByRow):
         limit = "max_completion_tokens" if "max_tokens" in refused else "max_tokens"
         own = {limit: self.max_new_tokens, "temperature": self.temperature, **_UNSHAPED}
         own["seed"] = seed_from(self.seed, row["key"]) % 2**31
-        return {name: value for name, value in own.items() if name not in refused}
+        return {name: x for name, x in own.items() if name not in refused and x is not None}
 
 
 class _Reply(NamedTuple):
@@ -219,6 +234,8 @@ class _Asking:
         self.client = openai.OpenAI(
             base_url=server.url, api_key=self.key or "none", max_retries=0, timeout=server.seconds
         )
+        if not self.key:  # OpenAI's account is no other server's concern
+            self.client.organization = self.client.project = None
         self.threads = ThreadPoolExecutor(server.concurrency)
         self.waiting: deque[tuple[str, Future[Value | RowError]]] = deque()
 

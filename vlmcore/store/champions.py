@@ -44,6 +44,7 @@ class Title(BaseModel):
     version: int = 0
     history: list[Change] = []
     export: str | None = None  # the last `promote.export` that a run of this name had
+    gguf: str | None = None
 
     @property
     def line(self) -> list[Change]:

@@ -86,7 +86,7 @@ def evaluate(
 
 def generate(
     model: str | Path,
-    prompt: str,
+    prompt: str = "",
     *overrides: str,
     images: Any = (),
     videos: str | Path | Sequence[str | Path] = (),
@@ -94,6 +94,7 @@ def generate(
     temperature: float = 0,
     seed: int | None = None,
     max_new_tokens: int | None = None,
+    schema: str | Path | None = None,
     store: str | Path | None = None,
 ) -> dict[str, Any]:
     """Try a model on one prompt. `images` are paths or PIL images. The answer is under `text`."""
@@ -109,6 +110,7 @@ def generate(
             "video": _listed(videos),
             "system": system,
             "seed": seed,
+            "schema": schema,
         }
         options |= {"temperature": temperature, "max-new-tokens": max_new_tokens, "store": store}
         return _call("generate", [str(model), prompt, *overrides], **options)
@@ -120,12 +122,21 @@ def export(
     *overrides: str,
     dtype: str = "auto",
     adapter: bool = False,
+    gguf: bool | str = False,
+    check_rows: int | None = None,
     push: str | None = None,
     public: bool = False,
     store: str | Path | None = None,
 ) -> dict[str, Any]:
-    """Write a model and its card: merged, or the `adapter` alone. `push` names a hub repository."""
-    options = {"dtype": dtype, "adapter": adapter, "push": push, "public": public, "store": store}
+    """Write and check a model: merged, as `gguf`, or the `adapter` alone. `push` is for the hub."""
+    options: dict[str, object] = {
+        "dtype": dtype,
+        "adapter": adapter,
+        "push": push,
+        "public": public,
+        "store": store,
+    }
+    options |= {"gguf": "f16" if gguf is True else gguf, "check-rows": check_rows}
     return _call("export", [str(model), str(folder), *overrides], **options)
 
 

@@ -10,6 +10,7 @@ from rich import filesize
 from rich.text import Text
 
 from vlmcore.config.store import default_store
+from vlmcore.evaluation.promotion import Figures
 from vlmcore.store.runs import GATE, KILLED, outcome_of
 from vlmflow.cli.reports import Report
 from vlmflow.cli.terminal import coloured, out, show_line, show_table
@@ -171,7 +172,11 @@ def show_text(report: Report) -> None:
 
 
 def show_export(report: Report) -> None:
-    show_line(f"Wrote {report['model']}")
+    show_line(f"Wrote {report['model']} ({filesize.decimal(report['bytes'])})")
+    if report["check"]:
+        show_line(Figures(**report["check"]).said("the run"))
+    else:
+        show_line(f"It was not checked, since {report['not_checked']}.", "yellow")
     _show_link("Pushed to:", report["url"])
 
 

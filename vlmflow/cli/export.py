@@ -1,12 +1,16 @@
 """`vlmflow export`."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
+from typer.core import TyperCommand
 
+from vlmcore.config.promotion import CHECKED_ROWS, GgufType
 from vlmcore.errors import InputError
+from vlmcore.store.files import size_of
 from vlmcore.store.moving import hub_name
 from vlmcore.store.root import Store
 from vlmflow.cli import display
@@ -26,6 +30,15 @@ def export(
     adapter: Annotated[
         bool, typer.Option("--adapter", help="Write the LoRA adapter alone, for PEFT.")
     ] = False,
+    gguf: Annotated[
+        GgufType | None,
+        typer.Option(
+            case_sensitive=False, help="Write files for llama.cpp and Ollama, by default in f16."
+        ),
+    ] = None,
+    check_rows: Annotated[
+        int, typer.Option(min=0, help="The most held-out rows for the export to answer.")
+    ] = CHECKED_ROWS,
     push: Annotated[
         str | None, typer.Option(metavar="OWNER/NAME", help="Also push it to the hub, privately.")
     ] = None,
@@ -35,9 +48,31 @@ def export(
 ) -> None:
     """Write a model, and its card, as a folder that needs nothing of vlmflow."""
     with Output(as_json, display.show_export) as output:
-        output.report = _export(
-            open_store(store), model, folder, overrides or (), dtype, adapter, push, public
-        )
+        if public and not push:
+            raise InputError("--public needs --push")
+        if adapter and (gguf or dtype != "auto"):
+            raise InputError("--dtype and --gguf are for a merged model. An adapter is in float32.")
+        if gguf and dtype != "auto":
+            raise InputError("--gguf takes the type itself, as in --gguf bf16")
+        options: dict[str, Any] = {
+            "adapter": adapter,
+            "dtype": dtype,
+            "gguf": gguf,
+            "check_rows": check_rows,
+        }
+        with open_store(store) as opened:
+            own = opened, model, folder.absolute(), overrides or (), push, public
+            output.report = _export(*own, **options)
+
+
+class ExportCommand(TyperCommand):
+    """`--gguf` may stand alone."""
+
+    def parse_args(self, context: Any, args: list[str]) -> list[str]:
+        for place in reversed([n for n, word in enumerate(args) if word == "--gguf"]):
+            if not re.fullmatch(r"(?i)b?f\d+|i?q\d\w*", "".join(args[place + 1 : place + 2])):
+                args[place] = "--gguf=f16"
+        return super().parse_args(context, args)
 
 
 def _export(
@@ -45,27 +80,20 @@ def _export(
     model: str,
     folder: Path,
     overrides: Sequence[str],
-    dtype: str,
-    adapter: bool,
     repository: str | None,
     public: bool,
+    **options: Any,
 ) -> Report:
     from vlmcore.models.export.folder import require_free
     from vlmflow.cli.hub import open_repository, push
-    from vlmflow.tasks.reporting.card import export_with_card
+    from vlmflow.tasks.reporting.exporting import Export
 
-    if public and not repository:
-        raise InputError("--public needs --push")
-    if adapter and dtype != "auto":
-        raise InputError("--dtype is for a merged model. An adapter is written in float32.")
-    with store:
-        source, record = find_named_model(store, model, overrides)
-        require_free(source, folder := folder.absolute())
-        if adapter and repository and not hub_name(source.folder):
-            raise InputError("--push: this adapter's base is not on the hub. Leave --adapter out.")
-        repository = repository and open_repository(repository, public)
-        scored, _ = find_named_model(
-            store, model, [x for x in overrides if x.startswith("model.path")]
-        )
-        export_with_card(source, record, folder, repository or folder.name, adapter, dtype, scored)
-    return {"model": str(folder), "url": push(folder, repository) if repository else None}
+    source, record = find_named_model(store, model, overrides)
+    require_free(source, folder)
+    if options["adapter"] and repository and not hub_name(source.folder):
+        raise InputError("--push: this adapter's base is not on the hub. Leave --adapter out.")
+    repository = repository and open_repository(repository, public)
+    scored, _ = find_named_model(store, model, [x for x in overrides if x.startswith("model.path")])
+    export = Export(store, source, record, repository or folder.name, scored=scored, **options)
+    found = {"model": str(folder), **export.write(folder), "bytes": size_of(folder)}
+    return found | {"url": push(folder, repository) if repository else None}

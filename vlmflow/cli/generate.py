@@ -2,11 +2,13 @@
 
 import secrets
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from vlmcore.config.fields import is_address
 from vlmcore.config.loading import build_config
 from vlmcore.store.root import Store
 from vlmcore.store.runs import RunRecord
@@ -18,11 +20,14 @@ from vlmflow.tasks.services.progress import console
 
 if TYPE_CHECKING:
     from vlmcore.models.source import Source
+    from vlmcore.steps.recipe import Request
 
 
 def generate(
     model: Model,
-    prompt: Annotated[str, typer.Argument(help="The user's turn.")],
+    prompt: Annotated[
+        str, typer.Argument(help="The user's turn. By default, the model's only one.")
+    ] = "",
     overrides: Overrides = None,
     image: Annotated[
         list[Path] | None, typer.Option(help="An image to ask about. Repeat it for more.")
@@ -38,6 +43,9 @@ def generate(
     max_new_tokens: Annotated[
         int | None, typer.Option(min=1, help="By default the answer runs to its end, up to 4,096.")
     ] = None,
+    schema: Annotated[
+        Path | None, typer.Option(help="A JSON Schema, under which the answer is then valid.")
+    ] = None,
     block: Annotated[int, typer.Option(min=1, help="Masked models: tokens in a block.")] = 32,
     steps: Annotated[
         int | None, typer.Option(min=1, help="Masked models: passes. By default one a token.")
@@ -51,6 +59,7 @@ def generate(
             *(open_store(store), model, overrides or ()),
             temperature=temperature,
             seed=seed,
+            schema=schema,
             prompt=prompt,
             system=system,
             images=image or (),
@@ -67,32 +76,57 @@ def _generate(
     overrides: Sequence[str],
     temperature: float,
     seed: int | None,
+    schema: Path | None,
     **request: Any,
 ) -> Report:
+    from vlmcore.models.decoding.constraints import read_schema
     from vlmcore.models.decoding.sampling import Sampling
-    from vlmcore.steps.finding import recorded_settings, settings_to_generate
-    from vlmcore.steps.opening import build_recipe
     from vlmcore.steps.recipe import Request
 
+    sampling = Sampling(temperature, secrets.randbits(32) if seed is None else seed)
+    asked = Request(
+        **request, sampling=sampling, json_schema=read_schema(schema) if schema else None
+    )
     with store:
-        source, record = find_named_model(store, model, overrides)
-        if record:
-            recorded = recorded_settings(source, record)
-            settings = {
-                name: own | recorded[name] if name in recorded else own
-                for name, own in record.config.items()
-            }
-        else:
-            settings = _bare_settings(model) | settings_to_generate(source, None)
-        # The device at hand decides the precision, not the one that trained the model.
-        config = build_config(settings, ["model.dtype=auto", *overrides])
-        config.compute.slurm = config.compute.nodes = config.compute.devices = None
-        sampling = Sampling(temperature, secrets.randbits(32) if seed is None else seed)
-        asked = Request(**request, sampling=sampling)
-        found = build_recipe(config, store, source).answer(asked)
+        found = (_of_a_server if is_address(model) else _of_a_model)(store, model, overrides, asked)
     if found["cut"]:
         console.print("The answer is cut short. --max-new-tokens sets its limit.", style="yellow")
     return {"text": found["answer"], "cut": found["cut"]}
+
+
+def _of_a_model(store: Store, model: str, overrides: Sequence[str], asked: "Request") -> Report:
+    from vlmcore.steps.finding import recorded_settings, remembered_prompt, settings_to_generate
+    from vlmcore.steps.opening import build_recipe
+
+    source, record = find_named_model(store, model, overrides)
+    if record:
+        recorded = recorded_settings(source, record)
+        settings = {
+            name: own | recorded[name] if name in recorded else own
+            for name, own in record.config.items()
+        }
+    else:
+        settings = _bare_settings(model) | settings_to_generate(source, None)
+    # The device at hand decides the precision, not the one that trained the model.
+    config = build_config(settings | {"retain": None}, ["model.dtype=auto", *overrides])
+    config.compute.slurm = config.compute.nodes = config.compute.devices = None
+    asked = replace(asked, prompt=asked.prompt or remembered_prompt(source, record) or "")
+    return build_recipe(config, store, source).answer(asked)
+
+
+def _of_a_server(_store: Store, model: str, overrides: Sequence[str], asked: "Request") -> Report:
+    from vlmcore.steps.served import ServerAnswerer
+    from vlmcore.steps.server import ServerAnswers, require_client
+
+    require_client(model)
+    settings = {"recipe": "evaluate", "model": {"path": model}, "data": {"eval": "unused"}}
+    config: Any = build_config(settings, overrides, origin="generate")
+    own = config.servers["model.path"], "evaluate.server", asked.max_new_tokens, *asked.sampling[:2]
+    answers = ServerAnswers(*own, None, False, asked.json_schema)
+    answerer = ServerAnswerer(
+        config.decoding, answers, config.data, system_prompt=config.model.system_prompt
+    )
+    return answerer.compute(None, [asked.asked_of(answerer)], 0)[0]
 
 
 def find_named_model(

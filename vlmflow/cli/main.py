@@ -15,7 +15,7 @@ from vlmflow.cli.answering import evaluate, predict
 from vlmflow.cli.chair import chair
 from vlmflow.cli.compare import compare, sweep
 from vlmflow.cli.doctor import doctor
-from vlmflow.cli.export import export
+from vlmflow.cli.export import ExportCommand, export
 from vlmflow.cli.generate import generate
 from vlmflow.cli.plan import plan
 from vlmflow.cli.promotion import promote, rollback
@@ -53,7 +53,7 @@ for command in (
     *(run, plan, doctor, status, retry, demo, generate, export, predict, evaluate),
     *(serve, deploy, sweep, compare, promote, rollback, pin, unpin, chair),
 ):
-    app.command()(command)
+    app.command(cls=ExportCommand if command is export else None)(command)
 
 
 def main() -> None:

@@ -17,7 +17,9 @@ Overrides = Annotated[
 ]
 Model = Annotated[
     str,
-    typer.Argument(help="A run, NAME@champion, NAME@latest, a pin, a folder or a hub name."),
+    typer.Argument(
+        help="A run, NAME@champion, NAME@latest, a pin, a folder, a hub name or URL#NAME."
+    ),
 ]
 StoreFolder = Annotated[
     Path | None, typer.Option("--store", help="The store, if the config set store.path.")

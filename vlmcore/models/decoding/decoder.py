@@ -148,7 +148,7 @@ class Decoder:
         return answers
 
     def begin(self, requests: Sequence[AnswerRequest], rows: Tensor, capacity: int) -> Slots:
-        """Slots for these asks, whose prompts are those `rows` of one `Prefill`."""
+        """Slots for these requests, whose prompts are those `rows` of one `Prefill`."""
         # An answer that has ended goes on writing to the column after its last.
         prompts, columns, device = requests[0].prompts, self.max_new_tokens + 1, self.model.device
         counts = torch.tensor(
@@ -165,6 +165,8 @@ class Decoder:
             slots.uniform = uniforms((x.seed for x in requests), columns).to(
                 device, non_blocking=True
             )
+        if constraint := self.sampling.constraint:
+            slots.number = torch.tensor(constraint.begin(len(requests))).to(device)
         if self.keeps_scores:
             slots.scores = torch.zeros(len(requests), columns, 2, device=device)
         return slots
@@ -181,7 +183,10 @@ class Decoder:
         self.choose(slots)
 
     def choose(self, slots: Slots) -> None:
-        (temperature, _, top_p), logits = self.sampling, self.logits(slots)
+        (temperature, _, top_p, constraint), logits = self.sampling, self.logits(slots)
+        if constraint:  # which lives on the host, so each such step waits for the device
+            numbers = slots.number.where(~slots.done, -1).tolist()
+            logits = constraint.masked(logits, writing := [None if n < 0 else n for n in numbers])
         place = torch.arange(len(logits), device=logits.device), slots.written
         if temperature:
             token = draw(logits, slots.uniform[place], temperature, top_p)
@@ -189,6 +194,8 @@ class Decoder:
             token = logits.argmax(-1)
         slots.token.copy_(token := self.forced(slots, token))
         slots.tokens[place] = token
+        if constraint:
+            constraint.advance(token, writing)
         if self.keeps_scores:
             slots.scores[place] = log_probs_and_entropy(logits, token, temperature or 1)
         slots.written.add_(~slots.done)
@@ -224,7 +231,7 @@ def last_indexes(lengths: Sequence[int], device: torch.device) -> Tensor:
 
 @dataclass
 class _Writing:
-    number: int  # of its ask
+    number: int  # of its request
     cached: int  # tokens, or more if it has ended unseen
 
 
@@ -306,7 +313,8 @@ class Scheduler:
         for own in self._writing.values():
             own.cached += 1
         rows, width = len(self._writing), max(own.cached for own in self._writing.values())
-        if is_captured := self._decoder.model.cuda_graphs:  # which needs few shapes
+        is_captured = self._decoder.model.cuda_graphs and not self._decoder.sampling.constraint
+        if is_captured:  # which needs few shapes
             rows, width = 1 << (rows - 1).bit_length(), width + -width % _CAPTURED_WIDTH
         shape = min(rows, self._count), min(width, self._capacity)
         step = partial(self._decoder.step, self._slots[: shape[0]], self._cache, shape[1])

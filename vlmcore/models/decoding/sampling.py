@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,9 @@ from vlmcore.data.examples import Example, origin
 from vlmcore.errors import RowError
 from vlmcore.kernels.masks import splitmix_keys
 
+if TYPE_CHECKING:
+    from vlmcore.models.decoding.constraints import Constraint
+
 
 class Sampling(NamedTuple):
     """How a token is drawn from its logits."""
@@ -19,6 +22,7 @@ class Sampling(NamedTuple):
     temperature: float = 0.0  # 0 is greedy
     seed: int = 0
     top_p: float = 1.0
+    constraint: "Constraint | None" = None
 
     def seeds(self, rows: int) -> range:
         return range(self.seed, self.seed + rows)

@@ -33,7 +33,6 @@ def export(
     dtype: str = "auto",
     generation: Mapping[str, Any] | None = None,
     adapter: bool = False,
-    card: str | None = None,
     max_new_tokens: int | None = None,
 ) -> None:
     """A folder that needs nothing of vlmflow: with the adapters merged, or as one PEFT adapter."""
@@ -52,8 +51,6 @@ def export(
         if not max_new_tokens and (own := source.last_folder / _GENERATION).exists():
             max_new_tokens = read_json(own).get("max_new_tokens")
         write_generation_config(source, draft, max_new_tokens or LONGEST_ANSWER)
-        if card:
-            (draft / "README.md").write_text(card, "utf-8")
 
 
 def answer_limit(record: RunRecord) -> int:

@@ -1,17 +1,19 @@
 """Settings of `predict` and `evaluate`."""
 
+import warnings
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from vlmcore.config.benchmarks import BENCHMARKS, benchmark_at
 from vlmcore.config.data import Data
 from vlmcore.config.evaluation import Decoding, Scoring
-from vlmcore.config.fields import LocalPath, PathOrHubName, Sources, absolute, as_list
+from vlmcore.config.fields import LocalPath, Sources, absolute, as_list, is_address
 from vlmcore.config.keys import Indirect, Inert
 from vlmcore.config.promotion import Promote
 from vlmcore.config.run import Config
+from vlmcore.config.server import ModelOrServer, Requests, Server
 from vlmcore.config.train import TrainSettings
 from vlmcore.config.vision import VisionModelSettings
 
@@ -29,6 +31,16 @@ class AnswerData(Data):
     """The rows: files, folders, globs (also `s3://`), hub data sets, or a benchmark's hub name."""
 
 
+with warnings.catch_warnings(action="ignore"):  # `schema` was also a method in pydantic 1
+
+    class Asking(Decoding):
+        """How answers are generated, by a local model or a server."""
+
+        schema: Indirect[LocalPath | None] = None  # type: ignore[assignment]
+        """A file with a JSON Schema, under which every answer is then valid."""
+        server: Indirect[Requests] = Field(default_factory=Requests)
+
+
 class AnswerConfig(Config):
     """The config of a recipe that only answers."""
 
@@ -40,13 +52,28 @@ class AnswerConfig(Config):
     data: AnswerData
 
     @property
-    def decoding(self) -> Decoding:
+    def decoding(self) -> Asking:
         return getattr(self, self.recipe)
 
     @property
     def models(self) -> dict[str, str]:
         """Each model's path, by the setting that names it."""
         return {"model.path": self.model.path}
+
+    @property
+    def servers(self) -> dict[str, Server]:
+        """Those of `models` that are behind one."""
+        own = self.decoding.server.model_dump()
+        revisions = {"model.path": self.model.revision}
+        return {
+            setting: Server.named(name, revision=revisions.get(setting), **own)
+            for setting, name in self.models.items()
+            if is_address(name)
+        }
+
+    @property
+    def own_servers(self) -> dict[str, str]:
+        return {setting: server.url for setting, server in self.servers.items()}
 
     @model_validator(mode="before")
     @classmethod
@@ -74,7 +101,7 @@ class AnswerConfig(Config):
         return value | {"data": boxes | data, recipe: usual | own}
 
 
-class Predict(Decoding):
+class Predict(Asking):
     """Where the answers go, and how they are generated."""
 
     out: Inert[LocalPath]
@@ -98,14 +125,16 @@ class PredictConfig(AnswerConfig):
 class EvaluatedModel(VisionModelSettings):
     """The first model to score. With none, the rows' own predictions are scored."""
 
-    path: PathOrHubName | None = None  # type: ignore[assignment]
+    path: ModelOrServer | None = None  # type: ignore[assignment]
     """The model that others are set against. With none, the rows' `prediction` is scored."""
 
 
-class EvaluateSettings(Decoding, Scoring):
+class EvaluateSettings(Asking, Scoring):
     """Further models, and how answers are generated and scored."""
 
-    models: Indirect[Sources] = Field(default_factory=list)
+    models: Indirect[Annotated[list[ModelOrServer], BeforeValidator(as_list)]] = Field(
+        default_factory=list
+    )
     """More models to score on the same rows. The rest of `model` applies to them too."""
 
 

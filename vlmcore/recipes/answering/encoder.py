@@ -21,6 +21,7 @@ from vlmcore.evaluation.judging import JUDGED_COLUMNS, Judging
 from vlmcore.hashing import digest, digest_bytes
 from vlmcore.steps.answerer import Answerer, asking, before_the_answer
 from vlmcore.steps.encoding import note_own_function
+from vlmcore.steps.served import MESSAGES, ServerAnswerer
 
 PREDICTION = "prediction"
 CUT = "prediction_cut"
@@ -64,6 +65,7 @@ class PromptEncoder:
     def schema(self) -> pa.Schema:
         types, later = dict([*COMMON_COLUMNS, *_OWN_COLUMNS]), range(1, len(self.answerers))
         more = [(f"{name}_{number}", types[name]) for number in later for name in _OF_EACH_MODEL]
+        more += [MESSAGES] * any(isinstance(own, ServerAnswerer) for own in self.answerers)
         return pa.schema([*_OWN_COLUMNS, *(more if self.answerers else [(CUT, pa.bool_())])])
 
     @property
@@ -93,6 +95,7 @@ class PromptEncoder:
         example = first | self.judging.columns(row)
         for number, prompt in enumerate(others, 1):
             example |= {f"{name}_{number}": prompt[name] for name in _OF_EACH_MODEL}
+            example |= {"messages": prompt["messages"]} if "messages" in prompt else {}
         example["identity"] = digest([first["key"], first["answer"]])
         example["question"] = before_the_answer(row.turns)[-1].text
         return [example | {"references": row.references, "cut": False}]

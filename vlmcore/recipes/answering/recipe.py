@@ -9,12 +9,16 @@ from typing import Any, Self, TypeVar
 
 from vlmcore.config.data import Data
 from vlmcore.config.evaluation import Decoding, reads_a_reference
+from vlmcore.config.server import Server
 from vlmcore.data.examples import Example, origin
 from vlmcore.data.images import ImageReader
-from vlmcore.errors import RunError
+from vlmcore.data.samples import has_pairs
+from vlmcore.data.sources import find_files
+from vlmcore.errors import InputError, RunError
 from vlmcore.evaluation.answers import AnswerEvaluator
 from vlmcore.evaluation.evaluator import SAMPLES, Evaluation, Trial, in_the_files_order
 from vlmcore.evaluation.judging import Judging
+from vlmcore.models.decoding.constraints import read_schema
 from vlmcore.models.feature_costs import features_pay, reads_of_an_image
 from vlmcore.models.features import Features
 from vlmcore.models.source import Source
@@ -24,13 +28,16 @@ from vlmcore.recipes.answering.encoder import CUT, PREDICTION, PromptEncoder, as
 from vlmcore.recipes.answering.predictions import require_writable, write_predictions
 from vlmcore.steps.answerer import Answerer, VisionAnswerer
 from vlmcore.steps.evaluate import Candidate, EvalStep
-from vlmcore.steps.finding import pinned_to_answer, recipe_to_answer
+from vlmcore.steps.finding import pinned_to_answer, recipe_to_answer, remembered_prompt, run_behind
 from vlmcore.steps.judge import with_judge
 from vlmcore.steps.pins import resolving
 from vlmcore.steps.planning import disk_needed
 from vlmcore.steps.recipe import Prepare, Recipe, Step
+from vlmcore.steps.served import ServerAnswerer
+from vlmcore.steps.server import ServerAnswers
 from vlmcore.store.root import Store
 
+_SCHEMA = "schema"
 AnswerConfigT = TypeVar("AnswerConfigT", bound=AnswerConfig)
 
 log = logging.getLogger(__name__)
@@ -43,31 +50,72 @@ class AnsweringRecipe(Recipe[AnswerConfigT]):
     def open(cls, config: AnswerConfigT, store: Store) -> Self:
         recipe = cls(config, store, Source(folder=Path()))
         recipe.pins.answers_grow = not config.decoding.max_new_tokens
+        if path := config.decoding.schema:
+            with resolving(f"{config.recipe}.schema"):
+                recipe.pins.files[_SCHEMA] = read_schema(Path(path)).encode()
         for setting, path in config.models.items():
+            if setting in config.servers:
+                continue
             revision = config.model.revision if setting == "model.path" else None
             with resolving(setting):
                 settings = config.model.model_copy(update={"path": path, "revision": revision})
                 pinned = pinned_to_answer(store, settings)
             recipe.pins.models[setting], recipe.pins.files[f"{setting} settings"] = pinned
         recipe.source = next(iter(recipe.pins.models.values()), recipe.source)
+        recipe.pin_session()
+        recipe._take_the_models_prompt()
         _ = recipe.encoder
         return recipe
 
+    def _take_the_models_prompt(self) -> None:
+        """For folders of images, which have none."""
+        data = self.config.data
+        if data.prompt or not all(Path(source).is_dir() for source in data.eval):
+            return
+        if not all(
+            file.is_folder and not has_pairs(file.path) for file in find_files(data)["eval"]
+        ):
+            return
+        record = run_behind(self.store, path) if (path := self.config.model.path) else None
+        if not (prompt := self.pins.models and remembered_prompt(self.source, record)):
+            raise InputError(
+                "data.eval: these images come with no question, and the model was not trained on "
+                "just one. Give it as data.prompt."
+            )
+        text = prompt.replace("{", "{{").replace("}", "}}")
+        self.config = self.config.model_copy(
+            update={"data": data.model_copy(update={"prompt": text})}
+        )
+
+    @property
+    def servers(self) -> list[Server]:
+        return [*self.config.servers.values(), *super().servers]
+
     @property
     def language_models(self) -> list[Source]:
-        return [source for source, _ in self.answering]
+        return [source for source, _ in self.answering if source]
 
     @cached_property
-    def answering(self) -> list[tuple[Source, Answerer]]:
+    def answering(self) -> list[tuple[Source | None, Answerer]]:
         """Each model, as the recipe that trained it would load it, and its way of answering."""
-        found, decoding = [], self.config.decoding
+        config, found = self.config, list[tuple[Source | None, Answerer]]()
+        decoding = Decoding(**config.decoding.model_dump(include={*Decoding.model_fields}))
         if not self.pins.answers_grow:
             decoding = decoding.model_copy(update={"max_new_tokens": decoding.length})
-        for setting in self.config.models:
+        schema = self.pins.files.get(_SCHEMA, b"").decode() or None
+        for setting in config.models:
+            if server := config.servers.get(setting):
+                asked = server, f"{config.recipe}.server", decoding.max_new_tokens, 0, 0
+                answers = ServerAnswers(*asked, self.pins.session, False, schema)
+                prompt = config.model.system_prompt
+                found.append(
+                    (None, ServerAnswerer(decoding, answers, config.data, system_prompt=prompt))
+                )
+                continue
             with resolving(setting):
                 pinned = self.pins.models[setting], self.pins.files[f"{setting} settings"]
                 own = recipe_to_answer(self.store, *pinned)
-                found.append((own.base, own.answerer(self.config.data, decoding)))
+                found.append((own.base, own.answerer(config.data, decoding).under(schema)))
         return found
 
     @cached_property
@@ -89,7 +137,7 @@ class AnsweringRecipe(Recipe[AnswerConfigT]):
 
     def preview(self, example: Example) -> list[tuple[str, bool]]:
         asked = f"{example['question']}\n"
-        if self.answering:
+        if self.answering and self.answering[0][0]:
             asked = self.answering[0][1].preview(example["prompt_ids"])
         return [(asked, False), (example["answer"], True)]
 
@@ -99,7 +147,8 @@ class AnsweringRecipe(Recipe[AnswerConfigT]):
         for number, (source, answerer) in enumerate(self.answering):
             features = None
             if (
-                isinstance(answerer, VisionAnswerer)
+                source
+                and isinstance(answerer, VisionAnswerer)
                 and answerer.encoder.processing.stores_features
                 and self._stores_features(source)
             ):
@@ -107,7 +156,8 @@ class AnsweringRecipe(Recipe[AnswerConfigT]):
                 features = Features(self.store, tower, self.dtype, partial(disk_needed, self))
                 answerer = answerer.reading(features)
             keyed = partial(as_read_by, number)
-            found[f"model{number + 1}"] = Candidate(source, answerer, keyed, features)
+            computation = answerer.answers if isinstance(answerer, ServerAnswerer) else answerer
+            found[f"model{number + 1}"] = Candidate(source, computation, keyed, features)
         return found
 
     def _stores_features(self, source: Source) -> bool:
@@ -130,6 +180,10 @@ class AnsweringRecipe(Recipe[AnswerConfigT]):
 @dataclass
 class _Answer(EvalStep):
     recipe: AnsweringRecipe[Any]
+
+    @property
+    def on_devices(self) -> bool:
+        return bool(self.recipe.pins.models)
 
     def candidates(self) -> dict[str, Candidate]:
         return self.recipe.candidates

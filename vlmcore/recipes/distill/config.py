@@ -13,10 +13,10 @@ from pydantic import (
 )
 
 from vlmcore.config.evaluation import Scoring
-from vlmcore.config.fields import Section
+from vlmcore.config.fields import Section, is_address
 from vlmcore.config.keys import Indirect, Inert, Keyed
 from vlmcore.config.methods import SftTrain
-from vlmcore.config.server import Server
+from vlmcore.config.server import NamedServer
 from vlmcore.config.vision import VisionConfig, VisionModelSettings
 
 Teacher = Annotated[
@@ -51,7 +51,7 @@ class Distill(Section):
     """The weight of the answer's own cross-entropy."""
     online: Inert[bool] = False
     """Holds the teacher in each training rank, and stores nothing for the training rows."""
-    server: Indirect[Server | None] = None
+    server: Indirect[NamedServer] = None
     """Where the teacher's answers come from, in place of its weights. It implies those answers."""
     answer_temperature: Indirect[NonNegativeFloat] = 0.0
     """Of the answers that the teacher writes. 0 is greedy."""
@@ -65,6 +65,8 @@ class Distill(Section):
     @model_validator(mode="before")
     @classmethod
     def _a_server_gives_text(cls, value: Any) -> Any:
+        if isinstance(value, dict) and is_address(value.get("teacher")) and not value.get("server"):
+            value = value | {"server": value["teacher"], "teacher": None}
         if not isinstance(value, dict) or not value.get("server"):
             return value
         return {"answers": "teacher"} | ({} if value.get("teacher") else {"top_k": 0}) | value

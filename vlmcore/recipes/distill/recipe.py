@@ -50,7 +50,7 @@ from vlmcore.steps.pins import Pins, resolving
 from vlmcore.steps.precompute import Precompute
 from vlmcore.steps.recipe import Prepare, Splits, Step
 from vlmcore.steps.sampler import Sampler
-from vlmcore.steps.server import ServerAnswers, require_client
+from vlmcore.steps.server import ServerAnswers
 from vlmcore.steps.train import Train
 from vlmcore.store.root import Store
 from vlmcore.store.tables import Table
@@ -235,8 +235,6 @@ class DistillRecipe(CausalRecipe[DistillConfig, TextProcessing]):
         return recipe
 
     def resolve_names(self) -> Pins:
-        if self.method.server:
-            require_client("distill.server")
         if not self.method.teacher:
             return Pins()
         with resolving(_TEACHER):

@@ -8,6 +8,7 @@ from vlmcore.config.evaluation import MetricName, Scoring, own_function
 from vlmcore.config.fields import Section
 from vlmcore.config.keys import Indirect, Keyed
 from vlmcore.config.methods import MAX_ANSWERS
+from vlmcore.config.server import NamedServer
 from vlmcore.config.train import Scale, TrainSettings, Usual
 from vlmcore.config.vision import VisionConfig
 
@@ -38,6 +39,8 @@ class Dpo(Section):
     """With `reward`: answers to sample for each row. A stored table with more serves fewer."""
     temperature: Indirect[PositiveFloat] = 1.0
     """With `reward`: the temperature of those samples. Evaluation is greedy."""
+    server: Indirect[NamedServer] = None
+    """With `reward`: draws those samples, as `http://host:8000/v1#NAME`, in the model's place."""
     max_new_tokens: Indirect[PositiveInt] = 256
     """The longest answer, in `sample` and in evaluation."""
 
@@ -60,11 +63,19 @@ class DpoConfig(VisionConfig):
         reward = own_function(self.dpo.reward)
         return super().own_functions | ({REWARD: reward} if reward else {})
 
+    @property
+    def own_servers(self) -> dict[str, str]:
+        return {"dpo.server.url": self.dpo.server.url} if self.dpo.server else {}
+
     def resolved(self, scale: Scale) -> Self:
         return super().resolved(scale).model_copy(update={"dpo": self.dpo.resolved()})
 
     @model_validator(mode="after")
     def _check_by(self) -> Self:
+        if self.dpo.server and not self.dpo.reward:
+            raise ValueError(
+                "dpo.server draws the samples that dpo.reward ranks, and that is not set"
+            )
         if self.evaluate.by and not (self.evaluate.metric or self.dpo.reward):
             raise ValueError("evaluate.by divides the scores of answers. Set evaluate.metric")
         return self

@@ -7,6 +7,7 @@ from statistics import fmean
 
 from vlmcore.config.evaluation import Scoring, reads_a_reference
 from vlmcore.config.keys import keyed
+from vlmcore.config.server import Server
 from vlmcore.errors import InputError
 from vlmcore.evaluation.answers import AnswerEvaluator
 from vlmcore.evaluation.evaluator import Evaluation
@@ -23,7 +24,7 @@ from vlmcore.steps.preference import rows as preferences
 from vlmcore.steps.preference.encoder import ReplyEncoder
 from vlmcore.steps.preference.objective import DpoObjective, Loss
 from vlmcore.steps.preference.recipe import PreferenceRecipe, each
-from vlmcore.steps.preference.tables import Reference, Samples, ScoredAnswers
+from vlmcore.steps.preference.tables import Reference, Samples, ScoredAnswers, ServerSamples
 from vlmcore.steps.recipe import Prepare, Splits, Step
 from vlmcore.steps.sampler import Sampler
 
@@ -39,7 +40,9 @@ class DpoRecipe(PreferenceRecipe[DpoConfig, TextProcessing]):
 
     @property
     def steps(self) -> list[Step]:
-        ranking = self.sample_and_score() if self.config.dpo.reward else []
+        ranking = (
+            self.sample_and_score(bool(self.config.dpo.server)) if self.config.dpo.reward else []
+        )
         reference, train = self.reference_and_train(Reference, reads=ranking)
         evaluate = Evaluate(
             self,
@@ -64,9 +67,14 @@ class DpoRecipe(PreferenceRecipe[DpoConfig, TextProcessing]):
         config, reader = self.config, self.processing.image_reader(self.config.data)
         needs_reference = any(map(reads_a_reference, (config.dpo.reward, config.evaluate.metric)))
         own = self.processing, self.source.processing, reader, self.max_length
+        asked = bool(config.dpo.server), config.model.system_prompt
         return ReplyEncoder(
-            *own, bool(config.dpo.reward), needs_reference, judging=Judging.of(config)
+            *own, bool(config.dpo.reward), needs_reference, *asked, judging=Judging.of(config)
         )
+
+    @property
+    def servers(self) -> list[Server]:
+        return [*filter(None, [self.config.dpo.server]), *super().servers]
 
     def check_rows(self) -> None:
         super().check_rows()
@@ -86,8 +94,12 @@ class DpoRecipe(PreferenceRecipe[DpoConfig, TextProcessing]):
         rejected = evaluator.scores(rows, [pair[1] for pair in rows.column("answers")])
         return suited if fmean(score != 1 for score in rejected) >= _TOLD_APART else None
 
-    def samples(self) -> Samples:
-        return Samples(self._sampler(self.config.dpo.temperature), self.config.dpo.answers)
+    def samples(self) -> Samples | ServerSamples:
+        method = self.config.dpo
+        drawn = self._sampler(method.temperature), method.answers
+        if method.server:
+            return ServerSamples(method.server, *drawn, self.pins.session, self.source.processing)
+        return Samples(*drawn)
 
     def scorer(self) -> AnswerRewards:
         return AnswerRewards(self._reward)

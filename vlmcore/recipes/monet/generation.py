@@ -26,7 +26,7 @@ from vlmcore.models.staged import StagedVisionModel
 from vlmcore.recipes.monet.rollout import Rollout
 from vlmcore.recipes.monet.structure import Structure, blocks_of
 from vlmcore.recipes.monet.views import View
-from vlmcore.steps.answerer import VisionAnswerer
+from vlmcore.steps.answerer import Answerer, VisionAnswerer
 
 
 @dataclass(frozen=True)
@@ -167,6 +167,8 @@ class MonetAnswerer(VisionAnswerer):
         if self.view.budget and needs_converting(row, self.encoder.boxes):
             raise RowError("it has boxes to convert, and Monet sizes its images by a budget")
         return super().prompt(row, place)
+
+    under = Answerer.under
 
     def resized(self, images: list[StoredImage]) -> list[StoredImage]:
         budget = self.view.budget

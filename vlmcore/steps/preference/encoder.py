@@ -17,6 +17,8 @@ from vlmcore.evaluation.judging import JUDGED_COLUMNS
 from vlmcore.hashing import digest
 from vlmcore.steps.answerer import before_the_answer
 from vlmcore.steps.encoding import IDS, TEXTS, VisionEncoder, room_after
+from vlmcore.steps.served import MESSAGES
+from vlmcore.steps.server import as_messages
 
 REPLY_COLUMNS = [
     ("prompt_key", pa.string()),  # `key` starts as this, and each step sets its own
@@ -51,10 +53,19 @@ class ReplyEncoder(VisionEncoder):
     """It keeps a prompt's tokens apart from its answers', so that they can share it."""
 
     reads_videos: ClassVar[bool] = True
-    schema: ClassVar[pa.Schema] = pa.schema([*REPLY_COLUMNS, *JUDGED_COLUMNS])
 
     has_reward: bool
     needs_reference: bool  # for a built-in metric
+    for_server: bool = False
+    system_prompt: str | None = None  # which a server must be sent
+
+    @property
+    def schema(self) -> pa.Schema:
+        return pa.schema([*REPLY_COLUMNS, *JUDGED_COLUMNS, *[MESSAGES] * self.for_server])
+
+    @property
+    def takes_videos(self) -> bool:
+        return super().takes_videos and not self.for_server
 
     @property
     def needs_answer(self) -> bool:
@@ -62,7 +73,8 @@ class ReplyEncoder(VisionEncoder):
 
     @property
     def description(self) -> dict[str, Any]:
-        return self.described("dpo", 1, reward=self.has_reward, reference=self.needs_reference)
+        own = self.described("dpo", 1, reward=self.has_reward, reference=self.needs_reference)
+        return own | ({"server": True} if self.for_server else {})
 
     def encode(self, row: Row, place: Place) -> list[Example]:
         if row.turns[-1].role == "assistant" and media_of([row.turns[-1]]):
@@ -92,6 +104,8 @@ class ReplyEncoder(VisionEncoder):
             "answer": reference,
             "references": row.references,
         }
+        if self.for_server:
+            example["messages"] = as_messages(asked, self.system_prompt)
         return [example | self.judging.columns(row)]
 
     def _check_for_reward(self, row: Row, reference: str) -> None:

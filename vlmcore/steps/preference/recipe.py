@@ -12,7 +12,7 @@ from vlmcore.steps.causal import CausalRecipe, ProcessingT, VisionConfigT
 from vlmcore.steps.precompute import Precompute
 from vlmcore.steps.preference import rows as preferences
 from vlmcore.steps.preference.objective import DpoObjective
-from vlmcore.steps.preference.tables import Reference, Samples
+from vlmcore.steps.preference.tables import Reference
 from vlmcore.steps.recipe import Splits, Step
 from vlmcore.steps.train import Train
 from vlmcore.store.tables import Table
@@ -35,12 +35,12 @@ class PreferenceRecipe(
 
     against_ties: ClassVar[str]  # what to try if all answers tie
 
-    def sample_and_score(self) -> list[Step]:
+    def sample_and_score(self, by_server: bool = False) -> list[Step]:
         sample = Precompute(
             self,
             "sample",
             reads=[],
-            model=lambda: self.base,
+            model=None if by_server else lambda: self.base,
             compute=self.samples,
             rows=self.unanswered,
         )
@@ -82,7 +82,7 @@ class PreferenceRecipe(
         return self.step("reference", Precompute).table()
 
     @abstractmethod
-    def samples(self) -> Samples: ...
+    def samples(self) -> Computation: ...
 
     @abstractmethod
     def scorer(self) -> Computation: ...

@@ -5,14 +5,17 @@ from typing import Any
 
 import pyarrow as pa
 
+from vlmcore.config.server import Server
 from vlmcore.data.examples import Example, Examples
+from vlmcore.errors import RowError
 from vlmcore.models.causal import CausalModel
 from vlmcore.models.processing.packs import Pack, ReplyPack
 from vlmcore.models.processing.text import TextProcessing
 from vlmcore.precompute.computation import PackComputation
-from vlmcore.steps.encoding import IDS, TEXTS
+from vlmcore.steps.encoding import IDS, TEXTS, answer_ids
 from vlmcore.steps.preference.rows import NUMBERS
 from vlmcore.steps.sampler import Generating, SampledAnswer, Sampler
+from vlmcore.steps.server import ServerAnswers
 from vlmcore.store.tables import Value
 
 
@@ -44,6 +47,36 @@ class Samples(Generating):
 
     def ids(self, answer: SampledAnswer) -> list[int]:
         return answer.ids
+
+
+class ServerSamples(ServerAnswers):
+    """The same from a server, whose text is put into the model's own tokens."""
+
+    name = "dpo_server_samples"
+    version = 1
+    schema = Samples.schema
+
+    def __init__(
+        self, server: Server, sampler: Sampler, answers: int, session: str | None, tokens: str
+    ) -> None:
+        drawn = sampler.max_new_tokens, sampler.temperature, sampler.seed
+        super().__init__(server, "dpo.server", *drawn, session)
+        self.depth, self._processing, self._tokens = answers, sampler.processing, tokens
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return super().settings | {"model.processing": self._tokens}
+
+    def ask(self, asking: Any, row: Example) -> Value | RowError:
+        found = []
+        for number in range(self.depth):
+            if isinstance(
+                own := super().ask(asking, row | {"key": f"{row['key']} {number}"}), RowError
+            ):
+                return own
+            found.append(own)
+        ids = [answer_ids(self._processing, own["answer"], own["cut"]) for own in found]
+        return {"answers": [own["answer"] for own in found], "answer_ids": ids}
 
 
 class Reference(PackComputation):
