@@ -45,7 +45,8 @@ docs: install
 	$(BIN)/python -m benchmarks.gpu_tables
 
 screenshots: install
-	SCREENSHOTS=docs/images $(BIN)/pytest tests/operate/test_browser.py --basetemp /tmp/vlmflow-manual
+	SCREENSHOTS=docs/images $(BIN)/pytest tests/operate/test_browser.py tests/operate/test_nights.py \
+		--basetemp /tmp/vlmflow-manual
 
 # Pins what is in .venv now. Upgrade a package there first.
 lock:

@@ -30,6 +30,7 @@ A value is read by its setting's type, so a text such as `007` or `[Role] be bri
 `train.lora=null` removes a section. An unknown key is an error that suggests the nearest one.
 A key that only some recipes have, or whose default differs between them, names the recipes.
 Each of `monet.stage1` to `monet.stage3` also takes every key of `train`, for that stage alone.
+`stages` [chains several recipes](pipelines.md), each with these keys.
 
 An editor with the YAML language server completes and checks keys by
 [the JSON Schema](config.schema.json), if the file's first line names it:
@@ -44,13 +45,13 @@ def keys(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, str]
     for name, field in section.model_fields.items():
         if field.description == f"Replaces `train.{name}`.":
             continue
-        inner = section_of(field.annotation)
+        inner, item = section_of(field.annotation), section_of(field.annotation, of_items=True)
         if not inner or field.default is None:
             default: Any = field.get_default(call_default_factory=True)
             shown = "required" if field.is_required() else f"`{json.dumps(default)}`"
             yield prefix + name, "required" if name == "recipe" else shown
-        if inner:
-            yield from keys(inner, f"{prefix}{name}.")
+        if item and "promote.guards." not in prefix:  # a guard's judge is as `evaluate`'s
+            yield from keys(item, f"{prefix}{name}.")
 
 
 def page() -> str:
@@ -63,7 +64,8 @@ def page() -> str:
     sections: dict[str, list[str]] = {}
     for key, found in defaults.items():
         section = key.partition(".")[0] if "." in key else "Top level"
-        everyone = TRAINING if section == "train" else list(BUILT_IN)
+        trains = key.partition(".")[0] in ("train", "retain", "promote")
+        everyone = TRAINING if trains else list(BUILT_IN)
         plain = list(found.values()) in ([everyone], [[section]])
         shown = [value if plain else f"{value} ({', '.join(by)})" for value, by in found.items()]
         row = f"| `{key}` | {'; '.join(shown)} | {meanings.get(key, '')} |\n"

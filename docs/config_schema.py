@@ -11,6 +11,7 @@ from pydantic_core.core_schema import (
 )
 
 from vlmcore.config.fields import as_list
+from vlmcore.config.promotion import as_guards
 from vlmcore.config.registry import BUILT_IN
 
 # A list whose items may come with their own weight, and the item's key beside that.
@@ -24,6 +25,9 @@ class AsTyped(GenerateJsonSchema):
         found = super().function_before_schema(schema)
         if schema["function"]["function"] is as_list:
             return {"anyOf": [found, found["items"], {"type": "null"}]}
+        if schema["function"]["function"] is as_guards:
+            one = {"anyOf": [found["items"], {"type": "string"}]}
+            return {"anyOf": [found | {"items": one}, one, {"type": "null"}]}
         return found
 
     def model_fields_schema(self, schema: ModelFieldsSchema) -> JsonSchemaValue:
@@ -51,18 +55,21 @@ class AsTyped(GenerateJsonSchema):
 def page() -> str:
     classes = [(listing.config_class, "validation") for listing in BUILT_IN.values()]
     references, definitions = models_json_schema(classes, schema_generator=AsTyped)
+    by_recipe = [
+        {
+            "if": {"properties": {"recipe": {"const": recipe}}},
+            "then": references[listing.config_class, "validation"],
+        }
+        for recipe, listing in BUILT_IN.items()
+    ]
     schema = {
         "$schema": AsTyped.schema_dialect,
         "title": "A vlmflow run",
-        "required": ["recipe"],
-        "properties": {"recipe": {"enum": list(BUILT_IN)}},
-        "allOf": [
-            {
-                "if": {"properties": {"recipe": {"const": recipe}}},
-                "then": references[listing.config_class, "validation"],
-            }
-            for recipe, listing in BUILT_IN.items()
-        ],
+        "properties": (named := {"recipe": {"enum": list(BUILT_IN)}}),
+        # A stage's settings are whole only with the top level's, so `vlmflow plan` checks those.
+        "if": {"required": ["stages"]},
+        "then": {"properties": {"stages": {"type": "array", "items": {"properties": named}}}},
+        "else": {"required": ["recipe"], "allOf": by_recipe},
     }
     return json.dumps(schema | definitions, indent=1) + "\n"
 

@@ -38,7 +38,7 @@ def test_the_card_tells_all_without_a_path_and_its_code_runs(tmp_path, outcome, 
     invoke("export", "mine@latest", tmp_path / "out", *flags)
     card = ModelCard.load(tmp_path / "out/README.md")
     assert card.data.library_name == ("peft" if flags else "transformers")
-    after = outcome.record.steps[-1].metrics["loss"]
+    after = outcome.record.scoring.metrics["loss"]
     for words in (
         "| train | train.jsonl | 7 |",
         "| train.lora.r | 2 |",

@@ -49,6 +49,10 @@ def test_the_verdict_is_by_the_metric_that_plan_names(
     tmp_path, tiny, recipe, answer, metric, beside
 ):
     settings = settings_of(recipe, tmp_path, tiny("llama"), answer)
+    if recipe == "distill" and metric == "correct":  # it is its own teacher
+        with pytest.raises(InputError, match="the teacher is no better than the student"):
+            carry_out(settings)
+        settings["distill"]["allow_weak_teacher"] = True
     assert make_plan(build_config(settings))["metric"] == metric
     record = carry_out(settings).record
     assert record.step("evaluate").scores["metric"] == metric

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 from tests.support.cli import invoke
 from tests.support.monet import monet_settings
-from tests.support.runs import carry_out, kto_settings, retry
+from tests.support.runs import carry_out, keeping_moments, kto_settings, retry
 from tests.support.warm import COMMAND
 from vlmcore.errors import RunError
 from vlmcore.store import files
@@ -178,7 +178,8 @@ def test_a_base_that_has_moved_is_named_and_can_be_pointed_to(kto, llada, tmp_pa
 
 def test_a_damaged_checkpoint_costs_the_steps_since_the_one_before(kto, home):
     changes = ("train.max_steps=6", "train.save_every=2")
-    model = Path(finish(kto, *changes).model)
+    with keeping_moments():
+        model = Path(finish(kto, *changes).model)
     expected, curve = exported("elbo_kto@latest"), (model.parent / "metrics.jsonl").read_text()
     shutil.rmtree(model)
     flip(model.parent / "checkpoints/step-00000006/weights-0000.safetensors")

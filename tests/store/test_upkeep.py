@@ -2,7 +2,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from tests.support.runs import carry_out, kto_settings, prepared
+from tests.support.runs import carry_out, keeping_moments, kto_settings, prepared
 from vlmcore.store import upkeep
 from vlmcore.store.files import remove
 from vlmcore.store.garbage import collect_garbage
@@ -13,7 +13,8 @@ from vlmcore.store.runs import KILLED, RunRecord, Runs
 @pytest.fixture
 def finished(tmp_path, llada):
     """A recipe that holds its entries, none of which any run refers to."""
-    outcome = carry_out(settings := kto_settings(tmp_path, llada))
+    with keeping_moments():  # as a run does that is killed at its end
+        outcome = carry_out(settings := kto_settings(tmp_path, llada))
     remove(Runs(outcome.recipe.store).folder(outcome.record.run))
     (recipe := prepared(settings)).step("train").job().is_finished()
     return recipe

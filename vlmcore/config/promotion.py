@@ -31,7 +31,7 @@ class Guard(Scoring):
     """The longest answer."""
 
 
-def _as_guards(value: Any) -> Any:
+def as_guards(value: Any) -> Any:
     given = value if isinstance(value, list) else [] if value is None else [value]
     return [{"data": guard} if isinstance(guard, str) else guard for guard in given]
 
@@ -43,7 +43,7 @@ class Promote(Section):
     """It must beat the champion, or be `not_worse`. With `never`, only `vlmflow promote` asks."""
     tolerance: NonNegativeFloat = 0.02
     """The loss that `not_worse` and each guard must rule out, in the metric's units."""
-    guards: Annotated[list[Guard], BeforeValidator(_as_guards)] = Field(default_factory=list)
+    guards: Annotated[list[Guard], BeforeValidator(as_guards)] = Field(default_factory=list)
     """Other rows on which it may not get worse, each as in `{data: FILE, metric: exact}`."""
     export: LocalPath | None = None
     """A folder that always holds a whole export of the champion."""

@@ -57,8 +57,11 @@ class EvalStep(TableStep):
         return super().waits_for() if "eval" in self.recipe.prepared else None
 
     def tables(self) -> dict[str, TableJob]:
-        """One model under two names is computed once."""
-        distinct = {job.table.entry.key: (name, job) for name, job in self._jobs().items()}
+        """One model under two names is computed once, if both have the rows by the same keys."""
+        distinct = {
+            (job.table.entry.key, *job.examples.column("key")): (name, job)
+            for name, job in self._jobs().items()
+        }
         return dict(distinct.values())
 
     def trials(self) -> dict[str, Trial]:
