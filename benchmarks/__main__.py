@@ -24,6 +24,7 @@ WHOLE = {
     **dict.fromkeys(("decoder", "trl-grpo"), "reinforcement"),
     **{
         "top-k": "top_k",
+        "exact-teacher": "exact_teacher",
         "general": "general",
         "predict": "prediction",
         "nights": "nights",

@@ -46,10 +46,10 @@ def schema(folder: Path) -> dict[str, Any]:
         """Without the prompts' pass, which would hide the difference."""
         pack, seconds = processing.prompts([*job.examples.select(slice(count))]), []
         for length in (1, 1 + _TOKENS):
-            started, ends = time.perf_counter(), processing.stop_ids
+            started, ends = time.process_time(), processing.stop_ids
             constraint = Constraint(text, processing.tokenizer, ends) if is_constrained else None
             written = network.answers(pack, length, ends, Sampling(constraint=constraint))
-            seconds.append(time.perf_counter() - started)
+            seconds.append(time.process_time() - started)
         assert {*map(len, written)} == {1 + _TOKENS}
         return (seconds[1] - seconds[0]) / (count * _TOKENS)
 
