@@ -74,6 +74,10 @@ class Evaluator(ABC):
         """What a gain does not show."""
         return []
 
+    def source_of_gain(self, scores: Scores) -> str | None:
+        """A sentence for the verdict, on where a gain comes from."""
+        return None
+
     def faults(self, after: Marks) -> list[str]:
         """What went wrong in training, whether or not there is a gain."""
         return []
@@ -132,9 +136,11 @@ class Evaluator(ABC):
         scores = self._scores(trials[last].rows, list(marks.values()), names, overlap, earlier[1:])
         if "models" in scores:
             scores |= {"rows": int(counted.sum()), "left_out": left_out}
-            scores["verdict"] = verdict(scores, is_training=not names)
             if any(found["outcome"] == "better" for found in scores["differences"][-1:]):
                 scores["warnings"] += doubts
+                if source := self.source_of_gain(scores):
+                    scores["source_of_gain"] = source
+            scores["verdict"] = verdict(scores, is_training=not names)
         worse = self._worse_rows(trials, marks) if earlier and "models" in scores else []
         if not (self.has_answers and with_page):
             return Evaluation(metrics, scores=scores, worse_rows=worse)

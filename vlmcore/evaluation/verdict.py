@@ -43,6 +43,8 @@ def _outcome(scores: Scores, when: Sequence[str]) -> Iterator[str]:
     yield _OUTCOMES[difference["outcome"]].format(_change(scores))
     if difference["outcome"] == "chance" and not (shared and not shared["without"]):
         yield _reach(difference["detectable"])
+    if "source_of_gain" in scores:
+        yield scores["source_of_gain"]
     if "objection" in difference:
         yield difference["objection"]
     if "content" in scores and difference["outcome"] in ("better", "form"):
@@ -63,7 +65,10 @@ def _figures(scores: Scores, when: Sequence[str]) -> str:
 
 
 def _change(scores: Scores) -> str:
-    difference = scores["differences"][-1]
+    return with_interval(scores["differences"][-1])
+
+
+def with_interval(difference: Scores) -> str:
     return f"{difference['score']:+.3f} ({_interval(difference, '+')})"
 
 

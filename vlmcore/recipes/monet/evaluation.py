@@ -16,7 +16,8 @@ from vlmcore.data.packing import pack, packs_ahead
 from vlmcore.evaluation.answers import AnswerEvaluator
 from vlmcore.evaluation.evaluator import BEFORE
 from vlmcore.evaluation.intervals import Ratio
-from vlmcore.evaluation.scores import Marks
+from vlmcore.evaluation.scores import Marks, Scores
+from vlmcore.evaluation.verdict import with_interval
 from vlmcore.hashing import digest
 from vlmcore.kernels.latent_visibility import Role
 from vlmcore.models.processing.packs import ROWS_AT_ONCE, Inputs, PackedRows
@@ -236,11 +237,17 @@ class MonetEvaluator(AnswerEvaluator):
             f"{found['start_probability']:.1g}. Raise monet.stage3.learning_rate or its epochs."
         ]
 
-    def doubts(self, before: Marks, after: Marks) -> list[str]:
-        found = after.metrics
-        if found["latent_share"] and found.get(f"{self.name}_swapped", -1) >= found[self.name]:
-            return ["Another row's latents do as well, so the gain is not from what they hold."]
-        return []
+    def source_of_gain(self, scores: Scores) -> str:
+        swap = next((x for x in scores.get("variants", ()) if x["model"] == "swapped"), None)
+        if not scores["models"][-1]["metrics"]["latent_share"]:
+            return "None of it comes through latents, since no answer has any."
+        if not swap:
+            return "No row has another's latents to try, so it is not shown to come through them."
+        swapped = f"with another row's, the score changes by {with_interval(swap)}."
+        if swap["outcome"] != "worse":
+            return f"It is not shown to come through the latents: {swapped}"
+        share = min(1, -swap["score"] / scores["differences"][-1]["score"])
+        return f"About {share:.0%} of it comes through the latents: {swapped}"
 
     def sample(
         self, row: Example, values: Mapping[str, Value], scores: Mapping[str, float]
