@@ -73,6 +73,9 @@ def test_a_pages_yaml_is_a_valid_config_or_part_of_one(page):
     least = {"recipe": "sft", "model": {"path": "m"}, "data": {"train": "a"}}
     for block in re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL):
         settings = YAML(typ="safe").load(block) or {}
+        if "stages" in settings:
+            assert build_config(settings).earlier_stages
+            continue
         data = ({} if "recipe" in settings else least["data"]) | settings.get("data", {})
         config = build_config(least | settings | {"data": data or least["data"]})
         read = flatten(config.model_dump(mode="json"))
