@@ -24,6 +24,9 @@ def page_key(name: str) -> str:
 
 
 def headline(name: str, decision: Mapping[str, Any]) -> str:
+    if (now := decision["champion"]) != decision.get("champion_then", now):
+        past = headline(name, {**decision, "champion": decision["champion_then"]})
+        return f"{past} Since then, {name}@{CHAMPION} has gone to {now or 'nobody'}."
     if decision["promoted"]:
         return f"Promoted to {name}@{CHAMPION}. {decision['reason']}"
     said = f"{'Held back. ' * decision.get('held_back', False)}{decision['reason']}"

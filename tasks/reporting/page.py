@@ -90,7 +90,8 @@ class Page:
                     if picture:
                         artifacts.show(client, "loss", "image", picture, "The loss at each step")
         # The page opens at its log. That cannot be changed later, so it offers no repair itself.
-        lines = {"The gate": headline(record.title, record.promotion)} if record.promotion else {}
+        decision = record.promotion and Champions(self._store).decision_on(record)
+        lines = {"The gate": headline(record.title, decision)} if decision else {}
         lines |= {"Summary": artifact_link(self._artifacts.ids["summary"])}
         lines |= {"MLflow": link} if (link := mlflow_link(record)) else {}
         lines |= summary.origins() if retry else {}

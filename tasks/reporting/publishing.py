@@ -91,8 +91,9 @@ def roll_back(store: Store, name: str) -> Title:
 
 
 def exported(title: Title, change: Change) -> Path | None:
-    """Where the export of that champion lies, if it does."""
-    return _folder(title).version(_version(title, change)) if title.export else None
+    """An export of that champion that holds no GGUF, if there is one."""
+    plain = (_version(title, change, path) for path, gguf in title.exports.items() if not gguf)
+    return next(filter(Path.exists, plain), None)
 
 
 def write_export(store: Store, change: Change, folder: Path, name: str, **options: Any) -> None:
@@ -115,29 +116,37 @@ def _change_to(store: Store, record: RunRecord, title: Title, **fields: object) 
 
 
 def _take_export(title: Title, record: RunRecord) -> None:
-    """A run without the setting leaves it, or the folder would fall behind."""
-    if (settings := record.config.get("promote", {})).get("export"):
-        title.export, title.gguf = settings["export"], settings.get("gguf")
+    if path := (settings := record.config.get("promote", {})).get("export"):
+        title.exports.pop(path, None)
+        title.exports[path] = settings.get("gguf")
 
 
-def _folder(title: Title) -> SwappedFolder:
-    return SwappedFolder(Path(str(title.export)), f"{title.name}@{CHAMPION}")
+def _in_use(title: Title) -> list[str]:
+    """Production may load an earlier run's folder, so that follows too until it is removed."""
+    paths = [*title.exports]
+    return [*(path for path in paths[:-1] if Path(path).exists()), *paths[-1:]]
 
 
-def _version(title: Title, change: Change) -> str:
-    return f"{change.run}-{digest([change.model, title.gguf])[:6]}"
+def _folder(title: Title, path: str) -> SwappedFolder:
+    return SwappedFolder(Path(path), f"{title.name}@{CHAMPION}")
+
+
+def _version(title: Title, change: Change, path: str) -> Path:
+    mark = digest([change.model, title.exports[path]])[:6]
+    return _folder(title, path).version(f"{change.run}-{mark}")
 
 
 def _write_export(store: Store, title: Title) -> None:
-    if not (title.champion and (version := exported(title, title.champion))):
+    if not (champion := title.champion):
         return
-    _folder(title).claim()
-    if not version.exists():
-        with staged(version) as draft:
-            write_export(store, title.champion, draft, name := _folder(title).path.name)
-            _name_shards(draft, version.name[-6:])
-            if title.gguf:
-                write_export(store, title.champion, draft / "gguf", name, gguf=title.gguf)
+    for path in _in_use(title):
+        _folder(title, path).claim()
+        if not (version := _version(title, champion, path)).exists():
+            with staged(version) as draft:
+                write_export(store, champion, draft, name := Path(path).name)
+                _name_shards(draft, version.name[-6:])
+                if gguf := title.exports[path]:
+                    write_export(store, champion, draft / "gguf", name, gguf=gguf)
 
 
 def _name_shards(folder: Path, mark: str) -> None:
@@ -153,7 +162,8 @@ def _name_shards(folder: Path, mark: str) -> None:
 
 
 def _swap(store: Store, title: Title) -> None:
-    if title.champion and title.export:
-        _folder(title).show(_version(title, title.champion))
+    if title.champion:
+        for path in _in_use(title):
+            _folder(title, path).show(_version(title, title.champion, path).name)
     for leftover in list((Champions(store).root / title.name).glob(f"{TEMPORARY}*")):
         remove(leftover)

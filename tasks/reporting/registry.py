@@ -75,7 +75,7 @@ def _files(store: Store, title: Title, change: Change, record: RunRecord, scratc
         with suppress(InputError):  # no one adapter gives this model
             write_export(store, change, scratch, title.name, adapter=True, check_rows=0)
             return scratch
-    if (whole := exported(title, change)) and whole.exists() and not title.gguf:
+    if whole := exported(title, change):
         return whole
     write_export(store, change, scratch, title.name, check_rows=0)
     return scratch

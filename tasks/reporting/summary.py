@@ -8,6 +8,7 @@ from typing import Any
 
 from vlmcore.config.store import default_store
 from vlmcore.errors import DamagedError
+from vlmcore.store.champions import Champions
 from vlmcore.store.root import Store
 from vlmcore.store.runs import DONE, RunRecord, Runs, StepRecord, outcome_of
 from vlmflow.tasks.compute.slurm import log_tail
@@ -37,6 +38,7 @@ class Summary:
         self, store: Store, record: RunRecord, retry_deployment: object, gate: Sequence[Link] = ()
     ) -> None:
         self._runs, self._record, self._own_store = Runs(store), record, own_store(store)
+        self._champions = Champions(store)
         self._retry, self._gate_links = retry_deployment, gate
 
     def headline(self) -> str:
@@ -96,9 +98,9 @@ class Summary:
         return "\n\n".join(parts)
 
     def _promotion(self) -> list[str]:
-        if not (decision := (record := self._record).promotion):
+        if not (record := self._record).promotion:
             return []
-        reason, *details = decision_summary(record.title, decision)
+        reason, *details = decision_summary(record.title, self._champions.decision_on(record))
         links = " · ".join(map(str, self._gate_links))
         return [reason, links, *details, "### Against the starting model"]
 

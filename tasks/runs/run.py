@@ -215,7 +215,9 @@ class Run:
     def _tidy(self) -> None:
         remove_leftovers(self.store, self.record.entries)
         drop_optimizer_state(self.store, self.record)
-        if (count := self.recipe.config.store.keep) and self.record.made:
+        count = self.recipe.config.store.keep
+        latest = count and self.runs.latest(self.record.name)
+        if count and latest and latest.run == self.record.run:  # an older run's bound is outdated
             for found in keep_newest(self.store, self.record.name, count)["models"]:
                 log.info("store.keep: removed the model of %s", found["name"])
 

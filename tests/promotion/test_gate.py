@@ -17,6 +17,7 @@ from vlmcore.store.files import write_manifest
 from vlmcore.store.names import Names
 from vlmflow.tasks import promote
 from vlmflow.tasks.reporting import publishing
+from vlmflow.tasks.reporting.champion_page import headline
 from vlmflow.tasks.runs.inputs import RunInputs
 from vlmflow.tasks.runs.repeats import unchanged_since
 from vlmflow.tasks.runs.run import Run
@@ -67,6 +68,8 @@ def test_a_better_model_is_promoted_a_worse_one_is_not_and_a_rollback_holds(nigh
     publishing.roll_back(nights.store, "nightly")
     assert nights.champion == first.run and served(nights, "D") != "dd"
     assert is_unchanged(nights)
+    status = invoke("status", second.run, f"--store={nights.store.root}")["promotion"]
+    assert status["champion"] == first.run and f"gone to {first.run}" in headline("nightly", status)
     assert "rolled this very model back" in nights.run().promotion["reason"]
     retry(nights.store.root, second.run)
     assert nights.champion == first.run
@@ -81,6 +84,8 @@ def test_a_better_model_is_promoted_a_worse_one_is_not_and_a_rollback_holds(nigh
         ("forced", bad.run, True),
     ]
     assert history[1]["before"] == first.run and history[1]["checks"][0]["gain"] == 0.25
+    publishing.force(nights.store, first.run)  # which is rejected though it was the first, too
+    assert publishing.roll_back(nights.store, "nightly").rejected == {history[0]["model"]}
 
 
 def test_a_gain_that_costs_a_guarded_skill_is_held_back(tmp_path, terse):
@@ -105,12 +110,35 @@ def test_a_gain_that_costs_a_guarded_skill_is_held_back(tmp_path, terse):
 
 def test_wrong_labels_that_are_held_out_too_do_not_win(nights):
     nights.settings["data"] = {"train": str(nights.folder / "inbox"), "eval_share": 0.25}
-    nights.add("good", "AB", range(100, 140))
+    nights.add("good", "AB", range(100, 380, 7))
     first = nights.run()
-    nights.add("flipped", "AB", range(200, 400), shift=1)
+    nights.add("flipped", "AB", [n for n in range(100, 380) if n % 7 != 2], shift=1)
     on_all, on_known = (found := nights.run().promotion)["checks"]
     assert on_all["outcome"] == "better" and on_known["gain"] < 0
     assert found["held_back"] and nights.champion == first.run
+
+
+@pytest.mark.parametrize("numbers", [range(100, 140), range(200, 240)], ids=["same", "new"])
+def test_labels_that_replace_the_champions_are_not_their_own_judge(nights, numbers):
+    nights.settings["data"] = {"train": str(nights.folder / "inbox"), "eval_share": 0.25}
+    nights.add("today", "AB", range(100, 140))
+    first = nights.run()
+    nights.add("today", "AB", numbers, shift=1)
+    found = nights.run().promotion
+    assert found["checks"][0]["passed"] and found["held_back"] and nights.champion == first.run
+    assert "its own correct is 0.000, and was 1.000" in found["reason"]
+
+
+def test_a_folder_that_production_loads_follows_after_a_trial_names_another(nights):
+    for words in ("AB", "CD"):
+        nights.night(words)
+    trial = nights.folder / "trial"
+    assert nights.run("train.max_steps=1", f"promote.export={trial}").is_held_back
+    publishing.roll_back(nights.store, "nightly")
+    assert served(nights, "D") != "dd" != stock_answer(trial, "90 D", 3)
+    trial.unlink()
+    nights.night("EF")
+    assert served(nights, "E") == "ee" and not trial.exists()
 
 
 def test_rows_that_trained_the_champion_or_a_removed_model_before_it_do_not_count(nights):
@@ -188,8 +216,12 @@ def test_a_pin_called_champion_is_the_first(nights):
 
 
 def test_a_person_puts_forward_a_run_that_had_no_gate(nights):
-    run = nights.night("AB", "promote.when=never", "tracking.tags={vlmflow.sweep: nightly-sweep-1}")
+    old = nights.night("A", "store.keep=1")
+    run = nights.night("BC", "name=nightly-2", "tracking.tags={vlmflow.sweep: nightly-sweep-1}")
     assert put_forward(nights, run.run).promotion["champion"] == nights.champion == run.run
+    newer = [nights.run("train.max_steps=1", f"seed={seed}").run for seed in range(3)]
+    put_forward(nights, old.run)  # whose `store.keep` no longer holds
+    assert all(Names(nights.store).find(own) for own in newer)
     nights.settings |= {"promote": {}, "data": {"train": str(nights.folder / "inbox")}}
     with pytest.raises(InputError, match="--force"):
         put_forward(nights, nights.run().run)

@@ -15,6 +15,7 @@ from vlmflow.deployments.forms import as_parameters
 from vlmflow.tasks.runs.allowed import named_by
 
 BARE = {"model": {"path": "a/b"}, "data": {"train": "a.csv"}}
+PREDICT = {"recipe": "predict", "data": {"eval": "b.csv"}, "predict": {"out": "a.csv"}}
 
 
 @pytest.fixture
@@ -106,9 +107,30 @@ def test_sft_then_dpo_goes_on_with_the_adapter_and_knows_what_each_stage_trained
     assert (check["against"], check["before"], check["passed"]) == ("the starting model", 0, True)
 
 
+def test_a_retry_never_builds_on_a_model_that_an_edit_has_outdated(nights):
+    (file := nights.folder / "own.py").write_text("def score(answer, row):\n    return 1\n")
+    first = {"train": {"max_steps": 1}, "evaluate": {"metric": f"{file}:score"}}
+    nights.settings["stages"] = [first, {"name": "more", "model": {"path": "@sft"}}]
+    run = carry_out(nights.settings, until="prepare").record.run
+    file.write_text("def score(answer, row):\n    return 0\n")
+    with pytest.raises(InputError, match=r"stages.sft.evaluate.metric has changed"):
+        retry(nights.store.root, run)
+
+
+@pytest.mark.parametrize("lora", [None, {"r": 2}])
+def test_a_teacher_keeps_the_system_prompt_that_it_was_trained_under(nights, lora):
+    teacher, student = nights.settings["stages"]
+    teacher |= {"model": {"system_prompt": "Teach"}, "train": {"max_steps": 1, "lora": lora}}
+    student["model"] = {"system_prompt": "Learn"}
+    recipe = carry_out(nights.settings, until="prepare").recipe
+    template = recipe.encoder.teacher.processing.format.chat.template
+    assert "Teach" in template and "Learn" not in template
+
+
 def test_a_stage_may_only_evaluate(nights):
     scoring = {"recipe": "evaluate", "evaluate": {"models": "@sft", "max_new_tokens": 3}}
     nights.settings |= {"stages": [{}, scoring]}
+    del nights.settings["promote"]
     assert [x["score"] for x in nights.run().scoring.scores["models"]] == [0, 0.5]
 
 
@@ -141,6 +163,9 @@ def test_top_level_sections_are_defaults_and_a_dump_reads_back(tmp_path):
         ({"stages": [{"recipe": "sft"}], "dpo": {}}, None, "stages.sft: dpo: unknown key"),
         ({"stages": [{"name": "a"}]}, None, "stages.a: recipe: missing"),
         ({"stages": [{"recipe": "sft"}]}, "stages.0.seed=1", "with one of sft"),
+        ({"stages": [{"recipe": "sft", "seed": 1}]}, "seed=2", "Write stages.sft.seed"),
+        ({"stages": [{"recipe": "sft"}, {"recipe": "evaluate"}]}, "promote.when=never", "trains"),
+        ({"stages": [PREDICT, {"recipe": "sft"}]}, None, "a.csv, which predict writes"),
     ],
 )
 def test_a_mistake_names_its_stage(more, override, message):

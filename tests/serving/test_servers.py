@@ -7,7 +7,8 @@ import pytest
 from tests.support.chat_server import moody_server
 from tests.support.cli import invoke
 from tests.support.nights import Nights, word_rows
-from tests.support.runs import carry_out, write_rows
+from tests.support.runs import carry_out, prepared, write_rows
+from tests.support.vision import picture
 from vlmcore.config.loading import build_config
 from vlmcore.config.server import Server
 from vlmcore.errors import InputError, RunError
@@ -43,6 +44,24 @@ def test_what_was_trained_is_set_against_what_is_served(tmp_path, terse, server)
     assert {authorization for _, authorization, _ in server.asked} == {"Bearer none"}
     assert "max_tokens" not in server.asked[0][2]
     assert named_by(build_config(settings))["evaluate.models[0]"] == server.url
+
+
+def test_a_servers_boxes_have_the_units_of_the_model_beside_it(tmp_path, vlm, server):
+    picture(224, 112).save(tmp_path / "b.png")
+    row = {"image": "b.png", "question": "Where?", "answer": "[0, 0, 112, 28]"}
+    settings = {"recipe": "evaluate", "model": {"path": server.name}}
+    settings["data"] = {"eval": str(write_rows(tmp_path / "rows.jsonl", [row])), "boxes": "pixels"}
+    settings["evaluate"] = {"models": str(vlm("own:qwen3_vl")), "metric": "iou"}
+    [found] = prepared(settings).prepared["eval"].examples
+    assert found["answer"] == found["answer_1"] == "[0, 0, 500, 250]"
+
+
+@pytest.mark.parametrize("key", ["teacher", "server"])
+def test_a_server_that_is_named_by_its_address_takes_more_settings(key):
+    settings = {"recipe": "distill", "model": {"path": "a/b"}, "data": {"train": "a.csv"}}
+    settings["distill"] = {key: "http://gpu-1/v1#large"}
+    found = build_config(settings, ["distill.server.concurrency=2"]).distill.server
+    assert (found.url, found.model, found.concurrency) == ("http://gpu-1/v1", "large", 2)
 
 
 def test_a_server_alone_predicts_and_generates(tmp_path, server):

@@ -10,17 +10,20 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from vlmcore.config.fields import TypedInShell
+from vlmcore.config.fields import TypedInShell, is_address
 from vlmcore.config.foreign_keys import HINTS
 from vlmcore.config.keys import frozen_values
 from vlmcore.config.registry import RECIPES
 from vlmcore.config.run import Config
+from vlmcore.config.server import as_server_section
 from vlmcore.config.stages import (
     OF_THE_RUN,
     SHARED,
     laid_over,
     named_stages,
     references_in,
+    refuse_predictions,
+    require_a_default,
     taken_by,
 )
 from vlmcore.config.typed import annotation_at, as_choice, as_meant, is_text, section_of
@@ -76,9 +79,15 @@ def _pipeline(
     for key, _ in changes:
         if key.partition(".")[0] == "stages" and [*key.split("."), ""][1] not in stages:
             raise InputError(f"{key}: write stages.NAME.KEY, with one of {', '.join(stages)}")
+        if not key.startswith("stages."):
+            require_a_default(key, stages, classes)
+    last = [*stages][-1]
+    for key in {*top, *(key.partition(".")[0] for key, _ in changes)} & {*OF_THE_RUN}:
+        if key not in classes[last].model_fields:
+            raise InputError(f"{origin}: {key} needs a last stage that trains, and {last} does not")
     earlier: dict[str, Any] = {}
     for name, own in stages.items():
-        kind, is_last = classes[name], name == [*stages][-1]
+        kind, is_last = classes[name], name == last
         defaults = as_meant(top, kind)
         for key, text in (change for change in changes if not change[0].startswith("stages.")):
             _apply(defaults, kind, key, text)
@@ -93,6 +102,7 @@ def _pipeline(
         for key, named in references_in(dumped):
             if named not in earlier or "train" not in earlier[named]:
                 raise InputError(f"{origins[name]}: {key}: no earlier stage trains @{named}")
+        refuse_predictions(dumped["data"], earlier, origins[name])
         earlier = earlier | {name: dumped}
     return config
 
@@ -165,6 +175,8 @@ def _apply(settings: dict[str, Any], root: type[Config], key: str, text: str) ->
             settings[section], made = {}, min(made, ".".join(sections[:depth]), key=len)
         if isinstance(settings[section], str) and section == "teacher":  # short for its path
             settings[section] = {"path": settings[section]}
+        if section == "server" and is_address(settings[section]):
+            settings[section] = as_server_section(settings[section])
         settings = settings[section]
         if not isinstance(settings, dict):
             raise InputError(f"{key}={text}: {section} is a value, not a section")

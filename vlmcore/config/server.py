@@ -48,11 +48,14 @@ class Server(Requests):
         return cls(url=url, model=model, **settings)
 
     @property
+    def is_openai(self) -> bool:
+        return _origin(self.url) == _origin(os.environ.get("OPENAI_BASE_URL") or _OPENAI)
+
+    @property
     def key(self) -> str:
         """Only one that was given for this very scheme, host and port."""
-        openai = os.environ.get("OPENAI_BASE_URL") or _OPENAI
         given = [x.partition("=")[::2] for x in os.environ.get(KEYS_VARIABLE, "").split(",")]
-        given.append((openai, os.environ.get("OPENAI_API_KEY", "")))
+        given += [(self.url, os.environ.get("OPENAI_API_KEY", ""))] * self.is_openai
         return next((key.strip() for url, key in given if _origin(url) == _origin(self.url)), "")
 
     @field_validator("url")
@@ -79,10 +82,13 @@ def _model_or_server(name: Any, info: ValidationInfo) -> str:
     return f"{Server.tidy_url(url)}#{model}"
 
 
+def as_server_section(address: str) -> dict[str, str]:
+    url, _, model = address.strip().partition("#")
+    return {"url": url} | ({"model": model} if model else {})
+
+
 def _as_section(value: Any, info: ValidationInfo) -> Any:
-    if not is_address(value):
-        return value
-    return dict(zip(("url", "model"), _model_or_server(value, info).split("#", 1), strict=True))
+    return as_server_section(_model_or_server(value, info)) if is_address(value) else value
 
 
 ModelOrServer = Annotated[str, BeforeValidator(_model_or_server)]

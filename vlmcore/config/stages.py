@@ -6,11 +6,15 @@ So all that works on a run works on a pipeline, and gives the last stage's model
 
 import re
 from collections.abc import Iterator, Mapping
+from fnmatch import fnmatch
+from functools import reduce
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
-from vlmcore.config.typed import as_meant, section_of
+from vlmcore.config.keys import flatten
+from vlmcore.config.typed import annotation_at, as_meant, section_of
 from vlmcore.errors import InputError
 
 SHARED = ("name", "store", "tracking", "compute", "precompute")  # every stage has the run's
@@ -66,6 +70,30 @@ def taken_by(defaults: Any, own: type[BaseModel], others: list[type[BaseModel]])
         else:
             found[key] = value
     return found
+
+
+def require_a_default(
+    key: str, stages: Mapping[str, Any], classes: Mapping[str, type[BaseModel]]
+) -> None:
+    """An override that every stage replaces would be passed over in silence."""
+    takers = (x for x in stages if reduce(annotation_at, key.split("."), classes[x]) is not Any)
+    replaces = {name: key in flatten(as_meant(stages[name], classes[name])) for name in takers}
+    if replaces and all(replaces.values()):
+        raise InputError(
+            f"{key}: each stage has its own, so this would change none. Write "
+            f"stages.{[*replaces][-1]}.{key}."
+        )
+
+
+def refuse_predictions(data: Mapping[str, Any], earlier: Mapping[str, Any], origin: str) -> None:
+    """Every stage's rows are read before the first begins, so these would be an older run's."""
+    for name, out in ((x, own["predict"]["out"]) for x, own in earlier.items() if "predict" in own):
+        for source in (*data.get("train", ()), *data.get("eval", ())):
+            if Path(out).is_relative_to(source) or fnmatch(out, source):
+                raise InputError(
+                    f"{origin}: it reads {out}, which {name} writes, but all rows are read before "
+                    "the first stage. Use two runs, or `distill` with answers: teacher."
+                )
 
 
 def references_in(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -113,6 +113,17 @@ def deciding(checks: Sequence[Check]) -> Check:
     return min(checks, key=lambda check: (check.passed, check.passed or check.outcome != "worse"))
 
 
+def fall_since(then: dict[str, Any], now: dict[str, Any]) -> str | None:
+    """If the last model of `then`, which is the first of `now`, now scores clearly worse."""
+    if not (then.get("rows") and now.get("rows") and then["metric"] == now["metric"]):
+        return None
+    before, after = then["models"][-1], now["models"][0]
+    worse, better = (before, after) if now["lower_is_better"] else (after, before)
+    if worse["high"] >= better["low"]:
+        return None
+    return f"by them its own {now['metric']} is {after['score']:.3f}, and was {before['score']:.3f}"
+
+
 def rows_to_rule_out(tolerance: float) -> float:
     """With fewer, a model that has lost nothing mostly fails, since its interval is too wide."""
     return math.ceil(_USUALLY_CHANGED * (1.96 / tolerance) ** 2) if tolerance else math.inf

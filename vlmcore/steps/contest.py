@@ -28,6 +28,7 @@ from vlmcore.evaluation.promotion import (
     Decision,
     Needs,
     deciding,
+    fall_since,
     rows_to_rule_out,
 )
 from vlmcore.hashing import digest
@@ -43,7 +44,7 @@ from vlmcore.steps.pipeline import starting_model
 from vlmcore.steps.recipe import Recipe
 from vlmcore.store.champions import CHAMPION, Champions, Change, Title
 from vlmcore.store.files import MANIFEST, check
-from vlmcore.store.runs import RunRecord
+from vlmcore.store.runs import RunRecord, title_of
 from vlmcore.store.swapping import SwappedFolder
 
 START = "the starting model"
@@ -68,7 +69,8 @@ def terms_of(recipe: Recipe[Any]) -> Terms:
     settings, keys, warnings = recipe.config.promote, [], []
     if settings.export:
         with resolving("promote.export"):
-            SwappedFolder(Path(settings.export), f"{recipe.config.name}@{CHAMPION}").require_own()
+            name = title_of(recipe.config.model_dump(include={"name", "recipe", "tracking"}))
+            SwappedFolder(Path(settings.export), f"{name}@{CHAMPION}").require_own()
     if settings.gguf:
         with resolving("promote.gguf"):
             require_gguf(recipe.base, settings.gguf, checks=True)
@@ -129,12 +131,26 @@ class Contest:
         """Once the tables of `parts` are filled."""
         checks, evaluations = zip(*self._checks(parts), strict=True)
         main = deciding(checks)
+        doubt = self._contradiction(parts) if main.passed else None
         return Decision(
-            promoted=main.passed,
-            held_back=not main.passed,
-            reason=str(main),
+            promoted=main.passed and not doubt,
+            held_back=not main.passed or bool(doubt),
+            reason=doubt or str(main),
             checks=[own.model_dump() | {"passed": own.passed} for own in checks],
             worse_rows=[] if main.passed else evaluations[checks.index(main)].worse_rows,
+        )
+
+    def _contradiction(self, parts: Mapping[str, Recipe[Any]]) -> str | None:
+        """Under `eval_share`, labels that replace the champion's would be their own judge."""
+        record = next((own.record for own in self._champion), None)
+        if not (record and self.recipe.config.data.eval_share):
+            return None
+        found = _on_known_rows(parts[_MAIN], record) or compared(parts[_MAIN], 0)
+        if not (fall := fall_since(record.scoring.scores or {}, found.scores or {})):
+            return None
+        return (
+            f"Tonight's labels contradict those that {record.run} won on: {fall}. If they are "
+            f"right, use `vlmflow promote {self.record.run} --force`."
         )
 
     def _checks(self, parts: Mapping[str, Recipe[Any]]) -> Iterator[tuple[Check, Evaluation]]:

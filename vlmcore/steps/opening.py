@@ -27,7 +27,7 @@ from vlmcore.steps.recipe import Recipe, StepKind
 from vlmcore.steps.server import require_client
 from vlmcore.steps.train import TRIAL_STEPS, Train
 from vlmcore.store.root import Store
-from vlmcore.store.runs import GATE, RunRecord
+from vlmcore.store.runs import DONE, GATE, RunRecord
 
 _NOT_IDENTITY = ("compute", "precompute", "schedule", "notify", "promote")
 
@@ -142,8 +142,13 @@ def pin_for_retry(record: RunRecord, store: Store) -> None:
 
 def pin_edited_functions(record: RunRecord, store: Store) -> None:
     """A retry takes a fix to a function, or to what it reads. Whatever it scored gets a new key."""
-    own = {"config": record.config, "source": record.source, "pins": record.pins}
-    for fields in (x for x in (*record.stages.values(), own) if (x["pins"] or {}).get("files")):
+    own: dict[str, Any] = {"config": record.config, "source": record.source, "pins": record.pins}
+    stages = {f"{name}.": fields for name, fields in record.stages.items()} | {"": own}
+    begun = {step.name for step in record.steps if step.state in DONE}
+    for number, (prefix, fields) in enumerate(stages.items(), 1):
+        if not (fields["pins"] or {}).get("files"):
+            continue
+        is_built_on = any(f"{later}prepare" in begun for later in [*stages][number:])
         config = recorded_config(fields["config"], origin=record.run)
         recipe = build_recipe(config, store, Source(**fields["source"]), Pins(**fields["pins"]))
         pins = recipe.pins
@@ -151,6 +156,11 @@ def pin_edited_functions(record: RunRecord, store: Store) -> None:
             reads = recipe.functions[setting].reads
             code = Path(file).read_bytes() if Path(file).is_file() else pins.files[setting]
             if code != pins.files[setting] or (reads and reads.has_changed()):
+                if is_built_on:
+                    raise InputError(
+                        f"stages.{prefix}{setting} has changed since later stages began from the "
+                        "old one's model. Use `vlmflow run`, which reuses what is stored."
+                    )
                 log.info("%s has changed, so all that it scored is scored again", setting)
                 pins.files[setting] = code
                 pins.versions.pop(setting, None)

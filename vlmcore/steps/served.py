@@ -14,7 +14,7 @@ from vlmcore.data.prepare import Place
 from vlmcore.data.rows import Row
 from vlmcore.errors import RowError
 from vlmcore.hashing import digest
-from vlmcore.steps.answerer import Answerer, asking, before_the_answer
+from vlmcore.steps.answerer import Answerer, VisionAnswerer, asking, before_the_answer
 from vlmcore.steps.server import ServerAnswers, as_messages
 from vlmcore.store.tables import Value
 
@@ -28,6 +28,7 @@ class ServerAnswerer(Answerer):
     answers: ServerAnswers
     data: Data
     system_prompt: str | None = field(default=None, kw_only=True)
+    like: VisionAnswerer | None = field(default=None, kw_only=True)  # whose units its boxes have
 
     @property
     def takes_images(self) -> bool:
@@ -35,11 +36,15 @@ class ServerAnswerer(Answerer):
 
     @property
     def description(self) -> dict[str, Any]:
-        return {"server": 1, "system_prompt": self.system_prompt, **vars(self._reader)}
+        own = {"server": 1, "system_prompt": self.system_prompt, **vars(self._reader)}
+        return own | ({"like": self.like.description} if self.like else {})
 
     def prompt(self, row: Row, place: Place) -> Example:
         images = self._reader.read_all(row, place)
-        turns = with_boxes(row, images, None, self.data.boxes)
+        if encoder := self.like and self.like.encoder:
+            turns = encoder.turns_to_encode(row, encoder.reader.read_all(row, place))
+        else:
+            turns = with_boxes(row, images, None, self.data.boxes)
         messages = as_messages(before_the_answer(turns), self.system_prompt)
         key = digest([messages, [image["digest"] for image in images]])
         return asking(turns, [], images) | {"key": key, "tokens": 1, "messages": messages}

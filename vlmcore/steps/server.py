@@ -234,7 +234,7 @@ class _Asking:
         self.client = openai.OpenAI(
             base_url=server.url, api_key=self.key or "none", max_retries=0, timeout=server.seconds
         )
-        if not self.key:  # OpenAI's account is no other server's concern
+        if not server.is_openai:  # OpenAI's account is no other server's concern
             self.client.organization = self.client.project = None
         self.threads = ThreadPoolExecutor(server.concurrency)
         self.waiting: deque[tuple[str, Future[Value | RowError]]] = deque()

@@ -7,6 +7,7 @@ the newer whole copy counts. A change has happened once the first copy is in pla
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
@@ -43,8 +44,7 @@ class Title(BaseModel):
     name: str
     version: int = 0
     history: list[Change] = []
-    export: str | None = None  # the last `promote.export` that a run of this name had
-    gguf: str | None = None
+    exports: dict[str, str | None] = {}  # each `promote.export` with its `gguf`, the newest last
 
     @property
     def line(self) -> list[Change]:
@@ -75,7 +75,11 @@ class Title(BaseModel):
     @property
     def rejected(self) -> set[str]:
         """The models that a person rolled back."""
-        return {change.model for change in self.history} - {change.model for change in self.line}
+        found: set[str] = set()
+        for before, change in pairwise(self.history):
+            found |= {before.model} if change.action == "rolled back" else set()
+            found.discard(change.model)
+        return found
 
     @property
     def kept(self) -> list[Change]:
@@ -116,6 +120,15 @@ class Champions:
             for copy in COPIES:
                 write_manifest(self.root / title.name / copy, title.model_dump(mode="json"))
             remove(self._pin(title.name))
+
+    def decision_on(self, record: RunRecord) -> dict[str, Any]:
+        """The gate's, with today's `champion`. `champion_then` is the one that it left."""
+        decision = dict(record.promotion or {"champion": None})
+        decision["champion_then"] = decision["champion"]
+        with suppress(DamagedError):
+            champion = self.read(record.title).champion
+            decision["champion"] = champion and champion.run
+        return decision
 
     def forget(self, name: str) -> None:
         with self.lease(name).acquire():

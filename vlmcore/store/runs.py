@@ -113,9 +113,7 @@ class RunRecord(BaseModel):
 
     @property
     def title(self) -> str:
-        """As in `NAME@champion`. A sweep's runs go by the name in its config."""
-        sweep = self.config["tracking"]["tags"].get(SWEEP_TAG, "")
-        return sweep.rpartition("-sweep-")[0] or self.name
+        return title_of(self.config)
 
     @property
     def scoring(self) -> StepRecord:
@@ -196,6 +194,12 @@ class RunRecord(BaseModel):
         for step in self.steps:
             if step.state in ("running", "waiting"):
                 step.state, step.error = "failed", cause
+
+
+def title_of(config: dict[str, Any]) -> str:
+    """As in `NAME@champion`. A sweep's runs go by the name in its config."""
+    sweep = config["tracking"]["tags"].get(SWEEP_TAG, "")
+    return sweep.rpartition("-sweep-")[0] or config["name"] or config["recipe"]
 
 
 class Runs:

@@ -1,12 +1,10 @@
 """The JSON that `run`, `retry` and `status` print. Its keys are public."""
 
-from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-from vlmcore.errors import DamagedError
 from vlmcore.store.champions import CHAMPION, Champions
 from vlmcore.store.files import size_of
 from vlmcore.store.garbage import models_of
@@ -59,7 +57,7 @@ def run_report(store: Store, run: str) -> Report:
         "store": str(store.root),
         "verdict": scores.get("verdict"),
         "result": result_of(record),
-        "promotion": record.promotion or _not_judged(store, record),
+        "promotion": _promotion(store, record),
         "warnings": scores.get("warnings", []),
         **(record.data_report or nothing_read),
         "other_rows": record.other_reports,
@@ -67,22 +65,23 @@ def run_report(store: Store, run: str) -> Report:
     } | (_history(store, run.partition("@")[0]) if run.endswith(f"@{CHAMPION}") else {})
 
 
-def _not_judged(store: Store, record: RunRecord) -> Report:
-    champion, why = None, "it has no name, is of a sweep, or has promote.when: never"
-    with suppress(DamagedError):
-        champion = Champions(store).read(record.title).champion
+def _promotion(store: Store, record: RunRecord) -> Report:
+    decision = Champions(store).decision_on(record)
+    if record.promotion:
+        return decision
+    why = "it has no name, is of a sweep, or has promote.when: never"
     if record.steps[-1].name == GATE:
         why = "it has not got that far"
     elif "eval" not in record.prepared:
         why = "no rows are held out"
     reason = f"The gate did not judge this run, since {why}."
-    return {"promoted": False, "champion": champion and champion.run, "reason": reason}
+    return {"promoted": False, "champion": decision["champion"], "reason": reason}
 
 
 def _history(store: Store, name: str) -> Report:
     title = Champions(store).read(name)
     changes = [x.model_dump(mode="json") | {"forced": x.action == "forced"} for x in title.history]
-    return {"history": changes, "export": title.export}
+    return {"history": changes, "export": next(reversed(title.exports), None)}
 
 
 def runs_report(store: Store, newest: int | None = None) -> Report:

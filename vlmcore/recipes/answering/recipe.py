@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -116,7 +116,13 @@ class AnsweringRecipe(Recipe[AnswerConfigT]):
                 pinned = self.pins.models[setting], self.pins.files[f"{setting} settings"]
                 own = recipe_to_answer(self.store, *pinned)
                 found.append((own.base, own.answerer(config.data, decoding).under(schema)))
-        return found
+        # A server is mostly set beside the model that it serves, and writes boxes as that does.
+        local = (own for _, own in found if isinstance(own, VisionAnswerer))
+        like = next((own for own in local if own.has_box_units), None)
+        return [
+            (source, replace(own, like=like) if isinstance(own, ServerAnswerer) else own)
+            for source, own in found
+        ]
 
     @cached_property
     def encoder(self) -> PromptEncoder:

@@ -16,7 +16,7 @@ from vlmcore.config.evaluation import Scoring
 from vlmcore.config.fields import Section, is_address
 from vlmcore.config.keys import Indirect, Inert, Keyed
 from vlmcore.config.methods import SftTrain
-from vlmcore.config.server import NamedServer
+from vlmcore.config.server import NamedServer, as_server_section
 from vlmcore.config.vision import VisionConfig, VisionModelSettings
 
 Teacher = Annotated[
@@ -65,8 +65,11 @@ class Distill(Section):
     @model_validator(mode="before")
     @classmethod
     def _a_server_gives_text(cls, value: Any) -> Any:
-        if isinstance(value, dict) and is_address(value.get("teacher")) and not value.get("server"):
-            value = value | {"server": value["teacher"], "teacher": None}
+        if isinstance(value, dict) and is_address(address := value.get("teacher", "")):
+            if not (asking := value.get("server")):
+                value = value | {"server": address, "teacher": None}
+            elif isinstance(asking, dict) and "url" not in asking:
+                value = value | {"server": as_server_section(address) | asking, "teacher": None}
         if not isinstance(value, dict) or not value.get("server"):
             return value
         return {"answers": "teacher"} | ({} if value.get("teacher") else {"top_k": 0}) | value

@@ -17,6 +17,7 @@ from vlmcore.models.causal import CausalModel
 from vlmcore.models.families.registry import family_of
 from vlmcore.models.processing.text import TextProcessing
 from vlmcore.models.source import Source, resolve_model
+from vlmcore.models.templates import split_prelude
 from vlmcore.recipes.distill.config import Distill, DistillConfig
 from vlmcore.recipes.distill.encoder import (
     TEXT_ALONE,
@@ -238,9 +239,11 @@ class DistillRecipe(CausalRecipe[DistillConfig, TextProcessing]):
         if not self.method.teacher:
             return Pins()
         with resolving(_TEACHER):
-            own = self.method.teacher.model_copy(update={"system_prompt": self._system_prompt})
-            teacher = resolve_model(own, self.store)
+            teacher = resolve_model(own := self.method.teacher, self.store)
             teacher.require_readable()
+            if self._system_prompt is not None and not _has_system_prompt(teacher):
+                own = own.model_copy(update={"system_prompt": self._system_prompt})
+                teacher = resolve_model(own, self.store)
         return Pins(models={_TEACHER: teacher})
 
     @property
@@ -418,6 +421,13 @@ class DistillRecipe(CausalRecipe[DistillConfig, TextProcessing]):
         if self.method.answers == "data":
             return self._answering_teacher()
         return self.step("answers", Precompute).filled()
+
+
+def _has_system_prompt(model: Source) -> bool:
+    """From its settings, or from the run that trained it."""
+    if "system_prompt" in model.chat or not issubclass(family := family_of(model), CausalModel):
+        return True
+    return bool(split_prelude(family.read_processing(model).format.chat.template)[0])
 
 
 def _as_taught(splits: Splits) -> Splits:
