@@ -11,4 +11,4 @@ monet:
   hide_question_images: true
   stage1: {max_steps: 60}
   stage2: {max_steps: 80}
-  stage3: {max_steps: 250, hide_question_images: true}
+  stage3: {max_steps: 250, hide_question_images: strict}

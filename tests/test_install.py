@@ -43,6 +43,6 @@ def test_the_demo_runs_beside_a_users_own_tasks_and_flows(tmp_path, modernbert, 
     line = [environment / "bin/vlmflow", "demo", f"model.path={modernbert}", "--json"]
     done = json.loads(subprocess.check_output(line, cwd=work))
 
-    assert [step["state"] for step in done["steps"]] == ["completed"] * 4
+    assert [step["state"] for step in done["steps"]] == ["completed"] * 5
     record = json.loads((Path(done["store"]) / "runs" / done["run"] / "run.json").read_text())
     assert Path(record["config"]["data"]["train"][0]).is_relative_to(site)

@@ -85,6 +85,6 @@ def test_the_example_runs_in_a_kernel(tmp_path, vlm):
     notebook.cells.append(nbformat.v4.new_code_cell(more))
     NotebookClient(notebook, timeout=800, resources={"metadata": {"path": str(tmp_path)}}).execute()
     printed = "".join(x.get("text", "") for cell in notebook.cells for x in cell.get("outputs", ()))
-    for words in ("train: step 4/4", "correct on 8 held-out rows", "eval/correct 3"):
+    for words in ("train: step 4/4", "correct on 8 held-out rows", "eval/correct 4"):
         assert words in printed
     assert "| train | train.jsonl | 16 |" in (tmp_path / "shapes-model/README.md").read_text()

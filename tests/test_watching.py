@@ -105,7 +105,7 @@ def test_lines_give_each_steps_figures_and_each_evaluation(settings, caplog):
 
 def test_lists_and_the_end_of_a_run_name_what_matters(settings, tiny):
     record = carry_out(settings).record
-    before, after = (record.steps[-1].metrics[name] for name in ("loss_before", "loss"))
+    before, after = (record.scoring.metrics[name] for name in ("loss_before", "loss"))
     assert f"held out before after change loss {before:.4f} {after:.4f}" in printed(
         "status", "mine@latest"
     )

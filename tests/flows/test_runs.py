@@ -100,7 +100,7 @@ def test_a_failed_shard_is_retried_alone_and_the_run_then_finishes(tmp_path, lla
     assert done == report("status", run)
     with closing(sqlite3.connect(home / "prefect/prefect.db")) as database:
         states = database.execute("select state_name from flow_run order by created").fetchall()
-    assert states == [("Repaired",), ("Unfinished",), ("Completed",)]
+    assert states == [("Repaired",), ("Unfinished",), ("HeldBack",)]
 
     shards = [task for task in prefect_tasks(home) if task[1].startswith("bref")]
     assert shards == [

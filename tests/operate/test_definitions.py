@@ -41,7 +41,8 @@ def test_a_config_fits_its_form_and_comes_back_the_same(path):
     config = load_config(path)
     parameters = forms.as_parameters(config)
     validate(parameters, forms.of_recipe(config.recipe))
-    assert build_config(parameters | {"recipe": config.recipe}).model_dump() == config.model_dump()
+    apart = config.model_dump(include={"recipe", "schedule"})  # which are the deployment's
+    assert build_config(parameters | apart).model_dump() == config.model_dump()
 
 
 def test_two_configs_cannot_share_a_deployment(tmp_path):

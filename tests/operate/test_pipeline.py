@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("serve")]
 def test_a_pipeline_runs_from_its_form_and_a_teachers_shard_is_repaired(serving, page, terse):
     folder, prefect = serving.folder / "taught", serving.prefect
     nights = Nights(folder, terse, guards=[str(folder / "guard.jsonl")])
-    nights.add("labels", "ABCD")
+    nights.add("labels", "ABCD", range(11, 27))  # which no other test's model has learned
     write_rows(folder / "guard.jsonl", word_rows("AB", range(90, 94)))
     asked = [{"question": row["question"]} for row in word_rows("ABCD", range(30, 46))]
     student = {"recipe": "distill", "data": {"train": str(write_rows(folder / "x.jsonl", asked))}}

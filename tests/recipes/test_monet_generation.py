@@ -79,7 +79,11 @@ def plain_generation(
 
 
 @pytest.mark.parametrize("variant", ["free", "swapped", "forced", "banned"])
-@pytest.mark.parametrize("hidden", [None, "hide_latents", "hide_question_images"])
+@pytest.mark.parametrize(
+    "hidden",
+    [{}, {"hide_latents": True}, *({"hide_question_images": x} for x in (True, "strict"))],
+    ids=str,
+)
 @torch.no_grad()
 def test_batched_generation_equals_a_plain_loop(taught, tmp_path, variant, hidden):
     settings, trained = taught
@@ -92,9 +96,7 @@ def test_batched_generation_equals_a_plain_loop(taught, tmp_path, variant, hidde
         settings, f"data.train={path}", f"data.image_root={trained.store.root.parent}"
     )
     model = recipe.family.load(trained.step("stage3").job().trained(), "float32")
-    view = replace(
-        recipe.views["stage3"], visibility=Visibility(**({hidden: True} if hidden else {}))
-    )
+    view = replace(recipe.views["stage3"], visibility=Visibility(**hidden))
     examples = list(recipe.prepared["train"].examples)
     pack, structure = view.pack(examples)
     inputs = model.embed(pack)

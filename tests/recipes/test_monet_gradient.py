@@ -189,6 +189,7 @@ OPTIONS = [
     ("stage2", "monet.latents_see=own_image", "monet.observations_see=no_question_images"),
     ("stage2", "monet.helper_images_visible=true"),
     ("stage3", "monet.hide_latents=true"),
+    ("stage3", "monet.stage3.hide_question_images=strict"),
 ]
 
 

@@ -15,6 +15,7 @@ from tests.support.runs import (
     assert_same_training,
     carry_out,
     final_weights,
+    keeping_moments,
     kto_settings,
     prepared,
     starting_weights,
@@ -256,6 +257,7 @@ def test_the_floor_is_that_of_transformers():
     )
 
 
+@keeping_moments()
 def test_rmsprop_is_torchs_adamw_without_momentum_and_keeps_less(settings):
     small, whole = (
         carry_out(settings, "train.optimizer=rmsprop"),

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from tests.support.cli import invoke
@@ -41,6 +42,7 @@ def base(tmp_path_factory):
     tokenizer.chat_template = TEMPLATE
     shapes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
     shapes |= {"num_attention_heads": 2, "vocab_size": len(tokenizer), "tie_word_embeddings": True}
+    torch.manual_seed(0)
     AutoModelForCausalLM.from_config(LlamaConfig(**shapes)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return write_base(tmp_path_factory.mktemp("base"), folder)
@@ -62,7 +64,7 @@ def prompt_tokens(address, *content):
 
 def test_a_champion_is_served_as_it_was_scored(tmp_path, base):
     nights = Nights(tmp_path, base, "AB", export=str(tmp_path / "served"), gguf="q4_0")
-    nights.settings["train"] |= {"learning_rate": 1e-2, "max_steps": 80}
+    nights.settings["train"] |= {"learning_rate": 5e-3, "max_steps": 100}
     record, folder = (
         nights.night("AB", "model.system_prompt=Say it twice."),
         tmp_path / "served/gguf",

@@ -10,6 +10,7 @@ from tests.support.runs import (
     curve,
     fill,
     final_weights,
+    keeping_moments,
     kto_settings,
     prepared,
     starting_weights,
@@ -61,6 +62,7 @@ def test_a_kill_while_saving_resumes_from_the_last_whole_checkpoint(tmp_path, ll
     assert trainer(recipe).step == 0 and curve(recipe, "loss") == []
 
 
+@keeping_moments()
 def test_the_newest_two_checkpoints_keep_optimizer_state(tmp_path, llada):
     changes = (*LONGER, "train.keep_checkpoints=3", "model.dtype=bfloat16")
     kept = (
@@ -143,6 +145,7 @@ def first_moment_norm(recipe):
 
 
 @pytest.mark.parametrize("limit", [0.01, 0])
+@keeping_moments()
 def test_the_clip_binds(tmp_path, llada, limit):
     outcome = carry_out(
         kto_settings(tmp_path, llada), f"train.max_grad_norm={limit}", "train.max_steps=1"

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Literal
 
 import numpy as np
 import torch
@@ -34,7 +35,7 @@ class Visibility:
 
     helper_images_visible: bool = True
     hide_latents: bool = False
-    hide_question_images: bool = False
+    hide_question_images: bool | Literal["strict"] = False
     latents_see: str = "all"
     observations_see: str = "all"
 
@@ -51,6 +52,8 @@ class Visibility:
         block = pad | (roles == Role.LATENT_END)
         observation = roles >= Role.OBSERVATION_START
         answer_text = (roles >= Role.ANSWER) & ~pad
+        is_strict = self.hide_question_images == "strict"
+        reader = first_latents(roles) if is_strict else pad
 
         def allowed(q: Tensor, k: Tensor) -> Tensor:
             same = groups[q] == groups[k]
@@ -60,7 +63,9 @@ class Visibility:
             if self.hide_latents:
                 hidden = hidden | (pad[k] & ~(same & block[q]))
             if self.hide_question_images:
-                hidden = hidden | (picture[k] & ~(picture[q] | pad[q]))
+                hidden = hidden | (picture[k] & ~(picture[q] | reader[q]))
+            if is_strict:  # what it read goes on only as the vector that it writes
+                hidden = hidden | (reader[k] & (q != k))
             if self.latents_see == "own_image":
                 hidden = hidden | (pad[q] & ~(same & (helper[k] | pad[k])))
             if self.observations_see == "no_question_images":
@@ -74,6 +79,11 @@ class Visibility:
             return ~hidden
 
         return allowed
+
+
+def first_latents(roles: Tensor) -> Tensor:
+    """Of each block, along the last axis."""
+    return (roles == Role.LATENT) & (roles.roll(1, -1) == Role.LATENT_START)
 
 
 def uniform_share(base: int, step: int, most: float) -> float:

@@ -48,6 +48,7 @@ _REMEDIES = {
 _LONGEST_CAUSE, _LARGEST_PNG = 300, 2**20
 _NO_THINKING = "{chat_template_kwargs: {enable_thinking: false}}"
 _UNSHAPED = {"top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1}
+_NOT_OPENAIS = _UNSHAPED.keys() - {"top_p"}  # suspected, if a refusal names nothing
 _NO_TEXT = ("content_filter", "tool_calls", "function_call")  # and so it would be the next time
 
 log = logging.getLogger(__name__)
@@ -184,7 +185,7 @@ class ServerAnswers(RowByRow):
         return RowError(f"the server's answer is empty or withheld (it ended on {ending!r})")
 
     def _request(self, client: Any, row: Example) -> "_Reply":
-        """A parameter that the server refuses by name is left out from then on, if that helps."""
+        """A parameter that the server refuses is left out from then on, if that helps."""
         import openai
 
         messages, own = _with_images(row["messages"], row["images"]), self.server.extra_body
@@ -200,7 +201,8 @@ class ServerAnswers(RowByRow):
                 )
                 break
             except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
-                if not (named := _named_in(error.message, body.keys() - own.keys())):
+                ours = body.keys() - own.keys()
+                if not (named := _named_in(error.message, ours) or ours & _NOT_OPENAIS):
                     raise
                 refused |= named
         if "temperature" in refused - self._refused:

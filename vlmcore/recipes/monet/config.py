@@ -92,8 +92,8 @@ class LastStage(Stage):
 
     image_mask: Indirect[ImageMask | None] = None
     """Hides a share of the question images' tokens from the answer's text."""
-    hide_question_images: Indirect[bool] = False
-    """Also in generation, only latents see the question images, so the answer must use them."""
+    hide_question_images: Indirect[bool | Literal["strict"]] = False
+    """Only latents see the question images. With `strict`, only their vectors pass that on."""
 
 
 class Vlpo(Grpo, _TrainOverrides):
@@ -183,6 +183,9 @@ class Monet(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        sizes = self.latent_size, (self.vlpo or self).latent_size
+        if self.stage3.hide_question_images == "strict" and 1 in sizes:
+            raise ValueError("stage3.hide_question_images: strict needs a latent_size of 2 or more")
         if self.allow_no_observation:
             clashes = {
                 f"align_at: {self.align_at}": self.align_at not in (None, "latents"),
@@ -246,8 +249,8 @@ class MonetConfig(VisionConfig):
         """Of the supervised stages. `vlpo`'s model records its own `latent_size`."""
         names = dict.fromkeys(("latent_size", "hide_latents", "token_side"), True)
         own = self.monet.model_dump(mode="json", include={**names, "image_tokens": {"stage3"}})
-        if self.monet.stage3.hide_question_images:
-            own["stage3"] = {"hide_question_images": True}
+        if hiding := self.monet.stage3.hide_question_images:
+            own["stage3"] = {"hide_question_images": hiding}
         return {"monet": own}
 
     def stage_settings(self, stage: str) -> TrainSettings:

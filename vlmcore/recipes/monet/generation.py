@@ -17,7 +17,7 @@ from vlmcore.data.latent_tags import LATENT, LATENT_END, LATENT_START, MARK, wit
 from vlmcore.data.prepare import Place
 from vlmcore.data.rows import Row, images_of
 from vlmcore.errors import RowError
-from vlmcore.kernels.latent_visibility import Role
+from vlmcore.kernels.latent_visibility import Role, first_latents
 from vlmcore.models.decoding.decoder import AnswerRequest, Decoder, Prefill, Slots, last_indexes
 from vlmcore.models.decoding.sampling import GREEDY, Answer, Sampling
 from vlmcore.models.processing.packs import Inputs, PackedRows
@@ -87,6 +87,7 @@ class LatentDecoder(Decoder):
         roles = pad(roles, (0, capacity - roles.shape[1])).to(rows.device, non_blocking=True)
         slots.is_picture, slots.was_latent = roles == Role.QUESTION_IMAGE, roles == Role.LATENT
         slots.closed = slots.was_latent.clone()  # the latents of finished blocks
+        slots.was_first = first_latents(roles)
         slots.place = torch.zeros_like(rows)  # in a block, or 0
         slots.prompt, slots.used = rows, torch.zeros_like(rows)
         due = [
@@ -133,8 +134,12 @@ class LatentDecoder(Decoder):
         if self._swapped is not None:
             latents = self._swapped[slots.prompt, slots.used % self._counts[slots.prompt]]
         hidden = slots.closed.clone() if self._view.visibility.hide_latents else None
-        if self._view.visibility.hide_question_images:
-            pictures = slots.is_picture & ~is_latent[:, None]
+        if hiding := self._view.visibility.hide_question_images:
+            reads = (slots.place == 1 if hiding == "strict" else is_latent)[:, None]
+            pictures = slots.is_picture & ~reads
+            if hiding == "strict":
+                pictures = pictures | slots.was_first
+                slots.was_first.scatter_(1, slots.cached[:, None], reads)
             hidden = pictures if hidden is None else hidden | pictures
         slots.was_latent.scatter_(1, slots.cached[:, None], is_latent[:, None])
         slots.closed.copy_(slots.was_latent.where(is_end[:, None], slots.closed))
