@@ -1,4 +1,4 @@
-"""Rows for `monet-scenes-smolvlm.yaml`, and their metric.
+"""Rows for `monet-latents-smolvlm.yaml` and the other configs of scenes, and their metric.
 
     python examples/scenes.py FOLDER
 

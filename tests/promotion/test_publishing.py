@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.store.test_histories import killed_at
 from tests.support.any_model import stock_answer
-from tests.support.cli import invoke
+from tests.support.cli import invoke, wait_for
 from tests.support.nights import Nights
 from tests.support.runs import retry
 from tests.support.servers import free_ports
@@ -84,6 +84,8 @@ def test_a_reader_always_finds_a_whole_version(tmp_path):
     (thread := Thread(target=reader)).start()
     for number in range(1, 100):
         show(str(number))
+        wanted = len(read) + 2  # one read may span a swap, but not two
+        wait_for(lambda wanted=wanted: len(read) >= wanted, every=0.001)
     done.set()
     thread.join()
     assert read and all(read) and len([*tmp_path.glob(".served.versions/[0-9]*")]) == 2
