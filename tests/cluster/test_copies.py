@@ -1,6 +1,7 @@
 """A launcher that starts the same command on each node, and sets its rank."""
 
 import os
+import shutil
 from contextlib import ExitStack, contextmanager
 
 import pytest
@@ -54,7 +55,7 @@ def test_two_copies_carry_out_one_run_show_where_each_stalled_and_outlive_one(
     nodes = next(store.glob("runs/*/logs/stacks.txt")).read_text().split("Node ")[1:]
     assert ["vlmcore/train/loop.py" in stacks for stacks in nodes] == [True, True]
 
-    next(store.glob("models/*/metrics.jsonl")).unlink()
+    shutil.rmtree(store / "models")  # woken for its stack, the rank may have gone on to the end
     with launched(tmp_path, settings) as (first, second):
         wait_for(lambda: steps_taken(store))
         assert step_of(store, "train").state == "running"

@@ -144,9 +144,7 @@ def test_a_failed_shard_is_retried_alone_and_the_run_then_finishes(tmp_path, lla
         "models",
     }
     assert invoke("store", "verify")["damaged"] == []
-    assert {item["why"] for item in invoke("store", "gc")["removed"]} == {
-        "optimizer state of a finished model"
-    }
+    assert invoke("store", "gc")["removed"] == []  # the run dropped its optimizer state
 
 
 def test_kills_lose_nothing_and_leave_nothing_running(tmp_path, modernbert, home):

@@ -67,6 +67,7 @@ def test_a_cancel_a_kill_and_a_stall_each_leave_no_process_and_a_run_that_resume
     assert 15 < saved == resumed["resumed_from"] < resumed["progress"]["step"]
     assert resumed["progress"]["seconds_left"] > 0
     assert "gradient norm" in next(serving.runs.folder(run).glob("logs/train*")).read_text()
+    wait_for(lambda: "resumed after step" in prefect.summary(killed), every=0.5)
     open_summary(page, f"{serving.report['prefect']}/runs/flow-run/{cancelled}")
     expect(page.get_by_role("heading", name=f"{run}: running")).to_be_visible()
     for words in (f"resumed after step {resumed['resumed_from']:,}", "12 rows computed, 0 reused"):
