@@ -17,9 +17,16 @@ AGAINST_PLAIN = {
     **{"sft": "sft", "dpo": "chair_dpo", "graphs": "graphs"},
 }
 WITH_OPTIONS = ("dpo", "monet", "monet-8b")
-AGAINST_PEERS = ("trl-sft", "trl-sft-once", "trl-dpo", "trl-distill")
+AGAINST_PEERS = (
+    "trl-sft",
+    "trl-sft-once",
+    "trl-sft-questions",
+    "trl-sweep",
+    "trl-dpo",
+    "trl-distill",
+)
 WHOLE = {
-    **dict.fromkeys((*AGAINST_PEERS, "trl-memory"), "against_peers"),
+    **dict.fromkeys((*AGAINST_PEERS, "trl-memory", "operations"), "against_peers"),
     **dict.fromkeys(("trl-losses", "trl-dpo-losses"), "trl_losses"),
     **dict.fromkeys(("decoder", "trl-grpo"), "reinforcement"),
     **{

@@ -1,11 +1,11 @@
-"""Whole runs against TRL's trainers, on the same models and rows, each in fresh processes.
+"""Whole runs against TRL's trainers and ms-swift, on the same models and rows, in fresh processes.
 
-Both train LoRA of rank 16 on the language model, 4 rows a step. TRL gets its fastest settings: no
-activation checkpointing, a fused optimizer, and the better of two micro-batch sizes. It refuses
-packing and a precomputed reference for rows with images.
+All train LoRA of rank 16 on the language model, 4 rows a step. A peer gets its fastest settings: no
+activation checkpointing, a fused optimizer, and the better of two micro-batch sizes. Neither can
+pack rows with images, and TRL refuses a precomputed reference for them.
 
-ms-swift's versions conflict with ours. `sft` also runs it, with the same settings, if SWIFT_PYTHON
-names the Python of an environment that has it. Each ratio is then over the faster peer.
+ms-swift's versions conflict with ours. `sft` also tries it if SWIFT_PYTHON names the Python of an
+environment that has it. A short trial finds the fastest peer and size, which then runs in full.
 """
 
 import json
@@ -15,7 +15,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,7 @@ from benchmarks.runs import (
     write_picture,
     write_rows,
 )
-from benchmarks.timing import in_fresh_process, side_by_side
+from benchmarks.timing import flop_counter, in_fresh_process, side_by_side
 
 BATCH, RANK = 4, 16
 TEACHER = "HuggingFaceTB/SmolVLM-500M-Instruct"
@@ -45,14 +45,67 @@ class Case:
     words: dict[str, int]  # of each answer, by the key that both read it under
     rates: tuple[float, ...] = (1e-5,)  # more than one makes a sweep
     section: dict[str, Any] = field(default_factory=dict)
+    questions: int = 1  # for each image
+
+
+ONE_QUESTION = Case("sft", 200, 1, {"completion": 100})
+FOUR_QUESTIONS = replace(ONE_QUESTION, questions=4)
+THREE_EPOCHS = replace(ONE_QUESTION, epochs=3)
+NINE_RATES = tuple(1e-5 * 2**power for power in range(9))
 
 
 def trl_sft(folder: Path, together: bool = False) -> dict[str, Any]:
-    return _compare(folder, Case("sft", 24, 3, {"completion": 100}), together)
+    return _compare(folder, THREE_EPOCHS, together)
 
 
 def trl_sft_once(folder: Path, together: bool = False) -> dict[str, Any]:
-    return _compare(folder, Case("sft", 24, 1, {"completion": 100}), together)
+    return _compare(folder, ONE_QUESTION, together)
+
+
+def trl_sft_questions(folder: Path, together: bool = False) -> dict[str, Any]:
+    return _compare(folder, FOUR_QUESTIONS, together)
+
+
+def trl_sweep(folder: Path, together: bool = False) -> dict[str, Any]:
+    """A peer's nine runs would do the same work, so one is timed, and its steps count nine times.
+
+    It trains on as many rows as ours do, and is spared scoring the validation rows.
+    """
+    rows, settings = _write(folder, case := replace(ONE_QUESTION, rows=ONE_QUESTION.rows + BATCH))
+    for split, own in (("train", rows[BATCH:]), ("eval", rows[:BATCH])):
+        settings["data"][split] = str(write_rows(folder / f"{split}.jsonl", own))
+    (config := folder / "run.yaml").write_text(json.dumps(settings | {"sft": {"generate": False}}))
+    name, peer = _fastest_peer(folder, case, rows)
+    rates = f"train.learning_rate={','.join(map(str, NINE_RATES))}"
+    sides: dict[str, Callable[[], Any]] = {
+        "vlmflow": partial(command, folder, "sweep", config, rates, "--halving"),
+        name: partial(peer, rows[: ONE_QUESTION.rows * 9 // 10], -1),
+    }
+    (report, ours), (steps, theirs) = side_by_side(sides, together).values()
+    clock = "cpu" if together else "wall"
+    whole = theirs[clock] * (1 + (len(NINE_RATES) - 1) * steps / theirs["wall"])
+    found = {"clock": clock, "whole": {"vlmflow": ours[clock], name: whole}}
+    return found | {"ratio_whole": whole / ours[clock], "winner": report["runs"][0]["settings"]}
+
+
+def operations(folder: Path) -> dict[str, Any]:
+    """What `torch.utils.flop_counter` counts for a row, in billions, on two steps' rows."""
+    found = {}
+    for name, case in (
+        ("one_question", ONE_QUESTION),
+        ("four_questions", FOUR_QUESTIONS),
+        ("three_epochs", THREE_EPOCHS),
+    ):
+        (own := folder / name).mkdir()
+        rows, settings = _write(own, case := replace(case, rows=2 * BATCH))
+        settings |= {"store": {"path": f"{own}/store"}}
+        counts = {
+            "trl": in_fresh_process(_counted, _train_with_trl, own, case, 1, rows, -1),
+            "vlmflow": in_fresh_process(_counted, trained, settings),
+        }
+        found[name] = {side: count / case.rows / 1e9 for side, count in counts.items()}
+        found[name]["ratio"] = counts["trl"] / counts["vlmflow"]
+    return found
 
 
 def trl_memory(folder: Path) -> dict[str, Any]:
@@ -60,7 +113,7 @@ def trl_memory(folder: Path) -> dict[str, Any]:
     rows, settings = _write(folder, case := Case("sft", 2 * BATCH, 1, {"completion": 100}))
     settings["compute"] |= {"activation_checkpointing": False, "pack_tokens": 2048}
     return_freed_memory()
-    theirs = in_fresh_process(_peak_bytes, _train_with_trl, folder, case, rows, BATCH, -1)
+    theirs = in_fresh_process(_peak_bytes, _train_with_trl, folder, case, BATCH, rows, -1)
     ours = in_fresh_process(_peak_bytes, trained, settings | {"store": {"path": f"{folder}/store"}})
     return {"trl_gb": theirs / 1e9, "vlmflow_gb": ours / 1e9, "ratio": ours / theirs}
 
@@ -77,6 +130,30 @@ def trl_distill(folder: Path, together: bool = False) -> dict[str, Any]:
     return _compare(folder, case, together)
 
 
+def _counted(function: Callable[..., object], *arguments: object) -> int:
+    """A counter sees only its own thread, so it is entered around each optimizer step."""
+    import transformers
+
+    from vlmcore.train.loop import Trainer
+
+    total = 0
+
+    def counting(step: Callable[..., Any]) -> Callable[..., Any]:
+        def counted(*arguments: Any, **options: Any) -> Any:
+            nonlocal total
+            with flop_counter() as counter:
+                result = step(*arguments, **options)
+            total += counter.get_total_flops()
+            return result
+
+        return counted
+
+    for owner, name in ((Trainer, "_update"), (transformers.Trainer, "training_step")):
+        setattr(owner, name, counting(getattr(owner, name)))
+    function(*arguments)
+    return total
+
+
 def _peak_bytes(function: Callable[..., object], *arguments: object) -> int:
     import torch
 
@@ -89,7 +166,7 @@ def _write(folder: Path, case: Case) -> tuple[list[dict[str, str]], dict[str, An
     """The rows, and our settings for them."""
     generator, rows = random.Random(0), []
     for number in range(case.rows):
-        write_picture(image := folder / f"{number}.jpg", seed=number)
+        write_picture(image := folder / f"{number // case.questions}.jpg", number // case.questions)
         texts = {"prompt": 40} | case.words
         rows.append({x: sentence(generator, n) for x, n in texts.items()} | {"image": str(image)})
     return rows, {
@@ -106,25 +183,32 @@ def _compare(folder: Path, case: Case, together: bool) -> dict[str, Any]:
     rows, settings = _write(folder, case)
     (config := folder / "run.yaml").write_text(json.dumps(settings))
 
-    # Each takes a micro-batch size and a count of steps, where -1 is all.
-    peers = {"trl": partial(in_fresh_process, _train_with_trl, folder, case, rows)}
-    if case.recipe == "sft" and (python := os.environ.get("SWIFT_PYTHON")):
-        peers["ms-swift"] = partial(_train_with_swift, python, folder, case, rows)
-    sides, micro_batch = {"vlmflow": partial(_train_with_vlmflow, folder, case, config)}, {}
+    name, peer = _fastest_peer(folder, case, rows)
+    sides = {"vlmflow": partial(_train_with_vlmflow, folder, case, config)}
+    found = side_by_side(sides | {name: partial(peer, rows, -1)}, together)
     clock = "cpu" if together else "wall"
-    for name, train in peers.items():
-        trials = side_by_side({size: partial(train, size, 1) for size in (1, BATCH)}, together)
-        micro_batch[name] = min((seconds[clock], size) for size, (_, seconds) in trials.items())[1]
-        sides[name] = partial(train, micro_batch[name], -1)
-    found = side_by_side(sides, together)
-    figures = {"whole": {name: seconds[clock] for name, (_, seconds) in found.items()}}
+    figures = {"whole": {side: seconds[clock] for side, (_, seconds) in found.items()}}
     if not together:
-        figures["training"] = {name: seconds for name, (seconds, _) in found.items()}
-    ratios = {
-        f"ratio_{x}": min(map(own.__getitem__, peers)) / own["vlmflow"]
-        for x, own in figures.items()
+        figures["training"] = {side: seconds for side, (seconds, _) in found.items()}
+    ratios = {f"ratio_{x}": own[name] / own["vlmflow"] for x, own in figures.items()}
+    return {"clock": clock, **figures, **ratios}
+
+
+def _fastest_peer(
+    folder: Path, case: Case, rows: list[dict[str, str]]
+) -> tuple[str, Callable[..., float]]:
+    """It takes rows, and a count of steps where -1 is all. It returns the seconds of its steps."""
+    trainers = {"trl": partial(in_fresh_process, _train_with_trl)}
+    if case.recipe == "sft" and (python := os.environ.get("SWIFT_PYTHON")):
+        trainers["ms-swift"] = partial(_train_with_swift, python)
+    peers = {
+        f"{name}, {size} a pass": partial(train, folder, case, size)
+        for name, train in trainers.items()
+        for size in (1, BATCH)
     }
-    return {"clock": clock, "micro_batch": micro_batch, **figures, **ratios}
+    seconds = {name: peer(rows[: 2 * BATCH], 2) for name, peer in peers.items()}
+    print("seconds for two steps:", seconds, file=sys.stderr)
+    return (name := min(seconds, key=seconds.__getitem__)), peers[name]
 
 
 def _train_with_vlmflow(folder: Path, case: Case, config: Path) -> float:
@@ -138,7 +222,7 @@ def _train_with_vlmflow(folder: Path, case: Case, config: Path) -> float:
 
 
 def _train_with_swift(
-    python: str, folder: Path, case: Case, rows: list[dict[str, str]], micro_batch: int, steps: int
+    python: str, folder: Path, case: Case, micro_batch: int, rows: list[dict[str, str]], steps: int
 ) -> float:
     import torch
     from huggingface_hub import snapshot_download
@@ -180,7 +264,7 @@ def as_trl_reads(rows: list[dict[str, str]]) -> Any:
 
 
 def _train_with_trl(
-    folder: Path, case: Case, rows: list[dict[str, str]], micro_batch: int, steps: int
+    folder: Path, case: Case, micro_batch: int, rows: list[dict[str, str]], steps: int
 ) -> float:
     """Returns the seconds that its steps took. A sweep's runs share this process."""
     import peft

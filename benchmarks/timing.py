@@ -53,3 +53,24 @@ def in_fresh_process(function: Callable[..., Any], *args: Any) -> Any:
     # Libraries print to stdout, which is for the result.
     with ProcessPoolExecutor(1, get_context("spawn"), os.dup2, (2, 1)) as pool:
         return pool.submit(function, *args).result()
+
+
+def flop_counter() -> Any:
+    """torch's, which is taught the CPU's attention kernels where it lacks them."""
+    import torch
+    from torch.utils import flop_counter as counts
+
+    kernels = {
+        "_scaled_dot_product_flash_attention_for_cpu": lambda *shapes, **_: counts.sdpa_flop_count(
+            *_ungrouped(*shapes[:3])
+        ),
+        "_scaled_dot_product_flash_attention_for_cpu_backward": lambda *shapes, **_: (
+            counts.sdpa_backward_flop_count(shapes[0], *_ungrouped(*shapes[1:4]))
+        ),
+    }
+    own = {getattr(torch.ops.aten, name): count for name, count in kernels.items()}
+    return counts.FlopCounterMode(display=False, custom_mapping=own)
+
+
+def _ungrouped(query: Any, key: Any, value: Any) -> tuple[Any, ...]:
+    return query, *((x[0], query[1], *x[2:]) for x in (key, value))

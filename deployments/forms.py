@@ -45,6 +45,8 @@ class SweepForm(_FileForm):
 
     grid: list[str] = Field(min_length=1)
     """Each as `KEY=a,b,c`, such as `elbo_kto.beta=0.05,0.1,0.2`."""
+    halving: bool = False
+    """Stops the worse runs early, by their validation rows."""
 
 
 class RetryForm(_Form):

@@ -21,6 +21,7 @@ from vlmflow.tasks.reporting.page import Page, name_page
 from vlmflow.tasks.reporting.publishing import publishing
 from vlmflow.tasks.reporting.reconcile import reconcile_all
 from vlmflow.tasks.runs.inputs import RunInputs
+from vlmflow.tasks.runs.receipts import write_receipt
 from vlmflow.tasks.runs.repeats import is_whole, settings_lease, unchanged_since
 from vlmflow.tasks.runs.run import Run
 
@@ -48,11 +49,14 @@ def launch(config: Config, until: str | None) -> str | State:
                     latest, inputs.recipe.store, f"Nothing is new since {latest.run}."
                 )
             carry_out(run := Run.start(inputs), FlowMonitor())
+            write_receipt(run.record, run.store, inputs.surroundings)
             return ending(run.record)
 
 
 def ending(record: RunRecord) -> str | State:
     """Of a run that raised nothing."""
+    if record.outcome == "stopped":
+        return Completed(name="Stopped", message=f"{record.error}.".capitalize(), data=record.run)
     if not (record.promotion and (decision := Decision(**record.promotion)).held_back):
         return record.run
     if decision.shows_harm:

@@ -1,5 +1,6 @@
 """A grid of runs, one after another. They share a store, and so each table is computed once."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,32 +10,57 @@ from prefect.states import Completed, Failed
 from vlmcore.config.grid import load_sweep
 from vlmcore.config.run import Config
 from vlmcore.errors import VlmflowError, describe
+from vlmcore.store.root import Store
+from vlmcore.store.runs import Runs
 from vlmflow.flows.recipes import start_resolved
+from vlmflow.tasks.halving import going_on, require_halvable, shares_of, standing_of
 from vlmflow.tasks.reporting.sweep_page import draw_sweep
 from vlmflow.tasks.runs.inputs import RunInputs
 from vlmflow.tasks.runs.repeats import unchanged_since
 
+Outcome = dict[str, Any]
+
 
 @flow(name="sweep", persist_result=False, validate_parameters=False)
-def sweep(path: str, grid: list[str]) -> State[dict[str, Any]]:
+def sweep(path: str, grid: list[str], halving: bool = False) -> State[dict[str, Any]]:
     planned = load_sweep(Path(path.strip()).expanduser(), grid)
-    outcomes: list[dict[str, Any]] = []
-    for config in planned.configs:
-        get_run_logger().info("%d of %d: %s", len(outcomes) + 1, len(planned.configs), config.name)
-        outcomes.append(_run(config))
-        draw_sweep(planned, [outcome["run"] for outcome in outcomes if outcome["run"]])
-    result = {"sweep": planned.name, "runs": outcomes}
-    if failed := [outcome for outcome in outcomes if outcome["error"]]:
+    configs, outcomes = planned.configs, dict[str | None, Outcome]()
+    for config in configs if halving else ():
+        require_halvable(config)
+    for share in [*(shares_of(len(configs)) if halving else ()), None]:
+        for number, config in enumerate(configs, 1):
+            get_run_logger().info("%d of %d: %s", number, len(configs), config.name)
+            outcomes[config.name] = _run(config, share)
+            draw_sweep(planned, [outcome["run"] for outcome in outcomes.values() if outcome["run"]])
+        sound = [config for config in configs if not outcomes[config.name]["error"]]
+        configs = _best(sound, outcomes, share) if share and sound else []
+    result = {"sweep": planned.name, "runs": [*outcomes.values()]}
+    if failed := [outcome for outcome in outcomes.values() if outcome["error"]]:
         cause = f"{len(failed)} of {len(outcomes)} runs failed. The first: {failed[0]['error']}"
         return Failed(message=cause, data=result)
     return Completed(data=result)
 
 
-def _run(config: Config) -> dict[str, Any]:
+def _run(config: Config, share: float | None) -> Outcome:
     """One run's failure does not stop the others."""
     try:
-        with (inputs := RunInputs.of(config)).recipe.store:
+        with (inputs := replace(RunInputs.of(config), share=share)).recipe.store:
             run = done.run if (done := unchanged_since(inputs)) else start_resolved(inputs)
     except VlmflowError as error:
         return {"run": error.run, "error": describe(error)}
     return {"run": run, "error": None}
+
+
+def _best(configs: list[Config], outcomes: dict[str | None, Outcome], share: float) -> list[Config]:
+    with Store(configs[0].store.folder) as store:
+        records = [Runs(store).load(outcomes[config.name]["run"]) for config in configs]
+        standings = [standing_of(record, store, share) for record in records]
+    kept = going_on(standings)
+    for record, own, goes_on in zip(records, standings, kept, strict=True):
+        if own:
+            value = "not finite" if own.value is None else f"{own.value:.4g}"
+            fate = "goes on" if goes_on else "stops"
+            get_run_logger().info(
+                "%s %s: its validation %s is %s", record.run, fate, own.figure, value
+            )
+    return [config for config, goes_on in zip(configs, kept, strict=True) if goes_on]

@@ -1,6 +1,7 @@
 """A training step. Its task starts the nodes, and follows their curves in the store."""
 
 import logging
+import math
 import os
 from contextlib import suppress
 from functools import partial
@@ -11,7 +12,8 @@ from vlmcore.models.export.folder import LONGEST_ANSWER, answer_limit, write_gen
 from vlmcore.steps.train import Train
 from vlmcore.store.files import refresh_listing
 from vlmcore.store.journal import Entry
-from vlmcore.store.runs import StepRecord
+from vlmcore.store.rungs import Rung
+from vlmcore.store.runs import STOPPED, StepRecord
 from vlmcore.train.job import TrainJob
 from vlmcore.train.lines import CurveLines
 from vlmflow.tasks.compute.ranks import RANK_LOST
@@ -19,7 +21,7 @@ from vlmflow.tasks.launchers.launcher import Launcher
 from vlmflow.tasks.launchers.placing import holding, holding_devices, launched
 from vlmflow.tasks.reporting.plots import main_figure
 from vlmflow.tasks.runs.allowed import FROM_A_FORM
-from vlmflow.tasks.runs.run import Run
+from vlmflow.tasks.runs.run import Paused, Run
 from vlmflow.tasks.services.progress import Bar, progress
 
 log = logging.getLogger(__name__)
@@ -28,6 +30,16 @@ log = logging.getLogger(__name__)
 def train(run: Run, name: str) -> None:
     with run.step(name) as step:
         run.monitor.task(name, partial(_train, run, step))
+        if step.output is None:
+            raise Paused
+
+
+def rung_of(job: TrainJob, share: float | None) -> Rung | None:
+    """Where `share` of its steps are done, if that is before its end."""
+    if share is None or job.given or not job.validation:
+        return None
+    step = math.ceil(share * job.schedule.steps)
+    return job.rung(step) if step < job.schedule.steps else None
 
 
 def write_decoding(run: Run, stage: Train) -> None:
@@ -41,7 +53,9 @@ def _train(run: Run, step: StepRecord) -> None:
     job = stage.job()
     step.keys = {"model": job.entry.key, "rows": job.entry.description["rows"]}
     step.keys |= {"held_out": job.held_out_key} if job.held_out else {}
-    step.planned_steps, step.saved_after = job.schedule.steps, None
+    step.planned_steps, step.saved_after, step.output = job.schedule.steps, None, None
+    is_last = step.name in [own.name for own in run.recipe.steps_of(Train)[-1:]]
+    rung = rung_of(job, run.share) if is_last else None
     lease = run.store.lease(f"training/{job.entry.key}")
     with holding(lease, run, step, "another run that is training the same model"):
         if not job.given:
@@ -50,23 +64,28 @@ def _train(run: Run, step: StepRecord) -> None:
             run.mirror.follow(step.name, job.entry, job.settings.keep_checkpoints)
         if reused := job.is_finished():
             log.info("%s: this model is stored", step.name)
-        else:
+        elif not (rung and rung.is_reached()):
             with (
                 holding_devices(run, step),
-                launched(run, step, model=job.entry.folder) as launcher,
+                launched(run, step, model=job.entry.folder, rung=rung) as launcher,
             ):
                 _Following(launcher, job).until_trained()
-        write_decoding(run, stage)
+        if is_trained := not rung or job.is_finished():
+            write_decoding(run, stage)
     entries = job.curves.read()
     if points := [entry["train"] for entry in entries if "train" in entry]:
         step.first, step.last = points[0], points[-1]
+    if not is_trained:
+        step.saved_after = max(entry["step"] for entry in entries)
+        step.state = "failed"
+        step.error = f"{STOPPED} after step {step.saved_after:,} of {job.schedule.steps:,}"
+        return
     if chosen := [entry for entry in entries if entry.get("best", {}).get("step")]:
         best = {name: chosen[-1]["best"][name] for name in ("figure", "step", "value")}
         step.best = best | {"last_step": chosen[-1]["step"]}
     run.record_results(step.name, stage.results())
     step.samples = _samples_in(entries) or step.samples
     step.output, step.state = str(job.model_folder), "reused" if reused else "completed"
-    is_last = step.name in [own.name for own in run.recipe.steps_of(Train)[-1:]]
     # A retry may stop early. An earlier stage's model does not go with the record's settings.
     if is_last or not (run.record.made or stage.recipe.prefix):
         run.record.model = step.output
@@ -99,7 +118,7 @@ class _Following:
                 raise
             self._show(bar)
         refresh_listing(job.checkpoints.folder)
-        if not job.is_finished():
+        if not (job.is_finished() or (launcher.workload.spec.rung and launcher.workload.is_done())):
             cause, path = (
                 launcher.cause() or RANK_LOST,
                 launcher.training_log() or launcher.workload.log("job"),

@@ -55,13 +55,17 @@ def train(
         trainer = Trainer(job, choice.compute, device, prune=not recipe.config.store.mirror)
         if is_first and trainer.step:
             attempt.training.append({"resumed_from": trainer.step})
-        trainer.train(should_stop=should_stop)
+        rung = workload.spec.rung
+        trainer.train(rung.step if rung else None, should_stop)
+        is_paused = bool(rung and trainer.step == rung.step and not trainer.is_finished)
+        if rung and is_paused:
+            trainer.judge(rung)
         if is_ranked:
             dist.barrier()
             dist.destroy_process_group()
         if is_first and trainer.is_finished:
             job.write_model()
-        elif is_first:
+        elif is_first and not is_paused:
             attempt.report(
                 f"a signal stopped it after step {trainer.step}, which is saved", "stopped"
             )

@@ -26,6 +26,7 @@ from vlmcore.store.files import entries, refresh_listing, remove
 from vlmcore.store.journal import Entry, Journal
 from vlmcore.store.leases import Lease
 from vlmcore.store.root import Store
+from vlmcore.store.rungs import Rung
 from vlmcore.store.runs import RunRecord
 
 POLL_SECONDS = 0.1
@@ -45,6 +46,7 @@ class WorkloadSpec(BaseModel):
     shards: list[str] = []  # to compute, by their names in the run's plan
     weight_bytes: int = 0  # of their largest model, where GPUs might have to share it
     model: Path | None = None  # to train: its entry in the store
+    rung: Rung | None = None  # at which that training pauses
     checkup: bool = False  # its nodes and ranks check themselves, and leave `model` unmade
     hardware: Hardware | None = None  # else each node looks for itself
     address: str | None = None  # of the first node, if a launcher gave one
@@ -163,7 +165,8 @@ class Workload:
     def is_done(self) -> bool:
         if self.spec.model:
             refresh_listing(self.spec.model)
-            return (self.spec.model / "model").exists()
+            is_paused = self.spec.rung is not None and self.spec.rung.is_reached()
+            return is_paused or (self.spec.model / "model").exists()
         return all(claim.outcome() for claim in self.claims())
 
     def attempts(self) -> list[Attempt]:

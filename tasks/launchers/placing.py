@@ -7,6 +7,7 @@ from pathlib import Path
 
 from vlmcore.config.placement import find_placement, slurm_job
 from vlmcore.store.leases import Lease
+from vlmcore.store.rungs import Rung
 from vlmcore.store.runs import StepRecord
 from vlmflow.tasks.compute.workload import Workload, WorkloadSpec
 from vlmflow.tasks.launchers.launcher import (
@@ -73,6 +74,7 @@ def launched(
     on_devices: bool = True,
     weight_bytes: int = 0,
     checkup: bool = False,
+    rung: Rung | None = None,
 ) -> Iterator[Launcher]:
     """Start nodes that compute `shards` or train `model`, or attach to a job that does so."""
     placement = find_placement(run.recipe.config.compute)
@@ -87,6 +89,7 @@ def launched(
         shards=list(shards),
         weight_bytes=weight_bytes,
         model=model,
+        rung=rung,
         checkup=checkup,
         hardware=run.hardware if placement.kind == "local" else None,
         address=placement.address,

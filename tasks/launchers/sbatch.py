@@ -50,7 +50,7 @@ def _in_jobs(run_folder: Path) -> list[Workload]:
 def _serves(running: WorkloadSpec, wanted: WorkloadSpec) -> bool:
     def essence(spec: WorkloadSpec) -> object:
         compute = spec.record.config["compute"] | {"stall_minutes": None}
-        return spec.record.step(spec.step).keys, compute
+        return spec.record.step(spec.step).keys, compute, spec.rung
 
     return essence(running) == essence(wanted) and set(wanted.shards) <= set(running.shards)
 

@@ -12,7 +12,7 @@ from vlmcore.hashing import digest
 from vlmcore.metrics import Metric, declared
 from vlmcore.store.files import MANIFEST, read_manifest
 from vlmcore.store.root import Store
-from vlmcore.store.runs import RunRecord
+from vlmcore.store.runs import STOPPED, RunRecord
 from vlmflow.tasks.reporting.results import final_metrics, flat_settings
 
 _CHOOSE_THE_LAST_BATCH = ("seed", "global_batch", "epochs", "max_steps")
@@ -46,6 +46,8 @@ def left_out(store: Store, records: list[RunRecord], metric: str, is_asked: bool
             bases[record.run] = basis = _basis(store, record, metric)
             if not is_asked and metric.split("/")[1] == "loss":
                 basis.settings.update(_by_name(record, _SCALE_A_LOSS))
+        elif record.outcome == "stopped":
+            reasons[record.run] = f"was stopped{str(record.error).removeprefix(STOPPED)}"
         else:
             reasons[record.run] = f"has no {metric}"
     if len(bases) < 2:
@@ -60,6 +62,13 @@ def left_out(store: Store, records: list[RunRecord], metric: str, is_asked: bool
         if why := basis.differs_from(bases[other]):
             reasons[run] = f"{why} than {other}"
     return reasons
+
+
+def terms_of_figure(record: RunRecord, figure: str) -> dict[str, Any]:
+    """The settings that change a training's held-out figure, whatever the model has learned."""
+    judged_by = (declared(f"eval/{figure}") or Metric(None)).judged_by
+    found = _by_name(record, (*judged_by, *(_SCALE_A_LOSS if figure == "loss" else ())))
+    return found | ({"tokenizer": _tokenizer(record)} if "tokenizer" in judged_by else {})
 
 
 def _basis(store: Store, record: RunRecord, name: str) -> _Basis:

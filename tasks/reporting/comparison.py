@@ -78,6 +78,7 @@ def compare(
         {
             "run": run,
             "state": record.state,
+            "outcome": record.outcome,
             "error": record.error,
             "rank": 1 + sum(x < scores[run] for x in scores.values()) if run in scores else None,
             "left_out": reasons.get(run),
@@ -109,7 +110,7 @@ def comparison_table(
     shown = list(first["metrics"])[:metrics]
     rows = [
         [
-            str(run["rank"] or ("-" if run["state"] == "completed" else run["state"])),
+            str(run["rank"] or ("-" if run["state"] == "completed" else run["outcome"])),
             run["run"],
             *("-" if value is None else str(value) for value in run["settings"].values()),
             *("-" if value is None else f"{value:.4g}" for value in map(run["metrics"].get, shown)),

@@ -20,7 +20,7 @@ from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunT
 from vlmcore.config.keys import flatten
 from vlmcore.errors import RunError, describe, redact
 from vlmcore.store.journal import Entry, Journal
-from vlmcore.store.runs import DONE, INTERRUPTED, KILLED, RunRecord, StepRecord
+from vlmcore.store.runs import DONE, RunRecord, StepRecord, outcome_of
 from vlmflow.tasks.reporting.champion_page import headline
 from vlmflow.tasks.reporting.markdown import escape
 from vlmflow.tasks.reporting.results import final_metrics, flat_settings, scores_of
@@ -199,7 +199,11 @@ class _MlflowRun:
         self._sent.add(path)
 
     def set_state(self, state: str, error: str | None) -> None:
-        failed = "KILLED" if error in (INTERRUPTED, KILLED) else "FAILED"
+        failed = (
+            "KILLED"
+            if outcome_of("failed", error) in ("cancelled", "killed", "stopped")
+            else "FAILED"
+        )
         status = "FINISHED" if state in DONE else failed if state == "failed" else "RUNNING"
         if status == self._status:
             return

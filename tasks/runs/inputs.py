@@ -19,6 +19,7 @@ from vlmcore.steps.recipe import Recipe
 from vlmcore.store.root import Store
 from vlmcore.store.runs import RunRecord, Runs
 from vlmflow.tasks.runs.allowed import require_allowed
+from vlmflow.tasks.runs.receipts import surroundings_of
 
 Files = dict[str, list[DataFile]]
 MAY_CHANGE = ("compute", "precompute")
@@ -32,6 +33,8 @@ class RunInputs:
     files: Files
     identity: str
     until: str | None
+    surroundings: str | None  # for its receipt, from before anything was read
+    share: float | None = None  # of the last training's steps, for a halving sweep
 
     @classmethod
     def of(cls, config: Config, until: str | None = None, files: Files | None = None) -> Self:
@@ -42,8 +45,9 @@ class RunInputs:
             raise InputError(f"{config.recipe} has no step {until!r}. It has {', '.join(steps)}.")
         require_allowed(config)
         files = files or find_files(config.data)
-        recipe = open_recipe(config, Store(config.store.folder))
-        return cls(recipe, files, run_identity(recipe, files), until)
+        surroundings = surroundings_of(config, store := Store(config.store.folder))
+        recipe = open_recipe(config, store)
+        return cls(recipe, files, run_identity(recipe, files), until, surroundings)
 
 
 def replayable(store: Store, run: str, task: str | None, overrides: Sequence[str]) -> RunRecord:

@@ -64,6 +64,10 @@ class _Stop(Exception):
     """The steps that were asked for are done."""
 
 
+class Paused(_Stop):
+    """A training has got as far as was asked, and its step says so."""
+
+
 class Run:
     """Use it as a context manager. It ends `completed` or `failed`."""
 
@@ -73,6 +77,7 @@ class Run:
         self.folder = self.runs.folder(record.run)
         self.files: Files | None = None  # a replay has its rows already
         self.until: str | None = None
+        self.share: float | None = None  # of its last training's steps, after which it pauses
         self.only_task: str | None = None
         self.monitor = Monitor()
         self.in_process = False  # whether a step's one device is driven from this very process
@@ -107,7 +112,7 @@ class Run:
         else:
             lease = runs.lease(record.run).acquire()
         run = cls(recipe, record, lease)
-        run.files, run.until = inputs.files, inputs.until
+        run.files, run.until, run.share = inputs.files, inputs.until, inputs.share
         return run
 
     @classmethod
@@ -192,6 +197,8 @@ class Run:
             with self.lock:
                 if failure:
                     self.record.fail(str(failure))
+                elif isinstance(error, Paused):
+                    self.record.fail(next(filter(None, (x.error for x in self.record.steps))))
                 else:
                     self.record.conclude(whole=self.only_task is None)
                 if not self._was_finished:

@@ -119,6 +119,10 @@ class Fork(Process):
             write_output_to(log)
             ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode())
             os.environ.update({**environment, OWNER_VARIABLE: str(os.getppid())})
+            if torch := sys.modules.get("torch"):
+                # torch replaces its thread pool at the first use after a fork, with no lock. Left
+                # to autograd's threads, which start together, that can abort the process.
+                torch.set_num_threads(torch.get_num_threads())
             work()
 
         self.log = log

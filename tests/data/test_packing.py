@@ -6,14 +6,22 @@ from vlmcore.data.packing import pack, pack_for_ranks
 LENGTHS = st.lists(st.integers(1, 60), max_size=40)
 
 
-@given(LENGTHS, st.integers(1, 100), st.integers(1, 5), st.booleans())
-def test_each_sequence_is_in_one_pack_that_fits(lengths, budget, ranks, padded):
-    by_rank = pack_for_ranks(lengths, budget, ranks, padded)
-    packs = [indexes for mine in by_rank for indexes in mine]
-    assert len(by_rank) == ranks and len({len(mine) for mine in by_rank}) == 1 and packs
-    assert sorted(index for indexes in packs for index in indexes) == list(range(len(lengths)))
-    for sizes in ([lengths[index] for index in indexes] for indexes in packs if len(indexes) > 1):
-        assert (max(sizes) * len(sizes) if padded else sum(sizes)) <= budget
+@given(LENGTHS, st.integers(1, 100), st.integers(1, 5), st.booleans(), st.randoms())
+def test_each_sequence_is_in_one_pack_that_fits(lengths, budget, ranks, padded, random):
+    groups = random.choices([None, None, "a", "b"], k=len(lengths))
+    by_rank = pack_for_ranks(lengths, budget, ranks, padded, groups)
+    assert len(by_rank) == ranks and len({len(mine) for mine in by_rank}) == 1 and by_rank[0]
+    for packs in ([own for mine in by_rank for own in mine], pack(lengths, budget, padded, groups)):
+        assert sorted(index for own in packs for index in own) == list(range(len(lengths)))
+        for sizes in ([lengths[index] for index in own] for own in packs if len(own) > 1):
+            assert (max(sizes) * len(sizes) if padded else sum(sizes)) <= budget
+
+
+def test_a_group_shares_a_pack_unless_a_rank_would_be_idle():
+    lengths, groups = [30, 29, 10, 9], ["a", "b", "a", "b"]
+    assert pack(lengths, 60, groups=groups) == pack(lengths, 60, True, groups) == [[0, 2], [1, 3]]
+    assert pack_for_ranks([10] * 4, 100, 2, groups=[*"aabb"]) == [[[0, 1]], [[2, 3]]]
+    assert pack_for_ranks([10] * 4, 100, 4, groups=[*"aaaa"]) == [[[0]], [[1]], [[2]], [[3]]]
 
 
 @given(LENGTHS, st.integers(60, 200))

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -6,11 +7,21 @@ from vlmcore.config.train import TrainSettings
 from vlmcore.data.schedule import Schedule, shuffled
 
 
-@given(st.integers(1, 50), st.integers(1, 12))
-def test_each_epoch_has_each_row_once(rows, batch):
-    schedule = Schedule(TrainSettings(global_batch=batch, epochs=2), rows, seed=1)
+@given(st.integers(1, 50), st.integers(1, 12), st.none() | st.integers(1, 9))
+def test_each_epoch_has_each_row_once(rows, batch, images):
+    groups = images and np.arange(rows) % images
+    schedule = Schedule(TrainSettings(global_batch=batch, epochs=2), rows, seed=1, groups=groups)
     order = [row for step in range(1, schedule.steps + 1) for row in schedule.rows_of(step)]
     assert sorted(order[:rows]) == sorted(order[rows:]) == list(range(rows))
+
+
+@pytest.mark.parametrize(("questions", "batch", "images"), [(4, 4, 1), (4, 16, 4), (64, 32, 4)])
+def test_an_images_rows_come_in_runs_that_leave_a_step_several_images(questions, batch, images):
+    groups = np.arange(100 * questions) % 100
+    schedule = Schedule(TrainSettings(global_batch=batch, epochs=2), len(groups), 1, groups=groups)
+    steps = [groups[schedule.rows_of(step)] for step in range(1, schedule.steps + 1)]
+    assert np.median([len(set(step)) for step in steps]) == images
+    assert steps[0].tolist() != steps[schedule.steps_per_epoch].tolist()
 
 
 def test_the_order_is_pinned_and_differs_by_seed_and_epoch():

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from tests.kernels.test_dpo import separate_attention
+from tests.kernels.test_dpo import branched, separate_attention
 from tests.support.chair import (
     chair_settings,
     detecting,
@@ -17,7 +17,6 @@ from tests.support.runs import carry_out
 from tests.support.vision import write_own_qwen
 from vlmcore.hardware import local_device
 from vlmcore.kernels.attention import Call
-from vlmcore.kernels.branches import Branched
 
 BF16 = "model.dtype=bfloat16"
 
@@ -31,7 +30,7 @@ def test_branched_flash_attention_equals_separate_sequences_in_float32(kv_heads)
         (torch.randn(tokens, heads, 128, device=local_device()) / 2).bfloat16().requires_grad_()
         for heads in (16, kv_heads, kv_heads)
     ]
-    found = Branched(prompts, branches, states[0].device)(*states, call)
+    found = branched(prompts, branches, states[0].device)(*states, call)
     expected = separate_attention([x.float() for x in states], prompts, branches, call).bfloat16()
     upstream = torch.randn_like(found)
     torch.testing.assert_close(

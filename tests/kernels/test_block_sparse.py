@@ -17,7 +17,7 @@ KINDS = ["branched", "stage2", "every option"]
 def ruled(kind, device):
     """Each pack is longer than one of FlexAttention's blocks."""
     if kind == "branched":
-        return Branched([150, 2, 30], [[0, 40, 11], [], [1, 27]], device)
+        return Branched([150, 2, 30, 40, 11, 1, 27, 9], [-1, -1, -1, 0, 0, 2, 2, 3], device)
     rows = [ROW * 5, "qIIqa", ROW]
     roles = torch.tensor([ROLES[letter] for row in rows for letter in row], device=device)
     groups = (roles == ROLES["a"]).cumsum(0)

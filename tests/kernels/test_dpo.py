@@ -5,6 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from vlmcore.data.prefixes import PrefixTree
 from vlmcore.kernels.attention import Call, Packed
 from vlmcore.kernels.branches import Branched
 from vlmcore.kernels.dpo import dpo_terms
@@ -37,6 +38,11 @@ def test_rows_with_any_number_of_answers_follow_the_formula(rows, tau, penalty):
     assert terms["margin_abs"].tolist() == pytest.approx(means)
 
 
+def branched(prompts, branches, device):
+    tree = PrefixTree.flat(prompts).with_branches(branches)
+    return Branched(tree.pieces, tree.parents, device)
+
+
 def separate_attention(states, prompts, branches, call):
     """Each prompt alone, and each branch behind its prompt, one sequence at a time."""
     sizes = [*prompts, *(length for own in branches for length in own)]
@@ -65,7 +71,7 @@ def test_branched_attention_equals_separate_sequences(rows, reach, way):
     prompts, branches = zip(*rows, strict=True)
     tokens, call = sum(prompts) + sum(map(sum, branches)), Call(0, 0.3, reach)
     states = [torch.randn(tokens, heads, 8, requires_grad=True) for heads in (4, 2, 2)]
-    found = way(Branched(prompts, branches, CPU), *states, call)
+    found = way(branched(prompts, branches, CPU), *states, call)
     expected = separate_attention(states, prompts, branches, call)
     upstream = torch.randn_like(found)
     torch.testing.assert_close(

@@ -16,10 +16,8 @@ def elbo_kto(folder, models):
 
 def sft(folder, models):
     write_pictures(folder)
-    rows = [
-        {"messages": [turn("user", *[n] * (n < 3), f"What is {n}?"), turn("assistant", f"a {n}")]}
-        for n in range(9)
-    ]
+    asked = [turn("user", *[n % 3] * (n < 4), f"What is {n}?") for n in range(9)]
+    rows = [{"messages": [own, turn("assistant", f"a {n}")]} for n, own in enumerate(asked)]
     file = str(write_rows(folder / "train.jsonl", rows[:6]))
     held_out = str(write_rows(folder / "eval.jsonl", rows[::2]))
     return {

@@ -34,6 +34,7 @@ FROZEN: dict[str, dict[str, Any]] = {
         "keep_best": None,
         "patience": None,
     },
+    "SftTrain": {"group_by_image": False},
     "Lora": {
         "parts": ["language_model"],
         "experts": False,

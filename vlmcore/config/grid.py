@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import product
 from math import prod
 from pathlib import Path
+from typing import Any
 
 from vlmcore.config.loading import load_config
 from vlmcore.config.operation import SWEEP_TAG
@@ -51,9 +52,10 @@ def load_sweep(path: str | Path, grid: Sequence[str]) -> Sweep:
     return Sweep(name, configs)
 
 
-def _added_later(config: Config) -> set[str]:
+def _added_later(config: Config) -> dict[str, Any]:
     """Left out while unused, so that an earlier release's sweep keeps its name."""
-    return {"promote", *(key for key in ("retain", "earlier_stages") if not getattr(config, key))}
+    unused = (key for key in ("retain", "earlier_stages") if not getattr(config, key))
+    return dict.fromkeys(("promote", *unused), True) | {"train": {"group_by_image"}}
 
 
 def _axes(grid: Sequence[str]) -> dict[str, list[str]]:

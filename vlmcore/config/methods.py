@@ -27,6 +27,13 @@ class SftTrain(TrainSettings):
     figures: ClassVar[tuple[str, ...]] = ("loss", "token_accuracy")
     usual = Usual(batch=64, epochs=3.0)
 
+    group_by_image: Keyed[bool] = True
+    """Puts an image's rows in the same step, where the model then reads the image once."""
+
+    @property
+    def groups_rows(self) -> bool:
+        return self.group_by_image
+
 
 class CrossEntropy(Section):
     """How the loss on an answer's tokens is taken."""

@@ -161,6 +161,11 @@ class TrainSettings(Section):
         """The held-out figure that decides which step's weights are the model."""
         return self.keep_best or (self.figures[0] if self.patience else None)
 
+    @property
+    def groups_rows(self) -> bool:
+        """Whether an image's rows are to share a step."""
+        return False
+
     @field_validator("keep_best")
     @classmethod
     def _check_figure(cls, name: str | None) -> str | None:

@@ -28,7 +28,7 @@ from vlmcore.data.limits import measure
 from vlmcore.data.overlap import overlap
 from vlmcore.data.rows import Row
 from vlmcore.data.shapes import Shapes
-from vlmcore.data.sources import DataFile, Files
+from vlmcore.data.sources import DataFile, Files, files_digest
 from vlmcore.data.splitting import lot_of, side_of
 from vlmcore.data.wording import wording_of
 from vlmcore.errors import DamagedError, InputError, RowError, redact
@@ -187,6 +187,10 @@ def prepare(
             for s, own in files.items()
         }
 
+    try:
+        before = files_digest(files, store)
+    except PermissionError as error:
+        raise InputError(f"{error.filename}: {error.strerror}") from error
     seen = found = read(data)
     if data.limit and any(own.manifest["boxes"] for own in found.values()):
         seen = read(data.model_copy(update={"limit": max(data.limit, _ROWS_FOR_BOXES)}))
@@ -194,6 +198,8 @@ def prepare(
         found = read(data, units)
     for split, own in files.items():
         found[split] = replace(found[split], left_out=tuple(n for f in own for n in f.left_out))
+    folders = [str(own.folder) for own in (*seen.values(), *found.values())]
+    store.rows_read.append((data.train, data.eval, before, sorted(set(folders))))
     return _with_held_out(found, data.eval_share)
 
 
@@ -316,10 +322,7 @@ def _prepare_split(
     code: Mapping[str, str],
     box_units: BoxUnits | None,
 ) -> Prepared:
-    try:
-        contents = [[str(file.path), file.name, file.digest(store)] for file in files]
-    except PermissionError as error:
-        raise InputError(f"{error.filename}: {error.strerror}") from error
+    contents = [[str(file.path), file.name, file.digest(store)] for file in files]
     entry = store.entry(
         "data",
         {

@@ -10,6 +10,8 @@ from vlmcore.config.train import Interval, TrainSettings
 from vlmcore.hashing import seed_from
 from vlmcore.kernels.masks import splitmix_keys
 
+_LEAST_RUN, _IMAGES_A_STEP = 4, 4
+
 
 @lru_cache(maxsize=2)
 def shuffled(count: int, *seed: int | str) -> np.ndarray:
@@ -25,6 +27,7 @@ class Schedule:
     rows: int
     seed: int
     weights: np.ndarray | None = None  # [rows], how often each occurs in an epoch
+    groups: np.ndarray | None = None  # [rows]. Those of one group come in runs.
 
     @property
     def rows_per_epoch(self) -> int:
@@ -53,10 +56,10 @@ class Schedule:
         """An epoch's last step takes the rows that are left, however few."""
         epoch, within = divmod(step - 1, self.steps_per_epoch)
         size = self.settings.batch
-        places = shuffled(self.rows_per_epoch, self.seed, epoch)[
-            within * size : (within + 1) * size
-        ]
-        return places if self.weights is None else self._rows_at(places, epoch)
+        if epoch not in self._order:
+            self._order.clear()
+            self._order[epoch] = self._rows_in(epoch)
+        return self._order[epoch][within * size : (within + 1) * size]
 
     def is_due(self, step: int, every: Interval | None) -> bool:
         return every is not None and step % self._steps_in(every) == 0
@@ -79,6 +82,24 @@ class Schedule:
         falls = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
         floor = settings.min_lr_ratio
         return peak * (floor + (1 - floor) * falls.get(settings.schedule, 1.0))
+
+    @cached_property
+    def _order(self) -> dict[int, np.ndarray]:
+        """The rows of the epoch that was last asked for."""
+        return {}
+
+    def _rows_in(self, epoch: int) -> np.ndarray:
+        places = shuffled(self.rows_per_epoch, self.seed, epoch)
+        rows = places if self.weights is None else self._rows_at(places, epoch)
+        if self.groups is None:
+            return rows
+        # A longer run would save little more, and leave a step with few images to learn from.
+        longest = max(_LEAST_RUN, self.settings.batch // _IMAGES_A_STEP)
+        rows = rows[np.argsort(self.groups[rows], kind="stable")]
+        groups, indexes = self.groups[rows], np.arange(len(rows))
+        firsts = indexes - (indexes - np.searchsorted(groups, groups)) % longest
+        lots = splitmix_keys(seed_from(self.seed, epoch, "runs"), len(rows))
+        return rows[np.argsort(lots[firsts], kind="stable")]
 
     @cached_property
     def _quotas(self) -> list[tuple[np.ndarray, int]]:

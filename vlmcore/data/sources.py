@@ -71,6 +71,13 @@ Files = dict[str, list[DataFile]]
 """By split: `train`, and `eval` if there is one."""
 
 
+def files_digest(files: Files, store: Store) -> str:
+    listed = ((split, file) for split, own in files.items() for file in own)
+    return digest(
+        [[s, str(x.path), x.name, x.source, x.left_out, x.digest(store)] for s, x in listed]
+    )
+
+
 def find_files(data: Data) -> Files:
     """The files of `train`, and of `eval` if there is one."""
     held_out = _expand_all(data.eval, "eval", ())

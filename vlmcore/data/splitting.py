@@ -45,6 +45,17 @@ def image_digests(rows: Examples) -> tuple[pa.Array, np.ndarray]:
     return pc.struct_field(images, "digest").combine_chunks().take(places), owners
 
 
+def image_groups(rows: Examples) -> np.ndarray:
+    """For each row, the first that begins with the same image. One without any is its own."""
+    groups = np.arange(len(rows))
+    if len(rows) and "images" in rows.table.column_names:
+        digests, owners = image_digests(rows)
+        owners, firsts = np.unique(owners, return_index=True)
+        codes = digests.take(firsts).dictionary_encode().indices.to_numpy()
+        groups[owners] = owners[np.unique(codes, return_index=True)[1]][codes]
+    return groups
+
+
 def flattened(lists: pa.ChunkedArray, rows: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray]:
     """All values, uncopied, with the places of those of `rows` and the index of each one's row."""
     counts = pc.list_value_length(lists).fill_null(0).to_numpy().astype(int)

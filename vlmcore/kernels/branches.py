@@ -1,4 +1,4 @@
-"""Causal attention for prompts that each have several continuations."""
+"""Causal attention over a tree of pieces, such as a prompt with several continuations."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -12,31 +12,28 @@ from vlmcore.kernels.visibility import Rule, attend_within, owners, visible
 
 
 class Branched:
-    """The pack holds every prompt once, then every branch. A branch sees its prompt and itself.
+    """The pack holds each piece once. A piece sees itself and all those that it continues.
 
-    Flash attention takes no mask, so on a GPU each branch is laid behind a copy of its prompt
+    Flash attention takes no mask, so on a GPU each leaf is laid behind a copy of its ancestors
     inside this call. No weight of the model sees a copy, and the backward pass makes them again.
     """
 
     def __init__(
         self,
-        prompts: Sequence[int],
-        branches: Sequence[Sequence[int]],
+        pieces: Sequence[int],
+        parents: Sequence[int],
         device: torch.device,
         rule: Rule | None = None,
     ) -> None:
-        """`branches` has each prompt's own lengths, of which any may be 0. `rule` hides more."""
-        self._pieces, self._device, self._rule = list(prompts), device, rule
-        self._prompt_of = list(range(len(prompts)))  # for each piece
-        self._order: list[int] = []  # the pieces, as whole sequences
-        sequences = []
-        for prompt, own in enumerate(branches):
-            for length in [length for length in own if length] or [0]:
-                self._order += [prompt, len(self._pieces)]
-                self._pieces.append(length)
-                self._prompt_of.append(prompt)
-                sequences.append(prompts[prompt] + length)
-        self._attention = Packed.of(sequences, causal=True, device=device)
+        """Each piece's length, and the earlier one that it continues, or -1. `rule` hides more."""
+        self._pieces, self._device, self._rule = list(pieces), device, rule
+        self._seen: list[list[int]] = []  # by each piece, from its root to itself
+        for piece, parent in enumerate(parents):
+            self._seen.append([*(self._seen[parent] if parent >= 0 else ()), piece])
+        sequences = [self._seen[leaf] for leaf in sorted({*range(len(pieces))} - {*parents})]
+        self._order = [piece for sequence in sequences for piece in sequence]
+        lengths = [sum(pieces[piece] for piece in sequence) for sequence in sequences]
+        self._attention = Packed.of(lengths, causal=True, device=device)
         self._place_of = {piece: place for place, piece in enumerate(self._order)}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
@@ -47,37 +44,29 @@ class Branched:
         return checkpoint(self._by_copies, query, key, value, call, use_reentrant=False)
 
     def as_rule(self) -> tuple[Rule, int]:
-        piece = owners(self._pieces)
-        piece, prompt = (
-            x.to(self._device, non_blocking=True)
-            for x in (piece, torch.tensor(self._prompt_of)[piece])
-        )
-
-        def allowed(q: Tensor, k: Tensor) -> Tensor:
-            return visible(self._rule, q, k) & ((piece[k] == piece[q]) | (piece[k] == prompt[q]))
-
-        return allowed, len(piece)
+        sees = torch.zeros(len(self._pieces), len(self._pieces), dtype=torch.bool)
+        for own, seen in enumerate(self._seen):
+            sees[own, seen] = True
+        piece, sees = (x.to(self._device, non_blocking=True) for x in (owners(self._pieces), sees))
+        return lambda q, k: visible(self._rule, q, k) & sees[piece[q], piece[k]], len(piece)
 
     def _by_pieces(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
-        """Each prompt attends once, and lends its keys and values to its branches."""
+        """Each piece attends once, and lends its keys and values to those that continue it."""
         queries, keys, values = (x.split(self._pieces) for x in (query, key, value))
         outputs = []
-        for piece, (seen, mask) in self._views.items():
-            k, v = (torch.cat([states[index] for index in seen]) for states in (keys, values))
-            outputs.append(attend_within(queries[piece], k, v, call, mask))
+        for own, seen, mask in zip(queries, self._seen, self._masks, strict=True):
+            k, v = (torch.cat([states[piece] for piece in seen]) for states in (keys, values))
+            outputs.append(attend_within(own, k, v, call, mask))
         return torch.cat(outputs)
 
     @cached_property
-    def _views(self) -> dict[int, tuple[list[int], Tensor]]:
-        """For each piece that has tokens, the pieces that it sees, and its mask over them."""
+    def _masks(self) -> list[Tensor]:
+        """Each piece's, over the pieces that it sees."""
         indexes = torch.arange(sum(self._pieces), device=self._device).split(self._pieces)
-        views = {}
-        for piece, prompt in enumerate(self._prompt_of):
-            if self._pieces[piece]:
-                keys = torch.cat([indexes[own] for own in sorted({prompt, piece})])
-                mask = visible(self._rule, indexes[piece][:, None], keys[None])
-                views[piece] = sorted({prompt, piece}), mask
-        return views
+        return [
+            visible(self._rule, own[:, None], torch.cat([indexes[piece] for piece in seen])[None])
+            for own, seen in zip(indexes, self._seen, strict=True)
+        ]
 
     def _by_copies(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
         output = self._attention(self._copied(query), self._copied(key), self._copied(value), call)

@@ -35,13 +35,13 @@ class Cache:
         self._rows = torch.arange(len(lengths), device=device)
         self._layers: dict[int | None, tuple[Tensor, Tensor]] = {}  # [rows, kv_heads, slots, size]
 
-    def prefill(self, attention: Attention) -> Attention:
-        """`attention` over the pack of all the rows, which also fills the cache."""
-        places = (torch.arange(self._capacity) < self._lengths[:, None]).nonzero()
-        rows, slots = places.to(self._rows.device, non_blocking=True).T
+    def prefill(self, attention: Attention, places: Tensor) -> Attention:
+        """`attention`, which also fills the cache. Its pack has the rows' tokens at `places`."""
+        filled = (torch.arange(self._capacity) < self._lengths[:, None]).nonzero()
+        rows, slots = filled.to(self._rows.device, non_blocking=True).T
 
         def fill(query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
-            self._write(call, rows, slots, key, value)
+            self._write(call, rows, slots, key[places], value[places])
             return attention(query, key, value, call)
 
         return fill

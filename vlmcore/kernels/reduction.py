@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vlmcore.kernels.logprobs import CHUNK_LOGITS, PLAIN, Finish
+from vlmcore.kernels.logprobs import CHUNK_LOGITS, PLAIN, Finish, HeadGradient, chunks_of, taken
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Reduction:
     function: Callable[..., Tensor]
     columns: tuple[Tensor, ...] = ()
     of_states: bool = False  # it gets the head's input in their place, which only a chunked one has
+    mix: tuple[float, ...] = ()  # if the loss is a multiple of all figures' sums, weighted so
 
     def __call__(self, logits: Tensor) -> Tensor:
         return self.function(logits, *self.columns)
@@ -40,10 +41,14 @@ def reduce_logits(
     chunk_logits: int = CHUNK_LOGITS // 4,  # autograd keeps several copies of a chunk
     finish: Finish = PLAIN,
 ) -> Tensor:
-    """reduction(finish(hidden @ weight.T + bias)). The backward pass makes each chunk again."""
-    chunk = max(1, chunk_logits // weight.shape[0])
-    chunks = [slice(start, start + chunk) for start in range(0, max(1, len(hidden)), chunk)]
-    return _InChunks.apply(hidden, weight, bias, reduction, chunks, finish)
+    """reduction(finish(hidden @ weight.T + bias)).
+
+    With a `mix`, the gradient is taken from each chunk at once. Else the backward pass makes each
+    again.
+    """
+    chunks = chunks_of(len(hidden), max(1, chunk_logits // weight.shape[0]))
+    at_once = torch.is_grad_enabled() and any(reduction.mix)
+    return _InChunks.apply(hidden, weight, bias, reduction, chunks, finish, at_once)
 
 
 class _InChunks(torch.autograd.Function):
@@ -56,25 +61,38 @@ class _InChunks(torch.autograd.Function):
         reduction: Reduction,
         chunks: list[slice],
         finish: Finish,
+        at_once: bool,
     ) -> Tensor:
+        ctx.others, ctx.at_once = (reduction, chunks, finish), at_once
+        if at_once:
+            mix = torch.tensor(reduction.mix).to(hidden.device, non_blocking=True)
+            figures, ctx.gradient = _through(ctx, hidden, weight, bias, mix.expand(len(hidden), -1))
+            return figures
         ctx.save_for_backward(hidden, weight, bias)
-        ctx.others = reduction, chunks, finish
         raw = (functional.linear(hidden[rows], weight, bias) for rows in chunks)
         return torch.cat([reduction[rows](finish(x)) for rows, x in zip(chunks, raw, strict=True)])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (hidden, weight, bias), (reduction, chunks, finish) = ctx.saved_tensors, ctx.others
-        grad_hidden = torch.empty_like(hidden)
-        grad_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
-        grad_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
-        for rows in chunks:
-            raw = functional.linear(hidden[rows], weight, bias).requires_grad_()
-            with torch.enable_grad():
-                [slope] = torch.autograd.grad(reduction[rows](finish(raw)), raw, grad[rows])
-            grad_hidden[rows] = slope @ weight
-            if grad_weight is not None:
-                grad_weight.addmm_(slope.T, hidden[rows])
-            if grad_bias is not None:
-                grad_bias += slope.sum(0)
-        return grad_hidden, grad_weight, grad_bias, None, None, None
+        if ctx.at_once:
+            share, figure = max((share, n) for n, share in enumerate(ctx.others[0].mix) if share)
+            return *taken(ctx).scaled(grad[:, figure] / share), None, None, None, None
+        hidden, weight, bias = ctx.saved_tensors
+        _, gradient = _through(ctx, hidden, weight, bias, grad)
+        return gradient.of_hidden, gradient.of_weight, gradient.of_bias, None, None, None, None
+
+
+def _through(
+    ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, grad: Tensor
+) -> tuple[Tensor, HeadGradient]:
+    """The figures, and the head's gradient where theirs is `grad`."""
+    (reduction, chunks, finish), gradient = ctx.others, HeadGradient(ctx, hidden, weight, bias)
+    figures = []
+    for rows in chunks:
+        raw = functional.linear(hidden[rows], weight, bias).requires_grad_()
+        with torch.enable_grad():
+            own = reduction[rows](finish(raw))
+            [slope] = torch.autograd.grad(own, raw, grad[rows])
+        gradient.add(rows, slope, hidden, weight)
+        figures.append(own.detach())
+    return torch.cat(figures), gradient

@@ -95,8 +95,18 @@ class CausalModel(Model):
         """For a pack that is used twice: with its images encoded, on a route that can keep them."""
         return pack
 
-    def score(self, pack: Any, targets: Tensor, tokens: Tensor, routers: bool = False) -> Scored:
-        """How likely `tokens` are at the indexes `targets` of the pack, none a row's first."""
+    def score(
+        self,
+        pack: Any,
+        targets: Tensor,
+        tokens: Tensor,
+        routers: bool = False,
+        evenly: bool = False,
+    ) -> Scored:
+        """How likely `tokens` are at the indexes `targets` of the pack, none a row's first.
+
+        `evenly` promises that the loss weighs them all alike, which spares a trained head a pass.
+        """
         raise NotImplementedError
 
     def reduce(self, pack: Any, targets: Tensor, reduction: Reduction) -> Tensor:

@@ -209,7 +209,19 @@ def resolve_model(settings: ModelSettings, store: Store, base: Path | None = Non
     common = {name: value for name, value in (source.settings | common).items() if value != "none"}
     update |= {"settings": common, "image_settings": source.image_settings | own}
     update["chat"] = source.chat | _chat_settings(settings)
-    return source.model_copy(update=update).fingerprinted(store)
+    source = source.model_copy(update=update).fingerprinted(store)
+    if not stage:
+        found = settings.path, settings.revision, source
+        store.models_read[digest([*found[:2], source.model_dump(mode="json")])] = found
+    return source
+
+
+def still_means(name: str, revision: str | None, source: Source, store: Store) -> bool:
+    """Whether `resolve_model` would find the very files that it found before."""
+    now = _with_base(_locate(name, revision, store), store)
+    own = {"folder", "overlays", "added_tokens"}
+    is_there = now.model_dump(include=own) == source.model_dump(include=own)
+    return is_there and source.fingerprinted(store) == source
 
 
 def _chat_settings(settings: ModelSettings) -> dict[str, str]:

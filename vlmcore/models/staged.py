@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from vlmcore.config.compute import Compute
+from vlmcore.data.prefixes import PrefixTree
 from vlmcore.kernels.attention import Attention, Packed
 from vlmcore.kernels.block_sparse import BlockSparse, RuledAttention
 from vlmcore.kernels.branches import Branched
@@ -57,17 +58,22 @@ class StagedModel(CausalModel):
         return replace(pack, inputs=self.embed(pack))
 
     def score(
-        self, pack: PackedRows, targets: Tensor, tokens: Tensor, routers: bool = False
+        self,
+        pack: PackedRows,
+        targets: Tensor,
+        tokens: Tensor,
+        routers: bool = False,
+        evenly: bool = False,
     ) -> Scored:
-        before, tokens = (x.to(self.device, non_blocking=True) for x in (targets - 1, tokens))
-        states = self.decode(self._inputs(pack), self.causal(pack.lengths), router_logits=routers)
-        log_probs, is_top = self.head(states.last[before], tokens)
+        tree = PrefixTree.flat(pack.lengths) if routers else pack.prefixes()  # each row's balance
+        states = self.decode(*self.arranged(self._inputs(pack), tree), router_logits=routers)
+        before = states.last[self.places(tree, targets - 1)]
+        log_probs, is_top = self.head(before, tokens.to(self.device, non_blocking=True), evenly)
         return Scored(log_probs, is_top, states.router_logits)
 
     def reduce(self, pack: PackedRows, targets: Tensor, reduction: Reduction) -> Tensor:
-        states = self.decode(self._inputs(pack), self.causal(pack.lengths)).last
-        before = (targets - 1).to(self.device, non_blocking=True)
-        return self.head(states[before], reduction.to(self.device))[0]
+        states = self.decode(*self.arranged(self._inputs(pack), tree := pack.prefixes())).last
+        return self.head(states[self.places(tree, targets - 1)], reduction.to(self.device))[0]
 
     def reduce_replies(self, replies: ReplyPack, reduction: Reduction) -> Tensor:
         return self.head(self.states_before(replies), reduction.to(self.device))[0]
@@ -76,9 +82,9 @@ class StagedModel(CausalModel):
         """[reply tokens, width]: the last hidden state before each. A prompt passes once."""
         pack, counts = replies.pack, replies.counts.tolist()
         assert isinstance(pack, PackedRows)
-        attention = self.ruled(Branched(pack.lengths, counts, self.device, rule))
-        states = self.decode(self._inputs(pack), attention).last
-        return states[replies.before.to(self.device, non_blocking=True)]
+        tree = pack.prefixes().with_branches(counts)
+        states = self.decode(*self.arranged(self._inputs(pack), tree, rule)).last
+        return states[self.places(tree, replies.before)]
 
     def answers(
         self,
@@ -90,7 +96,7 @@ class StagedModel(CausalModel):
         at_once: int | None = None,
     ) -> list[list[int]]:
         decoder = Decoder(self, stop_ids, length, sampling)
-        prefill = decoder.read(self._inputs(prompts), prompts.lengths)
+        prefill = decoder.read(self._inputs(prompts), prompts.lengths, prompts.prefixes())
         return decoder.generate(prefill, seeds, at_once)
 
     def answer_groups(
@@ -109,6 +115,21 @@ class StagedModel(CausalModel):
 
     def causal(self, lengths: Sequence[int]) -> Attention:
         return Packed.of(lengths, causal=True, device=self.device)
+
+    def arranged(
+        self, inputs: Inputs, tree: PrefixTree, rule: Rule | None = None
+    ) -> tuple[Inputs, Attention]:
+        """For `decode`, with what rows have in common only once."""
+        if tree.is_flat and not rule:
+            return inputs, self.causal(tree.pieces)
+        if tree.shares_tokens:
+            assert not rule, "a rule counts all the rows' tokens"
+            inputs = inputs.select(torch.from_numpy(tree.kept).to(self.device, non_blocking=True))
+        return inputs, self.ruled(Branched(tree.pieces, tree.parents, self.device, rule))
+
+    def places(self, tree: PrefixTree, tokens: Tensor) -> Tensor:
+        """Where these of the rows' tokens are, once they are `arranged`."""
+        return torch.from_numpy(tree.places)[tokens].to(self.device, non_blocking=True)
 
     def decode(
         self,

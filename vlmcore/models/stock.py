@@ -97,15 +97,22 @@ class StockModel(CausalModel):
         return Packed.of(lengths, causal=True, device=self.device)
 
     def score(
-        self, pack: PaddedRows, targets: Tensor, tokens: Tensor, routers: bool = False
+        self,
+        pack: PaddedRows,
+        targets: Tensor,
+        tokens: Tensor,
+        routers: bool = False,
+        evenly: bool = False,
     ) -> Scored:
-        log_probs, is_top = self._at_targets(pack, targets, tokens)
+        log_probs, is_top = self._at_targets(pack, targets, tokens, evenly)
         return Scored(log_probs, is_top)
 
     def reduce(self, pack: PaddedRows, targets: Tensor, reduction: Reduction) -> Tensor:
         return self._at_targets(pack, targets, reduction)[0]
 
-    def _at_targets(self, pack: PaddedRows, targets: Tensor, wanted: Any) -> list[Tensor]:
+    def _at_targets(
+        self, pack: PaddedRows, targets: Tensor, wanted: Any, evenly: bool = False
+    ) -> list[Tensor]:
         """What the chunked head gives for `wanted`, which is tokens or a reduction."""
         starts = torch.tensor([0, *pack.lengths]).cumsum(0)
         rows = torch.bucketize(targets, starts, right=True) - 1
@@ -116,7 +123,8 @@ class StockModel(CausalModel):
             own = (slots[rows] >= 0).nonzero()[:, 0]
             width = batch.inputs["input_ids"].shape[1]
             places = slots[rows[own]] * width + targets[own] - starts[rows[own]] - 1
-            found.append(self._score(batch, self._on_device(places), self._on_device(wanted[own])))
+            places, tokens = self._on_device([places, wanted[own]])
+            found.append(self._score(batch, places, tokens, evenly))
             order.append(own)
         back = self._on_device(torch.cat(order).argsort())
         return [torch.cat(column)[back] for column in zip(*found, strict=True)]
@@ -177,13 +185,13 @@ class StockModel(CausalModel):
                     groups[index].append(Answer(processing.as_reply(ids, limit)))
         return groups
 
-    def _score(self, batch: Batch, places: Tensor, tokens: Any) -> tuple[Tensor, ...]:
+    def _score(self, batch: Batch, places: Tensor, tokens: Any, evenly: bool) -> tuple[Tensor, ...]:
         """`places` count through the padded batch."""
         chunked: list[tuple[Tensor, ...]] = []
 
-        def at_targets(_module: Any, args: Any) -> tuple[Tensor, ...]:
+        def at_targets(_module: Any, args: Any) -> tuple[Any, ...]:
             states = args[0].flatten(0, 1)[places]
-            return (states, tokens) if self.route.head == "chunked" else (states[None],)
+            return (states, tokens, evenly) if self.route.head == "chunked" else (states[None],)
 
         def keep(_module: Any, args: Any, output: tuple[Tensor, ...]) -> Tensor:
             chunked.append(output)

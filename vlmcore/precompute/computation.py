@@ -8,7 +8,7 @@ import pyarrow as pa
 from torch import nn
 
 from vlmcore.data.examples import Example, Examples
-from vlmcore.data.packing import pack, packs_ahead
+from vlmcore.data.packing import image_of, pack, packs_ahead
 from vlmcore.errors import RowError
 from vlmcore.models.families.registry import family_of
 from vlmcore.models.sizes import weight_bytes
@@ -82,7 +82,8 @@ class PackComputation(Computation):
         return [values[index] for index in range(len(examples))]
 
     def cut(self, examples: Sequence[Example], pack_tokens: int) -> list[list[int]]:
-        return pack(list(map(self.tokens, examples)), pack_tokens)
+        lengths, images = list(map(self.tokens, examples)), list(map(image_of, examples))
+        return pack(lengths, pack_tokens, groups=images)
 
     @abstractmethod
     def collate(self, rows: list[Example]) -> Any:
@@ -97,4 +98,5 @@ class Generation(PackComputation):
 
     def cut(self, examples: Sequence[Example], pack_tokens: int) -> list[list[int]]:
         """Each row takes a cache as long as the longest."""
-        return pack(list(map(self.tokens, examples)), _CACHED_PACKS * pack_tokens, padded=True)
+        lengths, images = list(map(self.tokens, examples)), list(map(image_of, examples))
+        return pack(lengths, _CACHED_PACKS * pack_tokens, padded=True, groups=images)

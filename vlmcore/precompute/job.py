@@ -12,6 +12,7 @@ from torch import nn
 
 from vlmcore.config.compute import PrecomputeSettings
 from vlmcore.data.examples import Examples
+from vlmcore.data.splitting import image_groups
 from vlmcore.models.base import Model
 from vlmcore.models.features import Features
 from vlmcore.models.source import Source
@@ -64,8 +65,9 @@ class TableJob:
         return len(self.examples.keys.distinct())
 
     def missing(self) -> list[str]:
-        lacking = self.examples.keys.distinct(but_not_in=self.table.keys)
-        return self.examples.select(lacking).column("key").tolist()
+        """An image's rows follow each other, so that they share a shard and a pack."""
+        rows = self.examples.select(self.examples.keys.distinct(but_not_in=self.table.keys))
+        return rows.select(np.argsort(image_groups(rows), kind="stable")).column("key").tolist()
 
     def missing_among(self, keys: Sequence[str]) -> Examples:
         lacks = self.table.keys.first_rows(keys) == ABSENT

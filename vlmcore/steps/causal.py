@@ -57,6 +57,10 @@ class CausalRecipe(Recipe[VisionConfigT], Generic[VisionConfigT, ProcessingT]):
             return None
         return Features(self.store, self.source, self.dtype, partial(disk_needed, self))
 
+    @property
+    def reads_an_image_once(self) -> bool:
+        return issubclass(self.family, StagedVisionModel)
+
     def features_pay(self) -> bool:
         reads = reads_of_an_image(self.prepared["train"].examples, self.passes())
         return features_pay(self.source, self.dtype, reads, self.pins.flops)

@@ -271,6 +271,11 @@ class Recipe(ABC, Generic[ConfigT]):
         return None
 
     @property
+    def reads_an_image_once(self) -> bool:
+        """Whether its model does so for all the rows of a pack that have the image."""
+        return False
+
+    @property
     @abstractmethod
     def encoder(self) -> Encoder:
         """Raises `InputError` if the model does not suit the recipe."""

@@ -11,6 +11,7 @@ import numpy as np
 from vlmcore.config.train import LARGE_WIDTH, Scale, TrainSettings
 from vlmcore.data.examples import Examples
 from vlmcore.data.schedule import Schedule
+from vlmcore.data.splitting import image_groups
 from vlmcore.errors import InputError
 from vlmcore.evaluation.evaluator import Evaluation
 from vlmcore.hardware import GIB, Hardware
@@ -85,13 +86,16 @@ class Train(Step):
         if validates and not rows["validation"]:
             raise InputError(f"no validation rows are left for {self.name} to choose a step by")
         examples = rows["train"].in_canonical_order()
+        changes = _AS_A_TRIAL if recipe.is_trial else {}
+        if self.settings.groups_rows and not self._shares_images(examples):
+            changes = changes | {"group_by_image": False}  # which leaves it out of the key
         return TrainJob(
             name=self.name,
             store=recipe.store,
             source=self.given or self.start(),
             dtype=recipe.dtype,
             seed=recipe.config.seed,
-            settings=self.resolved().model_copy(update=_AS_A_TRIAL if recipe.is_trial else {}),
+            settings=self.resolved().model_copy(update=changes),
             objective=self.objective(),
             examples=examples,
             weights=self._weights(examples),
@@ -102,6 +106,7 @@ class Train(Step):
             batches=self.batches(),
             code=recipe.code,
             retaining=self._retaining(),
+            validation=rows.get("validation"),
         )
 
     def schedule(self, rows: Examples) -> Schedule:
@@ -118,6 +123,11 @@ class Train(Step):
         text = config.get("text_config") or config
         width = next(filter(None, map(text.get, _WIDTHS)), LARGE_WIDTH)
         return Scale(len(self.recipe.prepared["train"].examples), width)
+
+    def _shares_images(self, rows: Examples) -> bool:
+        if not self.recipe.reads_an_image_once:
+            return False
+        return bool((image_groups(rows) != np.arange(len(rows))).any())
 
     def _weights(self, rows: Examples) -> np.ndarray | None:
         weights = np.array(self.recipe.config.data.weights)

@@ -42,6 +42,9 @@ class Store:
     def __init__(self, root: Path) -> None:
         self.root = root
         self._in_use: dict[str, Lease] = {}
+        # What was looked up through it, for a run's receipt.
+        self.models_read: dict[str, tuple[str, str | None, Any]] = {}  # name, revision, source
+        self.rows_read: list[tuple[list[str], list[str], str, list[str]]] = []
 
     def entry(self, kind: Kind, description: Mapping[str, Any]) -> Entry:
         folder = self.root / kind / digest(description)[:20]

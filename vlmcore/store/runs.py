@@ -24,6 +24,7 @@ GATE = "promote"  # the step that follows the scoring
 INTERRUPTED = "it was interrupted"
 KILLED = "its process ended without warning"
 UNFINISHED = "it has still to"  # how the error of an attempt that only left work over begins
+STOPPED = "its sweep stopped it"  # and that of one which `--halving` left behind
 
 
 def outcome_of(state: str, error: str | None) -> str:
@@ -32,6 +33,8 @@ def outcome_of(state: str, error: str | None) -> str:
         return state
     if (error or "").startswith(UNFINISHED):
         return "unfinished"
+    if (error or "").startswith(STOPPED):
+        return "stopped"
     return {INTERRUPTED: "cancelled", KILLED: "killed"}.get(error or "", state)
 
 

@@ -15,6 +15,7 @@ from vlmcore.config.run import ModelSettings
 from vlmcore.config.train import TrainSettings
 from vlmcore.data.examples import Examples
 from vlmcore.data.schedule import Schedule
+from vlmcore.data.splitting import image_groups
 from vlmcore.errors import DamagedError, InputError, RunError
 from vlmcore.hashing import digest
 from vlmcore.models.base import Model
@@ -34,6 +35,7 @@ from vlmcore.store.files import (
 )
 from vlmcore.store.journal import Journal
 from vlmcore.store.root import Entry, Store
+from vlmcore.store.rungs import Rung
 from vlmcore.train.engine import Engine
 from vlmcore.train.objective import Objective, OptimizerStep
 from vlmcore.train.retaining import Retaining
@@ -99,6 +101,7 @@ class TrainJob:
     batches: Batches = field(default_factory=Batches)
     code: dict[str, str] = field(default_factory=dict)  # the version of an installed recipe
     retaining: Retaining | None = None
+    validation: Examples | None = None  # on which a sweep's runs are judged at its rungs
 
     @cached_property
     def entry(self) -> Entry:
@@ -126,7 +129,8 @@ class TrainJob:
 
     @cached_property
     def schedule(self) -> Schedule:
-        return Schedule(self.settings, len(self.examples), self.seed, self.weights)
+        groups = image_groups(self.examples) if self.settings.groups_rows else None
+        return Schedule(self.settings, len(self.examples), self.seed, self.weights, groups)
 
     @property
     def checkpoints(self) -> Checkpoints:
@@ -146,6 +150,10 @@ class TrainJob:
     def held_out_key(self) -> str:
         """Marks the held-out points of `curves`, since runs with other such rows share them."""
         return self.held_out.in_canonical_order().digest() if self.held_out else ""
+
+    def rung(self, step: int) -> Rung:
+        assert self.validation
+        return Rung(self.entry.folder, step, self.validation.in_canonical_order().digest())
 
     def load(self, deferred: bool = False) -> Model:
         """Earlier adapters are merged, except one that is to go on."""

@@ -18,6 +18,7 @@ from vlmcore.models.base import Model
 from vlmcore.models.loading.deferred import overwrite
 from vlmcore.models.tuning import trainable
 from vlmcore.store.checkpoints import WEIGHTS, Checkpoint
+from vlmcore.store.rungs import Rung
 from vlmcore.train.best import Best
 from vlmcore.train.engine import Engine
 from vlmcore.train.job import TrainJob
@@ -99,13 +100,25 @@ class Trainer:
                 is_due = (
                     schedule.is_due(self.step, settings.save_every) and not self.skipped_in_a_row
                 )
-                if stop or is_due or (self.best and self.best.step == self.step):
+                if (
+                    stop
+                    or is_due
+                    or self.step == last
+                    or (self.best and self.best.step == self.step)
+                ):
                     self._save()
                 if stop and self.step < schedule.steps:
                     break
                 started = time.perf_counter()
         finally:
             self._finish_writing()
+
+    def judge(self, rung: Rung) -> None:
+        """It changes nothing that training goes on with."""
+        job = replace(self.job, held_out=self.job.validation)
+        figures = job.batches.evaluate(job, self.engine, self.builder)
+        if self.engine.rank == 0:
+            rung.note(_finite(figures))
 
     def _finish_writing(self) -> None:
         self._saving.wait()

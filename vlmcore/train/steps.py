@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from vlmcore.data.examples import Example, Examples
-from vlmcore.data.packing import pack_for_ranks
+from vlmcore.data.packing import image_of, pack_for_ranks
 from vlmcore.errors import VlmflowError
 from vlmcore.lifeline import exit_with_owner
 from vlmcore.train.objective import Objective, OptimizerStep, Piece
@@ -35,7 +35,8 @@ class StepBuilder:
         parts = range(self.objective.pieces)
         pieces = [Piece(row, slot, part) for slot, row in enumerate(rows) for part in parts]
         lengths = [piece.example["tokens"] for piece in pieces]
-        mine = pack_for_ranks(lengths, self.pack_tokens, self.ranks, self.padded)[self.rank]
+        images = [image_of(piece.example) for piece in pieces]
+        mine = pack_for_ranks(lengths, self.pack_tokens, self.ranks, self.padded, images)[self.rank]
         packs = [self.objective.collate([pieces[i] for i in indexes], number) for indexes in mine]
         return OptimizerStep(number, rows, packs)
 

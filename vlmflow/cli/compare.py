@@ -28,6 +28,9 @@ def sweep(
         list[str],
         typer.Argument(metavar="KEY=a,b,c...", help="Values to try, as in elbo_kto.beta=0.1,0.2."),
     ],
+    halving: Annotated[
+        bool, typer.Option("--halving", help="Stop the worse runs early, by the validation rows.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Run every combination of some settings' values, sharing the precompute, and rank the runs."""
@@ -39,7 +42,7 @@ def sweep(
             from vlmflow.flows.sweep import sweep as flow
 
             wait_for_server()
-            state = flow(str(config.absolute()), grid, return_state=True)
+            state = flow(str(config.absolute()), grid, halving, return_state=True)
         result: Any = state.result(raise_on_failure=False)
         if isinstance(result, BaseException):  # the sweep itself failed, and not one of its runs
             raise result

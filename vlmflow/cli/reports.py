@@ -65,6 +65,19 @@ def run_report(store: Store, run: str) -> Report:
     } | (_history(store, run.partition("@")[0]) if run.endswith(f"@{CHAMPION}") else {})
 
 
+def unchanged_report(store: Store, run: str) -> Report:
+    """That run's, for a command which found its work done, and so computed and promoted nothing."""
+    report = run_report(store, run)
+    for step in report["steps"]:
+        step["state"] = "reused"
+        if "rows_computed" in step:
+            stored = step["rows_computed"] + step.get("rows_reused", 0)
+            step |= {"rows_computed": 0, "rows_reused": stored, "tasks": []}
+    if report["promotion"]["promoted"]:
+        report["promotion"] |= {"promoted": False, "reason": f"Nothing is new since {run}."}
+    return report | {"unchanged": True}
+
+
 def _promotion(store: Store, record: RunRecord) -> Report:
     decision = Champions(store).decision_on(record)
     if record.promotion:

@@ -1,5 +1,6 @@
 """`vlmflow run`, `demo`, `retry` and `status`."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -14,13 +15,16 @@ from vlmcore.store.root import Store
 from vlmflow.cli import display
 from vlmflow.cli.options import ConfigFile, Overrides, StoreFolder, open_store
 from vlmflow.cli.output import Json, Output
-from vlmflow.cli.reports import Report, run_report, runs_report
+from vlmflow.cli.reports import Report, run_report, runs_report, unchanged_report
 from vlmflow.tasks.compute.copies import on_one_copy
 from vlmflow.tasks.compute.fork_server import fork_server
+from vlmflow.tasks.runs.receipts import unchanged_run
 from vlmflow.tasks.services.prefect_server import prefect_server
 
 DEMOS = Path(__file__).parents[1] / "demos"
 _RUNS_LISTED = 30
+
+log = logging.getLogger(__name__)
 
 
 def run(
@@ -76,6 +80,9 @@ def demo(
 
 def run_config(config: Config, until: str | None) -> Report:
     store = Store(config.store.folder)
+    if until is None and (record := unchanged_run(config)):
+        log.info("Nothing is new since %s.", record.run)
+        return unchanged_report(store, record.run)
     return run_report(store, on_one_copy(store, config.compute, lambda: _run(config, until)))
 
 

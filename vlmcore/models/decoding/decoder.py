@@ -16,7 +16,8 @@ from torch import Tensor
 
 from vlmcore.config.compute import Compute
 from vlmcore.data.examples import Example
-from vlmcore.data.packing import pack, packs_ahead
+from vlmcore.data.packing import image_of, pack, packs_ahead
+from vlmcore.data.prefixes import PrefixTree
 from vlmcore.kernels import sampling
 from vlmcore.kernels.cache import Cache
 from vlmcore.kernels.sampling import draw, log_probs_and_entropy
@@ -91,14 +92,19 @@ class Decoder:
         self._stops = torch.tensor(stop_ids, device=model.device)
 
     @torch.no_grad()
-    def read(self, inputs: Inputs, lengths: Sequence[int]) -> Prefill:
-        cache, ends = Cache(lengths, self.model.device), last_indexes(lengths, self.model.device)
-        states = self.model.decode(inputs, cache.prefill(self.model.causal(lengths))).last
+    def read(
+        self, inputs: Inputs, lengths: Sequence[int], tree: PrefixTree | None = None
+    ) -> Prefill:
+        model, tree = self.model, tree or PrefixTree.flat(lengths)
+        cache, places = Cache(lengths, model.device), model.places(tree, torch.arange(sum(lengths)))
+        inputs, attention = model.arranged(inputs, tree)
+        states = model.decode(inputs, cache.prefill(attention, places)).last
+        ends = places[last_indexes(lengths, model.device)]
         return Prefill(lengths, cache, states[ends], inputs.positions.T[ends])
 
     def read_rows(self, rows: Sequence[Example], pack: PackedRows) -> Prefill:
         """`pack` holds their prompts."""
-        return self.read(self.model.embed(pack), pack.lengths)
+        return self.read(self.model.embed(pack), pack.lengths, pack.prefixes())
 
     def answer_groups(
         self, processing: TextProcessing, prompts: Sequence[Prompt], compute: Compute
@@ -106,7 +112,7 @@ class Decoder:
         """Prompts are read a pack at a time, as slots come free."""
         rows = [prompt.row for prompt in prompts]
         lengths = [len(row["prompt_ids"]) for row in rows]
-        packs = pack(lengths, int(compute.pack_tokens))
+        packs = pack(lengths, int(compute.pack_tokens), groups=list(map(image_of, rows)))
 
         def requests() -> Iterator[AnswerRequest]:
             for indexes, collated in packs_ahead(rows, packs, processing.prompts):

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from vlmcore.data.prefixes import PrefixTree
 from vlmcore.kernels.attention import Attention
 from vlmcore.models.modules.head import ChunkedHead
 from vlmcore.models.processing.packs import Inputs, PackedRows
@@ -37,6 +38,8 @@ class Stages(Protocol):
 
     def embed(self, pack: PackedRows) -> Inputs: ...
 
-    def causal(self, lengths: Sequence[int]) -> Attention: ...
+    def arranged(self, inputs: Inputs, tree: PrefixTree) -> tuple[Inputs, Attention]: ...
+
+    def places(self, tree: PrefixTree, tokens: Tensor) -> Tensor: ...
 
     def decode(self, inputs: Inputs, attention: Attention) -> States: ...

@@ -20,7 +20,9 @@ class ChunkedHead(nn.Linear):
         self.weight, self.bias = stock.weight, stock.bias
         self.finish = finish
 
-    def forward(self, hidden: Tensor, targets: Tensor | Reduction | None = None) -> Any:
+    def forward(
+        self, hidden: Tensor, targets: Tensor | Reduction | None = None, evenly: bool = False
+    ) -> Any:
         """As the stock head, or the log-probabilities of `targets` and if each is the likeliest.
 
         For a reduction it gives that alone, also in a tuple.
@@ -31,7 +33,9 @@ class ChunkedHead(nn.Linear):
             if targets.of_states:
                 return (targets(hidden),)
             return (reduce_logits(hidden, self.table(), self.bias, targets, finish=self.finish),)
-        return target_log_probs(hidden, self.table(), self.bias, targets, finish=self.finish)
+        return target_log_probs(
+            hidden, self.table(), self.bias, targets, finish=self.finish, evenly=evenly
+        )
 
     def table(self) -> Tensor:
         return self.weight

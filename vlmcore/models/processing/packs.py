@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from vlmcore.data.prefixes import PrefixTree
 from vlmcore.models.route import Kind
 
 ROWS_AT_ONCE = 64  # that are answered together. Each takes a cache as long as the longest
@@ -59,6 +61,12 @@ class PackedRows:
     images: PackImages | None = None  # instead of `pixels`, where features are stored
     repeats: Tensor | None = None  # each place's feature, where `pixels` has a shared image once
     inputs: Inputs | None = None  # once a model has `embedded` it
+    identities: np.ndarray | None = None  # the rows' ids, but an image's tokens are its own
+
+    def prefixes(self) -> PrefixTree:
+        if self.identities is None:
+            return PrefixTree.flat(self.lengths)
+        return PrefixTree.of(self.identities, self.lengths)
 
     def beginnings(self, lengths: list[int]) -> "PackedRows":
         """The first tokens of each row of an embedded pack."""
@@ -67,7 +75,9 @@ class PackedRows:
         kept = torch.cat([row[:length] for row, length in zip(rows, lengths, strict=True)])
         inputs = self.inputs.select(kept.to(self.inputs.embeds.device, non_blocking=True))
         ids, positions = self.input_ids[kept], self.positions[:, kept]
-        return PackedRows(ids, positions, lengths, self.image_places[:0], None, inputs=inputs)
+        pack = PackedRows(ids, positions, lengths, self.image_places[:0], None, inputs=inputs)
+        identities = None if self.identities is None else self.identities[kept.numpy()]
+        return replace(pack, identities=identities)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from vlmcore.data.examples import Example
 from vlmcore.data.images import ImageReader, StoredImage
 from vlmcore.data.rows import Turn
 from vlmcore.errors import InputError
-from vlmcore.models.features import Features
+from vlmcore.models.features import Features, image_key
 from vlmcore.models.processing.packs import Pack, PackedRows, Replies, ReplyPack
 from vlmcore.models.route import Route
 from vlmcore.models.source import AddedToken, Source
@@ -133,7 +133,15 @@ class TextProcessing:
 
     def collate(self, sequences: Sequences, media: MediaByRow, prompts: bool = False) -> Pack:
         """No sequences give a filler. `prompts` are to be continued, and other rows scored."""
-        return self.pack(sequences, [own for row in media for own in row])
+        pack = self.pack(sequences, [own for row in media for own in row])
+        if not sequences:
+            return pack
+        # A row's images stand together for a number that no token has.
+        seen: dict[tuple[str, ...], int] = {}
+        numbers = [seen.setdefault(tuple(map(image_key, row)), -1 - len(seen)) for row in media]
+        identities, places = pack.input_ids.numpy().copy(), pack.image_places.numpy()
+        identities[places] = np.repeat(numbers, pack.lengths)[places]
+        return replace(pack, identities=identities)
 
     def prompts(self, rows: Sequence[Example], count: int = 1, within: Pack | None = None) -> Pack:
         """The rows' `prompt_ids` and `images`, for `count` answers to each.

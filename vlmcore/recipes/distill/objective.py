@@ -1,7 +1,7 @@
 """The student's divergence from the teacher, summed over targets and divided by the step's."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -30,11 +30,11 @@ def row_sums(
     taught: Sequence[Value],
     teacher: Distributions,
     reverse: bool = False,
+    mix: tuple[float, ...] = (),
 ) -> Tensor:
     """[rows, SUMS]. `taught` is the teacher's value for each row, and is empty for a filler."""
-    terms = model.reduce(
-        sft.pack, sft.targets, reduction := teacher.reduction(taught, sft, reverse)
-    )
+    reduction = replace(teacher.reduction(taught, sft, reverse), mix=mix)
+    terms = model.reduce(sft.pack, sft.targets, reduction)
     mass = teacher.kept_mass(reduction).to(terms.device, non_blocking=True)
     terms = torch.cat([terms, mass[:, None], torch.ones_like(mass)[:, None]], 1)
     return segment_sums(terms, sft.counts.to(terms.device, non_blocking=True))
@@ -94,11 +94,10 @@ class DistillObjective(SumObjective):
             assert isinstance(self._frozen, CausalModel)
             with torch.no_grad():
                 taught = self._distributions.compute_pack(self._frozen, [], pack.for_teacher)
-        sums = engine.run(row_sums, pack.sft, taught, self._distributions, self._is_on_policy).sum(
-            0
-        )
-        totals = dict(zip(SUMS, sums, strict=True))
-        loss = method.temperature**2 * totals["kl"] + method.ce_weight * totals["entropy"]
+        of_kl, of_entropy, *_ = mix = method.temperature**2, method.ce_weight, 0.0, 0.0
+        sums = engine.run(row_sums, pack.sft, taught, self._distributions, self._is_on_policy, mix)
+        totals = dict(zip(SUMS, sums.sum(0), strict=True))
+        loss = of_kl * totals["kl"] + of_entropy * totals["entropy"]
         return loss / max(1, sum(sum(row["target"]) for row in step.examples)), totals
 
     def summarise(self, totals: dict[str, float], rows: int) -> dict[str, float]:

@@ -112,7 +112,8 @@ class LatentRollouts(Rollouts):
         pads = on_device((roles == Role.LATENT).nonzero()[:, 0])
         inputs = replace(inputs, embeds=inputs.embeds.index_copy(0, pads, latents))
         rule = self.view.visibility.rule(on_device(roles), on_device(blocks_of(roles)))
-        states = model.states_before(replace(replies, pack=replace(pack, inputs=inputs)), rule)
+        pack = replace(pack, inputs=inputs, identities=None)  # equal pads hold unequal latents
+        states = model.states_before(replace(replies, pack=pack), rule)
         roles = roles[sum(replies.pack.lengths) :]
         at_text, at_latents = (
             own.nonzero()[:, 0]

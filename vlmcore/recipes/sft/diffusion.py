@@ -42,7 +42,7 @@ class MaskedRows:
         return cls(Draws.of(wanted, mask_id), torch.tensor(counts))
 
 
-def score(model: MaskedModel, rows: MaskedRows, _routers: bool = False) -> tuple[Tensor, ...]:
+def score(model: MaskedModel, rows: MaskedRows, *_: bool) -> tuple[Tensor, ...]:
     """As for a causal model, but estimated from each row's draws."""
     masked, counts = (
         x.to(model.device, non_blocking=True) for x in (rows.draws.counts, rows.counts)

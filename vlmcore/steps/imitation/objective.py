@@ -42,10 +42,12 @@ class SftPack:
         )
 
 
-def score(model: CausalModel, sft: SftPack, routers: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+def score(
+    model: CausalModel, sft: SftPack, routers: bool = False, evenly: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's summed cross-entropy, count of right guesses, and router balance loss."""
     tokens, counts = sft.pack.input_ids[sft.targets], sft.counts.to(model.device, non_blocking=True)
-    log_probs, is_top, router_logits = model.score(sft.pack, sft.targets, tokens, routers)
+    log_probs, is_top, router_logits = model.score(sft.pack, sft.targets, tokens, routers, evenly)
     balance = log_probs.new_zeros(len(counts))
     if router_logits:
         top_k = model.language_model.config.num_experts_per_tok
@@ -76,12 +78,13 @@ class SftLoss(SumObjective):
         self, engine: Engine, pack: Any, step: OptimizerStep
     ) -> tuple[Tensor, dict[str, Tensor]]:
         weight = self.method.router_loss_weight if torch.is_grad_enabled() else 0
-        entropy, right, balance = engine.run(self.by_row, pack, weight > 0)
+        by_token = self.method.loss_average == "token"
+        entropy, right, balance = engine.run(self.by_row, pack, weight > 0, by_token)
         counts = pack.counts.to(engine.device, torch.float32, non_blocking=True)
         columns = entropy, entropy / counts.clamp(min=1), balance * (counts > 0), right, counts
         totals = dict(zip(_TOTALS, torch.stack(columns).sum(1), strict=True))
         rows, balance = max(1, len(step.examples)), totals["balance"]
-        if self.method.loss_average == "token":
+        if by_token:
             loss = totals["entropy"] / max(1, sum(sum(e["target"]) for e in step.examples))
         else:
             loss = totals["mean_entropy"] / rows
