@@ -39,6 +39,7 @@ WHOLE = {
     },
     **dict.fromkeys(("plan", "growth", "shards", "reads"), "store"),
     **dict.fromkeys(("waiting", "tasks"), "overheads"),
+    **dict.fromkeys(("grouping", "halving"), "shortcuts"),
     **dict.fromkeys(("large", "peaks"), "large"),
 }
 

@@ -106,8 +106,8 @@ class DpoRecipe(PreferenceRecipe[DpoConfig, TextProcessing]):
 
     def unanswered(self) -> Splits:
         """Held-out rows need pairs only for the losses that are taken during training."""
-        rows = self.rows()
-        return rows if self.config.train.eval_every else {"train": rows["train"]}
+        evaluates = self.config.train.eval_every
+        return {split: own for split, own in self.rows().items() if evaluates or split != "eval"}
 
     @cached_property
     def answered(self) -> Splits:

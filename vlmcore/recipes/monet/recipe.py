@@ -238,10 +238,8 @@ class MonetRecipe(VisionRecipe[MonetConfig]):
 
         def rows() -> Splits:
             """Only a student that evaluates as it trains aligns on the held-out rows."""
-            found, evaluates = (
-                self._as_read_by(name),
-                self.config.stage_settings(student).eval_every,
-            )
+            found = self._as_read_by(name)
+            evaluates = self.config.stage_settings(student).eval_every
             return {split: own for split, own in found.items() if evaluates or split != "eval"}
 
         needed = method.teacher == "stored" and not self._given(student)
