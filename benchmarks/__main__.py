@@ -14,7 +14,8 @@ from vlmflow.tasks.services.environment import configure
 AGAINST_PLAIN = {
     **dict.fromkeys(("bref", "kto"), "elbo_kto"),
     **dict.fromkeys(("monet", "monet-8b"), "monet"),
-    **{"sft": "sft", "dpo": "chair_dpo", "graphs": "graphs"},
+    **dict.fromkeys(("sft", "sft-questions"), "sft"),
+    **{"dpo": "chair_dpo", "graphs": "graphs"},
 }
 WITH_OPTIONS = ("dpo", "monet", "monet-8b")
 AGAINST_PEERS = (

@@ -19,13 +19,13 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
-from benchmarks.gpu_tables import tables
+from benchmarks.gpu_tables import CASES, tables
 
 ROOT = Path(__file__).parents[1]
 SECONDS = 570
 _TESTS = ["pytest", "tests/gpu", "-v", "-rN", "-n", "4", "--dist", "loadgroup"]
 # The settings come first, since the defaults wait for them.
-_CASES = ("graphs", "dpo --options", "monet --options", "bref", "kto", "dpo", "monet", "sft")
+_CASES = ("graphs", "dpo --options", "monet --options", *CASES)
 PARTS = {"tests": _TESTS} | {
     case: ["benchmarks", *case.split(), "--json", "--rounds", "3" if "options" in case else "1"]
     for case in _CASES

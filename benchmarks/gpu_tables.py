@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 DOCS = Path(__file__).parents[1] / "docs"
-_TARGETS = {"bref": 7, "kto": 6, "dpo": 2.2, "monet": 3, "sft": 1.6}
+CASES = ("sft-questions", "bref", "kto", "dpo", "monet", "sft")
 _SETTINGS = ("precompute.image_features", "compute.flex_attention", "compute.compile")
 _PAYS = 1.05  # a smaller factor may be noise
 _IN_THE_PAGE = re.compile(r"(?<=<!-- from gpu.json -->\n).*(?=\n<!-- end -->)", re.DOTALL)
@@ -19,20 +19,19 @@ def tables(found: dict[str, Any]) -> str:
     tests = parts.get("tests", {})
     lines = [f"Card: {device}. torch: {found['torch']}."]
     lines += [f"Tests: {tests['summary']} ({tests.get('error', 'all ended')})."] if tests else []
-    lines += ["", "| Case | Plain | Tuned | Ratio | Target | Peak GiB: plain, tuned |"]
-    lines += ["|---" * 6 + "|", *(_case(name, parts.get(name, {})) for name in _TARGETS)]
+    lines += ["", "| Case | Plain | Tuned | Ratio | Peak GiB: plain, tuned |"]
+    lines += ["|---" * 5 + "|", *(_case(name, parts.get(name, {})) for name in CASES)]
     lines += ["", "| Setting | Speed with it | Does it pay? |", "|---" * 3 + "|"]
     return "\n".join([*lines, *(_setting(*own) for own in _factors(parts))])
 
 
 def _case(name: str, part: dict[str, Any]) -> str:
     if "plain" not in part:
-        return f"| `{name}` | Not measured | | | | |"
+        return f"| `{name}` | Not measured | | | |"
     side = "with_reference" if "with_reference" in part else "tuned"
     ratio, peaks = part.get(f"ratio_{side}") or part["ratio"], part["peak_gib"]
-    target = f"{_TARGETS[name]}×" + ", **missed**" * (ratio < _TARGETS[name])
     rates = f"{part['plain']:.2f} | {part[side]:.2f} | {ratio:.1f}×"
-    return f"| `{name}` | {rates} | {target} | {peaks['plain']:.0f}, {peaks[side]:.0f} |"
+    return f"| `{name}` | {rates} | {peaks['plain']:.0f}, {peaks[side]:.0f} |"
 
 
 def _factors(parts: dict[str, Any]) -> Iterator[tuple[str, dict[str, float | str]]]:

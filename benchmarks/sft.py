@@ -30,15 +30,21 @@ _PATCH_NUMBERS = 3 * 2 * 14 * 14
 @dataclass(frozen=True)
 class SftRow:
     ids: Tensor
+    image: int
     grid: tuple[int, int]  # in tokens
     patches: Tensor
     answer_tokens: int
 
 
-def sft(device: torch.device) -> Case:
+def sft_questions(device: torch.device) -> Case:
+    """Four rows to an image, which plain reads for each of them."""
+    return sft(device, questions=4)
+
+
+def sft(device: torch.device, questions: int = 1) -> Case:
     config = shapes.qwen2_5_vl(shapes.QWEN2_5_VL_3B.on(device, layers=4))
     network = random_network(AutoModelForImageTextToText, config, device)
-    rows, stock = _rows(16 if device.type == "cuda" else 4), checkpointed(network)
+    rows, stock = _rows(16 if device.type == "cuda" else 4, questions), checkpointed(network)
     targets, lengths = sum(row.answer_tokens for row in rows), [len(row.ids) for row in rows]
     batches = [_padded(rows[i : i + PLAIN_BATCH]) for i in range(0, len(rows), PLAIN_BATCH)]
 
@@ -52,13 +58,14 @@ def sft(device: torch.device) -> Case:
 
     def tuned(**compute: Any) -> Side:
         engine = GradientsOnly(QwenVl(twin(network)), device, max(lengths), True, **compute)
-        [groups] = pack_for_ranks(lengths, int(engine.compute.pack_tokens), ranks=1)
+        images = [str(row.image) for row in rows]
+        [groups] = pack_for_ranks(lengths, int(engine.compute.pack_tokens), 1, groups=images)
         packs = [_packed([rows[index] for index in group]) for group in groups]
 
         def run() -> None:
             engine.begin_step(len(packs))
             for pack in packs:
-                engine.backward(engine.run(score, pack)[0].sum() / targets)
+                engine.backward(engine.run(partial(score, evenly=True), pack)[0].sum() / targets)
 
         return Side(len(rows), run)
 
@@ -78,16 +85,19 @@ def _entropy_at_targets(network: Any, labels: Tensor, **inputs: Tensor) -> Tenso
     return cross_entropy(logits, labels[:, 1:][is_target], reduction="sum")
 
 
-def _rows(count: int) -> list[SftRow]:
+def _rows(count: int, questions: int) -> list[SftRow]:
     """Images of 150 to 1,200 tokens, questions of 50, and answers of 20 to 300, in mixed order."""
     generator, rows = np.random.default_rng(0), []
-    for image_tokens in generator.permutation(np.linspace(150, 1200, count)):
+    sizes = generator.permutation(np.linspace(150, 1200, count))[: count // questions]
+    for image, image_tokens in enumerate(sizes):
         height = round((image_tokens * 3 / 4) ** 0.5)
-        grid, answer = (height, round(image_tokens / height)), int(generator.integers(20, 301))
-        text = generator.integers(3, shapes.WORDS, 50 + answer)
-        ids = np.concatenate([text[:15], [IMAGE_ID] * (grid[0] * grid[1]), text[15:]])
+        grid = height, round(image_tokens / height)
         patches = torch.randn(4 * grid[0] * grid[1], _PATCH_NUMBERS)
-        rows.append(SftRow(torch.from_numpy(ids), grid, patches, answer))
+        for _ in range(questions):
+            answer = int(generator.integers(20, 301))
+            text = generator.integers(3, shapes.WORDS, 50 + answer)
+            ids = np.concatenate([range(3, 18), [IMAGE_ID] * (grid[0] * grid[1]), text[15:]])
+            rows.append(SftRow(torch.from_numpy(ids), image, grid, patches, answer))
     return rows
 
 
@@ -116,8 +126,22 @@ def _packed(rows: list[SftRow]) -> SftPack:
     ids, lengths = torch.cat([row.ids for row in rows]), [len(row.ids) for row in rows]
     is_image = [(row.ids == IMAGE_ID).numpy() for row in rows]
     positions = torch.from_numpy(rotary_positions(is_image, [row.grid for row in rows]))
+    distinct = {row.image: row for row in rows}
+    tokens = [row.grid[0] * row.grid[1] for row in distinct.values()]
+    features = dict(zip(distinct, torch.arange(sum(tokens)).split(tokens), strict=True))
+    pack = PackedRows(
+        *(
+            ids,
+            positions,
+            lengths,
+            (ids == IMAGE_ID).nonzero()[:, 0],
+            _pixels([*distinct.values()]),
+        ),
+        repeats=torch.cat([features[row.image] for row in rows]),
+        identities=np.concatenate([np.where(x.ids == IMAGE_ID, -1 - x.image, x.ids) for x in rows]),
+    )
     return SftPack(
-        PackedRows(ids, positions, lengths, (ids == IMAGE_ID).nonzero()[:, 0], _pixels(rows)),
+        pack,
         torch.cat([_is_target(row) for row in rows]).nonzero()[:, 0],
         torch.tensor([row.answer_tokens for row in rows]),
     )

@@ -35,6 +35,10 @@ def with_images(folder, model):
     return vision.sft_settings(folder, model, vision.chat_rows()[1:])
 
 
+def with_a_system_prompt(folder, model):
+    return settings_for(folder, model) | {"model": {"path": str(model), "system_prompt": "a" * 200}}
+
+
 def own_teacher(folder, model):
     return distill_settings(folder, model, model)
 
@@ -53,6 +57,7 @@ def waits_in_a_step(recipe, name="train"):
     ("settings", "kind", "before", "changes", "expected"),
     [
         (settings_for, "llama", "prepare", [FLOAT32], 2),
+        (with_a_system_prompt, "llama", "prepare", [], 2),
         (settings_for, "qwen3_moe", "prepare", [], 2),
         (with_images, "qwen3_vl", "prepare", ["precompute.image_features=false"], 13),
         (with_images, "qwen2_5_vl", "prepare", [STORED, FLOAT32], 19),

@@ -37,6 +37,16 @@ def nightly(folder, models):
     return settings | {"name": "soak", "promote": rules}
 
 
+def pipeline(folder, models):
+    """A teacher that retains, and a student that learns from its whole distribution, on policy."""
+    settings = sft(folder, models)
+    own = settings.pop("sft")
+    teacher = {"name": "teacher", "sft": own, "retain": {"data": settings["data"]["eval"], **own}}
+    method = {"teacher": "@teacher", "answers": "student", "top_k": "all", "rounds": 2}
+    student = {"recipe": "distill", "distill": method | own | {"allow_weak_teacher": True}}
+    return settings | {"stages": [teacher, student]}
+
+
 def monet(folder, models):
     settings = monet_settings(folder, models("own:qwen3_vl"))
     held_out = json.loads(json.dumps(monet_rows()[:2]).replace("What is", "Who is"))

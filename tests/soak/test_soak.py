@@ -14,6 +14,7 @@ from tests.support.runs import assert_same_training
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(7200), pytest.mark.usefixtures("used_home")]
 
 CASES = [
+    ("pipeline", "single"),
     ("monet", "single"),
     ("chair_dpo", "single"),
     ("distill", "fsdp"),
