@@ -94,6 +94,7 @@ def operations(folder: Path) -> dict[str, Any]:
     for name, case in (
         ("one_question", ONE_QUESTION),
         ("four_questions", FOUR_QUESTIONS),
+        ("four_short_questions", replace(FOUR_QUESTIONS, words={"prompt": 10, "completion": 4})),
         ("three_epochs", THREE_EPOCHS),
     ):
         (own := folder / name).mkdir()

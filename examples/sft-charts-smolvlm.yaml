@@ -10,4 +10,4 @@ data:
   image_root: charts/png
   prompt: "{query}\nAnswer the question using a single word or phrase."
   columns: {answer: label, image: imgname}
-train: {lora: {r: 16}}
+train: {lora: {r: 16}, group_by_image: false}  # as the manual's figures were measured

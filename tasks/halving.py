@@ -12,7 +12,7 @@ from vlmcore.steps.opening import recipe_of, step_kinds
 from vlmcore.steps.train import Train
 from vlmcore.store.root import Store
 from vlmcore.store.runs import RunRecord
-from vlmflow.tasks.reporting.comparable import terms_of_figure
+from vlmflow.tasks.reporting.comparable import judged_under
 from vlmflow.tasks.train import rung_of
 
 FACTOR = 3  # one run in so many goes on, to so many times as many steps
@@ -38,8 +38,10 @@ def shares_of(runs: int) -> list[float]:
 
 
 def require_halvable(config: Config) -> None:
-    if "train" not in step_kinds(config).values():
-        raise InputError(f"--halving stops trainings early, and {config.recipe} has none")
+    if "train" not in (kind for name, kind in step_kinds(config).items() if "." not in name):
+        raise InputError(
+            f"--halving cuts a run's last stage short, and {config.recipe} trains nothing"
+        )
     if not config.data.holds_out:
         raise InputError(
             "--halving judges runs on a validation split, which only a run with held-out rows "
@@ -53,7 +55,9 @@ def standing_of(record: RunRecord, store: Store, share: float) -> Standing | Non
     if not (rung := rung_of(job, share)) or (figures := rung.figures()) is None:
         return None
     figure = job.settings.chooses_by or job.settings.figures[0]
-    terms = digest([figure, rung.rows, terms_of_figure(record, figure)])
+    # A smaller weight or a nearer teacher lowers a loss, whatever the model has learned.
+    scale = job.objective.settings if "loss_average" in METRICS[figure].judged_by else {}
+    terms = digest([figure, rung.rows, scale, judged_under(record, METRICS[figure])])
     return Standing(figure, figures.get(figure), terms)
 
 

@@ -3,6 +3,7 @@
 import csv
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from itertools import pairwise
@@ -73,7 +74,14 @@ def write_readme_folder(folder, model):
 
 
 def test_no_command_is_of_a_kind_that_is_not_run():
-    assert {words[0] for words in commands()} == {"make", "source", "pip", "python", "vlmflow"}
+    assert {words[0] for words in commands()} == {
+        "make",
+        "source",
+        "pip",
+        "python",
+        "mv",
+        "vlmflow",
+    }
     assert [ROOT / path for _, path in of("pip")] == [EXAMPLE]
     assert of("source") == [(".venv/bin/activate",)]
     for targets in of("make"):  # `make test` is what runs this, and test_install.py the demo
@@ -130,9 +138,14 @@ def test_the_tutorial_runs_on_a_small_model(tmp_path, vlm, monkeypatch, prefect_
     [(script, folder)] = of("python", [TUTORIAL])
     subprocess.run([sys.executable, ROOT / script, folder], check=True)
     copy_config(TUTORIAL, tmp_path / folder / "run.yaml", vlm("own:qwen3_vl"))
-    for words in of("vlmflow", [TUTORIAL]):
-        carry_out_command([*words, "train.max_steps=1"] if words[0] == "run" else words)
-    assert (tmp_path / "bins-model/README.md").is_file()
+    for block in re.findall(r"```sh\n(.*?)```", TUTORIAL.read_text(), re.DOTALL):
+        for program, *words in (shlex.split(line, comments=True) for line in block.splitlines()):
+            if program == "mv":
+                shutil.move(*words)
+            elif program == "vlmflow":
+                carry_out_command([*words, "train.max_steps=1"] if words[0] == "run" else words)
+    assert (tmp_path / folder / "served/README.md").is_file()
+    assert invoke("status", "bins@latest")["rows"]["train"] == 106
 
 
 @pytest.mark.slow

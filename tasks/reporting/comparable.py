@@ -64,23 +64,22 @@ def left_out(store: Store, records: list[RunRecord], metric: str, is_asked: bool
     return reasons
 
 
-def terms_of_figure(record: RunRecord, figure: str) -> dict[str, Any]:
-    """The settings that change a training's held-out figure, whatever the model has learned."""
-    judged_by = (declared(f"eval/{figure}") or Metric(None)).judged_by
-    found = _by_name(record, (*judged_by, *(_SCALE_A_LOSS if figure == "loss" else ())))
-    return found | ({"tokenizer": _tokenizer(record)} if "tokenizer" in judged_by else {})
-
-
-def _basis(store: Store, record: RunRecord, name: str) -> _Basis:
-    metric, group = declared(name) or Metric(None), name.partition("/")[0]
-    if not metric.of_rows:
-        return _Basis(frozenset({"any"}), {})
+def judged_under(record: RunRecord, metric: Metric) -> dict[str, Any]:
+    """The run's settings that define the metric."""
     settings = _by_name(record, metric.judged_by)
     if "tokenizer" in metric.judged_by:
         settings["tokenizer"] = _tokenizer(record)
     if "vocabulary" in metric.judged_by:  # by its content, where a step has recorded that
         for step in (step for step in record.steps if "vocabulary" in step.keys):
             settings["vocabulary"] = step.keys["vocabulary"]
+    return settings
+
+
+def _basis(store: Store, record: RunRecord, name: str) -> _Basis:
+    metric, group = declared(name) or Metric(None), name.partition("/")[0]
+    if not metric.of_rows:
+        return _Basis(frozenset({"any"}), {})
+    settings = judged_under(record, metric)
     stages = {step.name: step for step in record.steps if "rows" in step.keys}
     last = next(reversed(stages.values()), None)
     if name.endswith("/validation"):

@@ -24,10 +24,11 @@ from vlmcore.data.prepare import Prepared
 from vlmcore.data.sources import files_digest, find_files
 from vlmcore.errors import VlmflowError
 from vlmcore.evaluation.own_reads import Reads
-from vlmcore.hashing import digest
+from vlmcore.hashing import digest, digest_bytes
 from vlmcore.models.source import Source, still_means
 from vlmcore.store.champions import Champions
 from vlmcore.store.files import read_manifest, write_manifest
+from vlmcore.store.names import Names
 from vlmcore.store.root import Store, stamp
 from vlmcore.store.runs import RunRecord, Runs
 from vlmflow.tasks.runs.notes import abandoned_notes
@@ -35,10 +36,14 @@ from vlmflow.tasks.services.addresses import embedded_tracking_uri, tracking_uri
 
 
 class _Receipt(BaseModel):
+    """What was looked up is as the `Store` noted it, and is given to the checks in that form."""
+
     surroundings: str
-    models: list[tuple[str, str | None, Source]]  # as `Store.models_read` has them
-    rows: list[tuple[list[str], list[str], str, list[str]]]  # and `Store.rows_read`
     results: str
+    names: dict[str, tuple[str, str | None]]
+    models: list[tuple[str, str | None, Source]]
+    rows: list[tuple[list[str], list[str], str, list[str]]]
+    functions: list[tuple[str, str, str, str, str]]
 
 
 def surroundings_of(config: Config, store: Store) -> str | None:
@@ -51,17 +56,16 @@ def surroundings_of(config: Config, store: Store) -> str | None:
     texts = sorted(set(_texts(settings)))
     if any("://" in text for text in texts) or find_placement(config.compute).kind == "copies":
         return None
-    functions = [file for own in configs for file, _ in own.own_functions.values()]
     packages = Path(vlmcore.__file__).parent, Path(__file__).parents[2]
     libraries = sorted({path for path in sys.path if path.endswith("-packages")})
     try:
-        paths = (path for path in map(Path, (*texts, *functions)) if path.is_absolute())
+        paths = (path for path in map(Path, texts) if path.is_absolute())
         contents = {str(path): store.file_digest(path) for path in paths if path.is_file()}
     except OSError:  # the run will say which
         return None
     return digest(
         [
-            *(settings, contents, str(Path.cwd()) if functions else None),
+            *(settings, contents),
             *(_stamps(packages, ".py"), [stamp(Path(path)) for path in libraries]),
             # The devices decide `model.dtype: auto`.
             *(socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES")),
@@ -76,9 +80,15 @@ def write_receipt(record: RunRecord, store: Store, surroundings: str | None) -> 
     # An installed recipe may read anything, and rows that failed are tried again.
     is_settled = not (record.rows_failed or any(own.get("code") for own in pins))
     if surroundings and record.is_finished and record.made and is_settled:
-        fields = {"models": [*store.models_read.values()], "rows": store.rows_read}
         with suppress(OSError):  # it only saves time
-            receipt = _Receipt(surroundings=surroundings, results=_results(record, store), **fields)
+            receipt = _Receipt(
+                surroundings=surroundings,
+                results=_results(record, store),
+                names=store.names_read,
+                models=[*store.models_read.values()],
+                rows=store.rows_read,
+                functions=sorted(set(store.functions_read)),
+            )
             write_manifest(_path(record, store), receipt.model_dump(mode="json"))
 
 
@@ -95,7 +105,8 @@ def unchanged_run(config: Config) -> RunRecord | None:
             and _is_tracked()
             and all(_has_same_rows(store, *own) for own in receipt.rows)
             and all(still_means(*own, store) for own in receipt.models)
-            and not any(reads.has_changed() for reads in _reads(config, record, store))
+            and all(_means_the_same(store, name, *own) for name, own in receipt.names.items())
+            and all(_is_same_function(store, *own) for own in receipt.functions)
         ):
             return record
     return None
@@ -110,12 +121,16 @@ def _has_same_rows(
     )
 
 
-def _reads(config: Config, record: RunRecord, store: Store) -> Iterator[Reads]:
-    configs = [*stages_of(config).values(), config]
-    for own, pins in zip(configs, [*record.stage_pins, record.pins or {}], strict=True):
-        for setting, (file, name) in own.own_functions.items():
-            code = Path(file).read_bytes()
-            yield Reads(store, file, name, code, pins["cwd"], pins["versions"][setting])
+def _means_the_same(store: Store, name: str, run: str, model: str | None) -> bool:
+    return ((found := Names(store).find(name)).run, found.model) == (run, model)
+
+
+def _is_same_function(
+    store: Store, file: str, name: str, code: str, cwd: str, version: str
+) -> bool:
+    now = Path(file).read_bytes()
+    is_same = digest_bytes(now) == code and Path(cwd) == Path.cwd()
+    return is_same and not Reads(store, file, name, now, cwd, version).has_changed()
 
 
 def _is_tracked() -> bool:

@@ -62,11 +62,14 @@ def test_the_first_releases_settings_hash_as_they_did(recipe):
     names = "global_batch", "learning_rate", "epochs"
     given = dict(zip(names, FIRST_DEFAULTS[recipe], strict=True))
     match = {"sft": ["sft.match=exact"], "monet": ["monet.match=boxed"]}.get(recipe, [])
-    config = build_config(BARE | {"recipe": recipe, "train": given}, match)
+    shuffled = ["train.group_by_image=false"] * (recipe == "sft")
+    config = build_config(BARE | {"recipe": recipe, "train": given}, [*match, *shuffled])
     fixed = lasting(config)
     for section in ("compute", "precompute", "schedule", "notify", "promote"):
         fixed.pop(section, None)
-    config = build_config(BARE | {"recipe": recipe}).resolved(Scale(rows=10**4, width=4096))
+    config = build_config(BARE | {"recipe": recipe}, shuffled).resolved(
+        Scale(rows=10**4, width=4096)
+    )
     train = config.stage_settings("stage2") if recipe == "monet" else config.train
     found = digest(train.maths() | keyed(getattr(config, recipe), f"{recipe}.")), digest(fixed)
     assert found == FIRST_RELEASE[recipe]

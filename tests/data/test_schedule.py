@@ -24,6 +24,13 @@ def test_an_images_rows_come_in_runs_that_leave_a_step_several_images(questions,
     assert steps[0].tolist() != steps[schedule.steps_per_epoch].tolist()
 
 
+def test_a_weighted_rows_repeats_are_not_grouped():
+    weights = np.where(np.arange(1000) < 100, 3.0, 1.0)
+    schedule = Schedule(TrainSettings(global_batch=64, epochs=1), 1000, 1, weights, np.arange(1000))
+    steps = [schedule.rows_of(step) for step in range(1, schedule.steps + 1)]
+    assert sum(len(step) - len(set(step)) for step in steps) < 30  # of 200 repeats
+
+
 def test_the_order_is_pinned_and_differs_by_seed_and_epoch():
     assert shuffled(8, 42, 0).tolist() == [4, 5, 6, 7, 2, 3, 1, 0]
     assert len({tuple(shuffled(20, seed, epoch)) for seed in (1, 2) for epoch in (0, 1)}) == 4

@@ -31,6 +31,22 @@ def test_a_run_that_pauses_at_each_rung_ends_with_its_unbroken_weights(tmp_path,
     torch.testing.assert_close(finished.weights(last), unbroken.weights(last), atol=0, rtol=0)
 
 
+def test_losses_compete_only_if_they_are_weighted_alike(tmp_path, llada):
+    settings = kto_settings(tmp_path, llada, kto_rows(40)) | {
+        "tracking": {"tags": {SWEEP_TAG: "a"}}
+    }
+    settings["data"]["eval"] = str(write_rows(tmp_path / "eval.jsonl", kto_rows(4, seed=1)))
+
+    def terms(change):
+        run = start(settings, change)
+        run.share = 1 / 3
+        return standing_of(Outcome(run).record, run.store, run.share).terms
+
+    assert (
+        terms("seed=1") == terms("train.learning_rate=1e-2") != terms("elbo_kto.lambda_desirable=2")
+    )
+
+
 def test_the_best_third_go_on_among_runs_whose_figures_mean_the_same():
     losses = [Standing("loss", value, "a") for value in (3.0, None, 1.0, 2.0)]
     assert going_on(losses) == [False, False, True, True]

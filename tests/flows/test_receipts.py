@@ -41,7 +41,8 @@ def night(tmp_path, vlm, used_home):
     (tmp_path / "wanted.txt").write_text("a")
     settings["evaluate"] = {"metric": f"{tmp_path / 'own.py'}:right"}
     guard = write_rows(tmp_path / "guard.jsonl", [{"question": "Why?", "answer": "so"}])
-    settings["promote"]["guards"][0]["data"] = str(guard)
+    (tmp_path / "guard.py").write_text("def right(answer, row):\n    return 1.0\n")
+    settings["promote"]["guards"][0] |= {"data": str(guard), "metric": f"{tmp_path}/guard.py:right"}
     settings["promote"]["export"] = str(tmp_path / "served")
     settings["train"]["max_steps"] = 1
     return settings
@@ -65,6 +66,11 @@ def test_any_change_to_what_a_run_read_or_made_is_noticed(night, tmp_path):
         other = carry_out(night, "seed=7", "promote.when=never").record
         force(Store(tmp_path / "store"), other.run)
 
+    def train_the_baseline(seed):
+        carry_out(night, f"seed={seed}", "name=other", "promote={when: never}")
+
+    train_the_baseline(1)
+    night["promote"]["guards"][0]["baseline"] = "other@latest"
     row = {"question": "Who?", "answer": "you"}
     changes = {
         "a setting": lambda: night["sft"].update(max_new_tokens=3),
@@ -74,6 +80,8 @@ def test_any_change_to_what_a_run_read_or_made_is_noticed(night, tmp_path):
         "the weights": lambda: double(tmp_path / "model/model.safetensors"),
         "a function": lambda: (tmp_path / "own.py").write_text(f"{METRIC}\n# Again\n"),
         "what it reads": lambda: (tmp_path / "wanted.txt").write_text("b"),
+        "a guard's": lambda: (tmp_path / "guard.py").write_text(METRIC),
+        "a name": lambda: train_the_baseline(2),
         "a table": lambda: shutil.rmtree(tmp_path / "store/tables"),
         "the model": lambda: next(Path(record.model).glob("*.safetensors")).write_text(""),
         "the export": (tmp_path / "served").unlink,

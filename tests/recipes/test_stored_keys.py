@@ -26,6 +26,7 @@ FIRST_RELEASE = {
 @pytest.mark.parametrize("name", FIRST_RELEASE)
 def test_the_keys_are_made_of_the_same_settings(name, tmp_path, llada, vlm):
     settings = getattr(subjects, name)(tmp_path, lambda own: llada if own == "llada" else vlm(own))
+    settings["train"] |= {"group_by_image": False} if name == "sft" else {}
     recipe = replace(prepared(settings, "train.max_steps=1"), has_stand_ins=True)
     entries = []
     for step in recipe.steps:

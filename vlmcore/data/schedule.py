@@ -95,11 +95,11 @@ class Schedule:
             return rows
         # A longer run would save little more, and leave a step with few images to learn from.
         longest = max(_LEAST_RUN, self.settings.batch // _IMAGES_A_STEP)
-        rows = rows[np.argsort(self.groups[rows], kind="stable")]
-        groups, indexes = self.groups[rows], np.arange(len(rows))
-        firsts = indexes - (indexes - np.searchsorted(groups, groups)) % longest
+        groups = self.groups[rows] + self.rows * _earlier_alike(rows)  # a row's repeats stay apart
+        runs = np.stack([groups, _earlier_alike(groups) // longest], 1)
+        _, firsts, own = np.unique(runs, axis=0, return_index=True, return_inverse=True)
         lots = splitmix_keys(seed_from(self.seed, epoch, "runs"), len(rows))
-        return rows[np.argsort(lots[firsts], kind="stable")]
+        return rows[np.argsort(lots[firsts[own]], kind="stable")]
 
     @cached_property
     def _quotas(self) -> list[tuple[np.ndarray, int]]:
@@ -123,3 +123,10 @@ class Schedule:
 
     def _steps_in(self, interval: Interval) -> int:
         return self.steps_per_epoch if interval == "epoch" else interval
+
+
+def _earlier_alike(values: np.ndarray) -> np.ndarray:
+    """For each, how many equal ones precede it."""
+    order, counts = np.argsort(values, kind="stable"), np.empty(len(values), np.int64)
+    counts[order] = np.arange(len(values)) - np.searchsorted(values[order], values[order])
+    return counts

@@ -10,7 +10,6 @@ from typing import Any
 
 from vlmcore.config.keys import lasting
 from vlmcore.config.loading import build_config, recorded_config, stages_of
-from vlmcore.config.methods import SftTrain
 from vlmcore.config.registry import RECIPES
 from vlmcore.config.run import Config
 from vlmcore.config.stages import SHARED
@@ -227,10 +226,6 @@ def run_identity(recipe: Recipe[Any], files: Mapping[str, Sequence[DataFile]]) -
     settings = lasting(recipe.config)
     settings["model"]["dtype"] = recipe.dtype
     settings.get("store", {}).pop("keep", None)
-    if isinstance(train := getattr(recipe.config, "train", None), SftTrain):
-        # The default adds nothing, so that a run which an earlier release began is continued.
-        settings["train"].pop("group_by_image", None)
-        settings["train"] |= {} if train.group_by_image else {"group_by_image": False}
     fixed = {key: value for key, value in settings.items() if key not in _NOT_IDENTITY}
     contents: list[object] = [x.digest(recipe.store) for split in files.values() for x in split]
     for own in filter(None, (*recipe.stages.values(), recipe.retainer)):

@@ -30,7 +30,7 @@ from vlmcore.evaluation.answers import metric_suiting
 from vlmcore.evaluation.own_metric import OwnMetric
 from vlmcore.evaluation.own_reads import Reads
 from vlmcore.hardware import local_devices, local_hardware, resolve_dtype
-from vlmcore.hashing import digest
+from vlmcore.hashing import digest, digest_bytes
 from vlmcore.models.decoding.sampling import GREEDY, Sampling
 from vlmcore.models.features import Features
 from vlmcore.models.source import Source, resolve_model
@@ -329,6 +329,9 @@ class Recipe(ABC, Generic[ConfigT]):
                 function.load()
             assert reads.version
             self.pins.versions[setting], self.pins.cwd = reads.version, reads.cwd
+            file, name = self.config.own_functions[setting]
+            code = digest_bytes(self.pins.files[setting])
+            self.store.functions_read.append((file, name, code, reads.cwd, reads.version))
 
     @property
     def servers(self) -> list[Server]:

@@ -30,6 +30,11 @@ class Names:
         """The run, with the `model` that the name means."""
         if not is_tagged(name):
             return self._runs.load(name)
+        found = self._tagged(name)
+        self._store.names_read.setdefault(name, (found.run, found.model))
+        return found
+
+    def _tagged(self, name: str) -> RunRecord:
         if name.endswith(f"@{LATEST}"):
             if found := self._runs.latest(name.partition("@")[0]):
                 return found

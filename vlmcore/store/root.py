@@ -44,6 +44,8 @@ class Store:
         self._in_use: dict[str, Lease] = {}
         # What was looked up through it, for a run's receipt.
         self.models_read: dict[str, tuple[str, str | None, Any]] = {}  # name, revision, source
+        self.names_read: dict[str, tuple[str, str | None]] = {}  # the run, and its model
+        self.functions_read: list[tuple[str, str, str, str, str]] = []
         self.rows_read: list[tuple[list[str], list[str], str, list[str]]] = []
 
     def entry(self, kind: Kind, description: Mapping[str, Any]) -> Entry:
