@@ -100,12 +100,7 @@ class Trainer:
                 is_due = (
                     schedule.is_due(self.step, settings.save_every) and not self.skipped_in_a_row
                 )
-                if (
-                    stop
-                    or is_due
-                    or self.step == last
-                    or (self.best and self.best.step == self.step)
-                ):
+                if stop or is_due or (self.best and self.best.step == self.step):
                     self._save()
                 if stop and self.step < schedule.steps:
                     break
@@ -114,7 +109,10 @@ class Trainer:
             self._finish_writing()
 
     def judge(self, rung: Rung) -> None:
-        """It changes nothing that training goes on with."""
+        """Save, and score the validation rows. That changes nothing that training goes on with."""
+        if self._saving.saved_step != self.step:
+            self._save()
+            self._finish_writing()
         job = replace(self.job, held_out=self.job.validation)
         figures = job.batches.evaluate(job, self.engine, self.builder)
         if self.engine.rank == 0:

@@ -58,7 +58,7 @@ class Saver(Background):
 
     def __init__(self, job: TrainJob, engine: Engine, prune: bool, saved_step: int) -> None:
         super().__init__()
-        self._job, self._engine, self._prunes, self._saved_step = job, engine, prune, saved_step
+        self._job, self._engine, self._prunes, self.saved_step = job, engine, prune, saved_step
 
     def save(self, step: int, best_step: int, is_last: bool, fields: dict[str, Any]) -> None:
         """A part that the host has room to copy is written while training goes on."""
@@ -68,8 +68,8 @@ class Saver(Background):
         if 0 < best_step < step:
             from_each(None)  # so the checkpoint before this one is in its place
             # The model is written from the last checkpoint's weights.
-            copied[WEIGHTS if is_last else BEST] = self._job.checkpoints.at(self._saved_step)
-        self._saved_step = step
+            copied[WEIGHTS if is_last else BEST] = self._job.checkpoints.at(self.saved_step)
+        self.saved_step = step
         pieces = {kind: own for kind, own in pieces.items() if kind not in copied}
         size = sum(own.values.nbytes for named in pieces.values() for own in named.values())
         largest = _LARGEST_ON_CPU if engine.device.type == "cpu" else _LARGEST_SNAPSHOT
