@@ -59,6 +59,13 @@ def test_the_step_is_averaged_as_asked_however_it_is_packed(tmp_path, qwen, aver
     assert outcome.curve("grad_norm") == pytest.approx([norm.item()], rel=1e-4)
 
 
+def test_without_answers_the_verdict_is_on_the_loss(tmp_path, qwen):
+    rows = [{"question": f"Who is {n}?", "answer": "a cat"} for n in range(3)]
+    changes = f"data.eval={write_rows(tmp_path / 'eval.jsonl', rows)}", "sft.generate=false"
+    scores = carry_out(sft_settings(tmp_path, qwen), *changes).record.step("evaluate").scores
+    assert scores["metric"] == "loss" and "sft.generate" in str(scores["warnings"])
+
+
 def test_each_part_trains_at_its_own_rate(tmp_path, qwen):
     rates = "train.part_learning_rates={vision_tower: 1e-5, projector: 1e-4}"
     changes = (EVERYTHING, rates, "train.max_steps=1", "train.weight_decay=0")

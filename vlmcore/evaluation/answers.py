@@ -103,7 +103,7 @@ class AnswerEvaluator(Evaluator):
             self.grades.check(rows)
         elif self.settings.judge:
             raise InputError("evaluate.judge: this recipe has no step in which a judge grades")
-        else:
+        elif self.has_answers:
             self.scores(tried, [references_of(row)[0] or stand_in for row in _asked(tried)])
         values = set(rows.column("category")) if self.by else {""}
         if values == {None}:
