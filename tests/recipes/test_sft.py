@@ -63,7 +63,7 @@ def test_without_answers_the_verdict_is_on_the_loss(tmp_path, qwen):
     rows = [{"question": f"Who is {n}?", "answer": "a cat"} for n in range(3)]
     changes = f"data.eval={write_rows(tmp_path / 'eval.jsonl', rows)}", "sft.generate=false"
     scores = carry_out(sft_settings(tmp_path, qwen), *changes).record.step("evaluate").scores
-    assert scores["metric"] == "loss" and "sft.generate" in str(scores["warnings"])
+    assert scores["metric"] == "loss" and "on 3 held-out rows" in scores["verdict"]
 
 
 def test_each_part_trains_at_its_own_rate(tmp_path, qwen):

@@ -62,7 +62,8 @@ class CausalRecipe(Recipe[VisionConfigT], Generic[VisionConfigT, ProcessingT]):
         return issubclass(self.family, StagedVisionModel)
 
     def features_pay(self) -> bool:
-        reads = reads_of_an_image(self.prepared["train"].examples, self.passes())
+        runs = 2 if self.is_of_a_sweep else 1  # at least
+        reads = reads_of_an_image(self.prepared["train"].examples, runs * self.passes())
         return features_pay(self.source, self.dtype, reads, self.pins.flops)
 
     def passes(self) -> float:
