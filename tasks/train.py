@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 def train(run: Run, name: str) -> None:
     with run.step(name) as step:
         run.monitor.task(name, partial(_train, run, step))
-        if step.output is None:
+        if step.state == "failed":  # without an exception, so it has paused at a rung
             raise Paused
 
 
@@ -53,7 +53,7 @@ def _train(run: Run, step: StepRecord) -> None:
     job = stage.job()
     step.keys = {"model": job.entry.key, "rows": job.entry.description["rows"]}
     step.keys |= {"held_out": job.held_out_key} if job.held_out else {}
-    step.planned_steps, step.saved_after, step.output = job.schedule.steps, None, None
+    step.planned_steps, step.saved_after = job.schedule.steps, None
     is_last = step.name in [own.name for own in run.recipe.steps_of(Train)[-1:]]
     rung = rung_of(job, run.share) if is_last else None
     lease = run.store.lease(f"training/{job.entry.key}")

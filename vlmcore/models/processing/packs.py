@@ -75,9 +75,9 @@ class PackedRows:
         kept = torch.cat([row[:length] for row, length in zip(rows, lengths, strict=True)])
         inputs = self.inputs.select(kept.to(self.inputs.embeds.device, non_blocking=True))
         ids, positions = self.input_ids[kept], self.positions[:, kept]
-        pack = PackedRows(ids, positions, lengths, self.image_places[:0], None, inputs=inputs)
-        identities = None if self.identities is None else self.identities[kept.numpy()]
-        return replace(pack, identities=identities)
+        own = None if self.identities is None else self.identities[kept.numpy()]
+        no_places = self.image_places[:0]
+        return PackedRows(ids, positions, lengths, no_places, None, inputs=inputs, identities=own)
 
 
 @dataclass(frozen=True)
