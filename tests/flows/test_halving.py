@@ -7,6 +7,7 @@ from tests.soak import subjects
 from tests.support.cli import invoke, report, vlmflow, write_config
 from tests.support.runs import Outcome, carry_out, kto_rows, kto_settings, start, write_rows
 from vlmcore.config.operation import SWEEP_TAG
+from vlmcore.models.features import image_key
 from vlmcore.steps.train import Train
 from vlmflow.tasks.halving import Standing, going_on, standing_of
 
@@ -29,6 +30,18 @@ def test_a_run_that_pauses_at_each_rung_ends_with_its_unbroken_weights(tmp_path,
     finished = carry_out(settings, f"store.path={tmp_path}/paused")
     assert names == {finished.record.run} and finished.record.step(last).resumed_from == 2
     torch.testing.assert_close(finished.weights(last), unbroken.weights(last), atol=0, rtol=0)
+
+
+def test_a_rung_stores_the_features_of_the_images_that_it_judges_on(tmp_path, vlm):
+    settings = subjects.sft(tmp_path, vlm) | {"tracking": {"tags": {SWEEP_TAG: "a"}}}
+    rows = [{"image": f"{n}.png", "question": "What?", "answer": f"a {n}"} for n in range(3)]
+    settings["data"]["train"] = str(write_rows(tmp_path / "train.jsonl", rows))
+    changes = "train.max_steps=3", "precompute.image_features=true", f"store.path={tmp_path}/store"
+    run = start(settings, *changes)
+    run.share = 1 / 3
+    job = Outcome(run).recipe.step("train").job()
+    images = [image_key(image) for row in job.validation for image in row["images"]]
+    assert images and all(found is not None for found in job.features.find(images))
 
 
 def test_losses_compete_only_if_they_are_weighted_alike(tmp_path, llada):

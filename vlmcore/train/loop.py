@@ -115,6 +115,7 @@ class Trainer:
             self._finish_writing()
         job = replace(self.job, held_out=self.job.validation)
         figures = job.batches.evaluate(job, self.engine, self.builder)
+        self._finish_writing()  # the sweep's other runs read the same images
         if self.engine.rank == 0:
             rung.note(_finite(figures))
 
