@@ -14,6 +14,7 @@ from vlmcore.store.checkpoints import MOMENTS, WEIGHTS, Checkpoints
 from vlmcore.store.garbage import collect_garbage
 from vlmcore.store.mirror import Mirror, MirroredEntry
 from vlmcore.store.root import Store
+from vlmcore.store.rungs import Rung
 from vlmcore.store.tensor_files import TensorPiece
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cluster"), pytest.mark.timeout(1500)]
@@ -112,6 +113,7 @@ def model_entry(folder, bucket, steps=()):
 @pytest.mark.parametrize("fault", ["cut short", "damaged"])
 def test_a_checkpoint_that_is_not_whole_in_the_bucket_is_passed_over(tmp_path, s3, bucket, fault):
     first = model_entry(tmp_path / "a", bucket, [1])
+    Rung(first.entry.folder, 1, "rows").note({"loss": 0.5})
     assert list(first.send()) == ["checkpoints/step-00000001"]
     second = model_entry(tmp_path / "b", bucket, [2])
     assert next(second.send()) == "checkpoints/step-00000002"  # and it is killed before it prunes
@@ -126,6 +128,7 @@ def test_a_checkpoint_that_is_not_whole_in_the_bucket_is_passed_over(tmp_path, s
     assert empty.restore() == 1
     [restored] = Checkpoints(empty.entry.folder).all()
     assert restored.has_optimizer_state and dict(restored.tensors())["w"].tolist() == [1] * 4
+    assert Rung(empty.entry.folder, 1, "rows").figures() == {"loss": 0.5}
 
 
 def test_nothing_is_pruned_or_collected_before_its_upload(tmp_path, s3, bucket):

@@ -26,9 +26,11 @@ from vlmcore.store.files import (
     staged,
 )
 from vlmcore.store.root import Entry, Store
+from vlmcore.store.rungs import RUNGS
 from vlmcore.store.runs import RunRecord, Runs
 
-CURVES, MODEL = "metrics.jsonl", "model"
+MODEL = "model"
+_JOURNALS = ("metrics.jsonl", RUNGS)  # of a training, which go with its furthest part
 _FOLDERS_OF_PARTS = ("shards", "checkpoints")
 _DOWNLOADS_AT_ONCE = 8
 _SHARDS_A_TURN = 64
@@ -161,11 +163,9 @@ class MirroredEntry:
         buckets.delete(f"{address}/{MANIFEST}")
         for name in manifest["files"]:
             buckets.upload(folder / name, f"{address}/{name}")
-        curves = self.entry.folder / CURVES
-        if (
-            curves.exists() and _furthest({part, *confirmed}) == part
-        ):  # else the bucket's go further
-            buckets.write(f"{self._address}/{CURVES}", curves.read_bytes())
+        for name in _JOURNALS if _furthest({part, *confirmed}) == part else ():
+            if (journal := self.entry.folder / name).exists():
+                buckets.write(f"{self._address}/{name}", journal.read_bytes())
         buckets.upload(folder / MANIFEST, f"{address}/{MANIFEST}")
         confirmed.add(part)
 
@@ -179,9 +179,9 @@ class MirroredEntry:
                     buckets.download(stored.address, draft / name)
                     on_bytes(stored.size)
                 check(draft)
-                if not part.startswith("shards/"):
-                    with suppress(FileNotFoundError), staged(self.entry.folder / CURVES) as curves:
-                        curves.write_bytes(buckets.read(f"{self._address}/{CURVES}"))
+                for name in () if part.startswith("shards/") else _JOURNALS:
+                    with suppress(FileNotFoundError), staged(self.entry.folder / name) as journal:
+                        journal.write_bytes(buckets.read(f"{self._address}/{name}"))
         except (DamagedError, FileNotFoundError):
             log.warning("%s/%s is damaged, and is passed over", self._address, part)
             return False

@@ -6,6 +6,8 @@ from pathlib import Path
 from vlmcore.store.checkpoints import Checkpoints
 from vlmcore.store.journal import Journal
 
+RUNGS = "rungs.jsonl"
+
 
 @dataclass(frozen=True)
 class Rung:
@@ -29,4 +31,4 @@ class Rung:
 
     @property
     def _journal(self) -> Journal:
-        return Journal(self.model / "rungs.jsonl")
+        return Journal(self.model / RUNGS)
