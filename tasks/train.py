@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from vlmcore.errors import RunError
+from vlmcore.hashing import digest
 from vlmcore.models.export.folder import LONGEST_ANSWER, answer_limit, write_generation_config
 from vlmcore.steps.train import Train
 from vlmcore.store.files import refresh_listing
@@ -52,6 +53,7 @@ def _train(run: Run, step: StepRecord) -> None:
     stage = run.recipe.step(step.name, Train)
     job = stage.job()
     step.keys = {"model": job.entry.key, "rows": job.entry.description["rows"]}
+    step.keys["objective"] = digest(job.objective.settings)
     step.keys |= {"held_out": job.held_out_key} if job.held_out else {}
     step.planned_steps, step.saved_after = job.schedule.steps, None
     is_last = step.name in [own.name for own in run.recipe.steps_of(Train)[-1:]]

@@ -16,7 +16,7 @@ from vlmcore.store.runs import STOPPED, RunRecord
 from vlmflow.tasks.reporting.results import final_metrics, flat_settings
 
 _CHOOSE_THE_LAST_BATCH = ("seed", "global_batch", "epochs", "max_steps")
-_SCALE_A_LOSS = ("beta", "loss", "sft_weight")
+_SCALE_A_LOSS = ("beta", "loss", "sft_weight")  # all that is known of a record with no objective
 _KEEP_A_SHARE = ("keep_desirable", "keep_undesirable", "weights")
 
 
@@ -26,26 +26,33 @@ class _Basis:
 
     rows: frozenset[str]  # digests of its rows, any one of which shows that they are the same
     settings: dict[str, Any]
+    objective: str | None = None  # a digest of what its loss is made of
 
     def differs_from(self, other: "_Basis") -> str | None:
         if not self.rows & other.rows:
             return "was scored on other rows"
         names = dict.fromkeys([*self.settings, *other.settings])
         changed = (name for name in names if self.settings.get(name) != other.settings.get(name))
-        return next((f"was scored with another {name}" for name in changed), None)
+        if name := next(changed, None):
+            return f"was scored with another {name}"
+        objectives = {self.objective, other.objective} - {None}
+        return "has other terms or weights in its loss" if len(objectives) > 1 else None
 
 
 def left_out(store: Store, records: list[RunRecord], metric: str, is_asked: bool) -> dict[str, str]:
     """The reason for each run that is not in the largest set of comparable ones.
 
-    A higher beta lowers a preference loss by itself, so that ranks such runs only if it `is_asked`.
+    A smaller weight or a nearer teacher lowers a loss, whatever the model has learned. So a loss
+    ranks runs of different objectives only if it `is_asked`.
     """
     reasons, bases = {}, {}
     for record in records:
         if math.isfinite(final_metrics(record).get(metric, math.nan)):
             bases[record.run] = basis = _basis(store, record, metric)
-            if not is_asked and metric.split("/")[1] == "loss":
-                basis.settings.update(_by_name(record, _SCALE_A_LOSS))
+            group, figure, *_ = metric.split("/")
+            if not is_asked and figure == "loss":
+                weights = basis.settings | _by_name(record, _SCALE_A_LOSS)
+                bases[record.run] = _Basis(basis.rows, weights, _objective(record, group))
         elif record.outcome == "stopped":
             reasons[record.run] = f"was stopped{str(record.error).removeprefix(STOPPED)}"
         else:
@@ -73,6 +80,12 @@ def judged_under(record: RunRecord, metric: Metric) -> dict[str, Any]:
         for step in (step for step in record.steps if "vocabulary" in step.keys):
             settings["vocabulary"] = step.keys["vocabulary"]
     return settings
+
+
+def _objective(record: RunRecord, group: str) -> str | None:
+    """Of the stage with that name, or else of the last."""
+    found = {step.name: step.keys.get("objective") for step in record.steps if "rows" in step.keys}
+    return found.get(group, next(reversed(found.values()), None))
 
 
 def _basis(store: Store, record: RunRecord, name: str) -> _Basis:

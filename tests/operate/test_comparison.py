@@ -97,6 +97,17 @@ def test_beta_does_not_win_a_ranking_by_lowering_its_own_loss(tmp_path, stored):
     ]
 
 
+def test_no_other_weight_does_either(tmp_path, vlm):
+    settings = subjects.distill(tmp_path, vlm) | {"store": {"path": str(tmp_path / "store")}}
+    settings["train"]["max_steps"], settings["data"]["eval"] = 2, None
+    changes = "train.learning_rate=1e-4", "train.learning_rate=1e-2", "distill.ce_weight=0.7"
+    *alike, other = (carry_out(settings, change).record.run for change in changes)
+    found = dict(ranks(tmp_path, *alike, other))
+    assert found.pop(other) == f"has other terms or weights in its loss than {alike[0]}"
+    assert sorted(found.values()) == [1, 2]
+    assert sorted(dict(ranks(tmp_path, *alike, other, "--by=train/loss")).values()) == [1, 2, 3]
+
+
 def test_a_loss_per_token_ranks_only_models_of_one_vocabulary(tmp_path, vlm):
     settings = sft_settings(tmp_path, vlm("own:qwen3_vl"), chat_rows()[:1])
     settings["data"]["eval"] = str(write_rows(tmp_path / "eval.jsonl", chat_rows()[1:2]))

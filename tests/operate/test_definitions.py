@@ -76,6 +76,7 @@ def test_a_grid_has_every_combination_under_names_that_tell_them_apart(tmp_path)
     ]
     assert sweep.configs[0].name == "kto-beta-0.1-betas-0.9-0.99"
     assert sweep.name == load_sweep(tmp_path / "config.yaml", grid).name
+    assert sweep.name != load_sweep(tmp_path / "config.yaml", [*grid, "seed=7"]).name
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import product
 from math import prod
 from pathlib import Path
-from typing import Any
 
+from vlmcore.config.keys import lasting
 from vlmcore.config.loading import load_config
 from vlmcore.config.operation import SWEEP_TAG
 from vlmcore.config.run import NAME_LENGTH, Config
@@ -41,8 +41,7 @@ def load_sweep(path: str | Path, grid: Sequence[str]) -> Sweep:
     configs = [load_config(path, map("=".join, point.items())) for point in points]
     base = configs[0].name or configs[0].recipe
     # The same command gives the same names, and so continues the same sweep.
-    settings = [config.model_dump(mode="json", exclude=_added_later(config)) for config in configs]
-    name = f"{base}-sweep-{digest(settings)[:4]}"
+    name = f"{base}-sweep-{digest(list(map(lasting, configs)))[:4]}"
     labels = [_label(base, {key: point[key] for key in varied}) for point in points]
     for config, point, label in zip(configs, points, labels, strict=True):
         if len(label) > NAME_LENGTH or labels.count(label) > 1:
@@ -50,12 +49,6 @@ def load_sweep(path: str | Path, grid: Sequence[str]) -> Sweep:
         config.name = label
         config.tracking.tags[SWEEP_TAG] = name
     return Sweep(name, configs)
-
-
-def _added_later(config: Config) -> dict[str, Any]:
-    """Left out while unused, so that an earlier release's sweep keeps its name."""
-    unused = (key for key in ("retain", "earlier_stages") if not getattr(config, key))
-    return dict.fromkeys(("promote", *unused), True) | {"train": {"group_by_image"}}
 
 
 def _axes(grid: Sequence[str]) -> dict[str, list[str]]:
