@@ -20,7 +20,7 @@ class Fault:
     kinds: tuple[str, ...]  # of the steps in which it can strike
     strike: Callable = lambda trial, process: None  # may return what undoes it
     message: str | None = None  # that the command stops with. None: it must go on.
-    effect: str | None = None  # inside the process, as sitecustomize.py has it
+    effect: str | None = None  # inside the process, as hooks.py has it
     needs: str | None = None
     regroups: bool = False  # rows may meet in other packs, which rounds differently
     comes_last: bool = False  # the command may go on to its end

@@ -3,10 +3,10 @@
 import json
 import os
 import re
-import subprocess
 import time
 from collections import deque
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from random import Random
 
@@ -15,9 +15,10 @@ import torch
 from safetensors.torch import load_file
 
 from tests.soak import faults
+from tests.soak.hooks import Hooks
 from tests.soak.machine import Disk
+from tests.support import warm
 from tests.support.cli import is_gone, wait_for
-from tests.support.warm import COMMAND
 from vlmcore.config.loading import build_config
 from vlmcore.errors import DamagedError
 from vlmcore.steps.opening import step_kinds
@@ -41,10 +42,10 @@ class Trial:
         self.random, self.disk = Random(seed), Disk(folder / "disk")
         self.store = self.disk.folder / "store"
         self._settings = json.loads(config.read_text())
-        self._arguments = [*COMMAND, "run", "--json", config, f"store.path={self.store}"]
+        self._arguments = ["run", "--json", config, f"store.path={self.store}"]
         if "promote" in self._settings:
             self._arguments.append(f"promote.export={self.disk.folder / 'served'}")
-        self._environment = os.environ | {"TMPDIR": str(folder / "tmp"), "SOAK_FOLDER": str(folder)}
+        self._environment = os.environ | {"TMPDIR": str(folder / "tmp")}
         self._environment |= {"PREFECT_API_URL": server.api} if server else {}
         self._twin, self._started, self._most = None, 0, 0
         self.struck, self.is_exact, self.twins = [], True, []
@@ -59,7 +60,7 @@ class Trial:
             if undo:
                 undo()
             self._require_nothing_running()
-            if self.command.returncode == 0:
+            if self.command.poll() == 0:
                 self._require_no_temporary_files()
                 if "promote" in self._settings:
                     self._require_one_champion()
@@ -76,7 +77,7 @@ class Trial:
                     damaged += 1
 
     def start_twin(self, overrides):
-        self._twin = (self._start(overrides, {}), overrides)
+        self._twin = (self._start(overrides, warm.Fork), overrides)
         known = {record.flow_run for record in Runs(Store(self.store)).all()}
         wait_for(lambda: {r.flow_run for r in Runs(Store(self.store)).all()} - known, every=0.2)
 
@@ -113,9 +114,9 @@ class Trial:
 
     def _attempt(self, plan):
         """Run the command until it ends, or a fault strikes that may end it."""
-        hooks = [str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")]
         self._twin = None
-        self.command = self._start((), {"PYTHONPATH": os.pathsep.join(filter(None, hooks))})
+        how = partial(warm.Fork, first=Hooks) if self._most else warm.start_cold
+        self.command = self._start((), how)
         self._arm(plan)
         while self.command.poll() is None:
             time.sleep(0.1)
@@ -154,20 +155,14 @@ class Trial:
                 collect_garbage(Store(self.store))
             time.sleep(1)
         report, said = self._ending(twin, self._started)
-        assert twin.returncode == 0 or re.search(faults.DAMAGED, said), f"{self.struck}: {said}"
-        if twin.returncode == 0 and not overrides:
+        assert twin.poll() == 0 or re.search(faults.DAMAGED, said), f"{self.struck}: {said}"
+        if twin.poll() == 0 and not overrides:
             self.twins.append(weights_of(report))
 
-    def _start(self, overrides, environment):
+    def _start(self, overrides, how):
         self._started += 1
-        with (
-            (self.folder / f"{self._started}.json").open("w") as output,
-            (self.folder / f"{self._started}.log").open("w") as log,
-        ):
-            arguments = [*self._arguments, *overrides]
-            return subprocess.Popen(
-                arguments, env=self._environment | environment, stdout=output, stderr=log
-            )
+        output, log = (self.folder / f"{self._started}.{kind}" for kind in ("json", "log"))
+        return how([*self._arguments, *overrides], output, log, self.folder, self._environment)
 
     def _ending(self, command, number):
         """Its report, and its message."""
@@ -179,11 +174,13 @@ class Trial:
         return report, report["error"] or ""
 
     def _processes(self):
-        """Those that this trial's commands started, which carry its folder's name."""
+        """Those that this trial's commands started, known by its folder."""
         return [
             process
-            for process in psutil.process_iter(["environ"])
-            if (process.info["environ"] or {}).get("SOAK_FOLDER") == str(self.folder)
+            for process in psutil.process_iter(["cwd", "environ"])
+            # A fork shows its parent's first environment, and a new program may work elsewhere.
+            if process.info["cwd"] == str(self.folder)
+            or (process.info["environ"] or {}).get("TMPDIR") == self._environment["TMPDIR"]
             if not is_gone(process)
         ]
 
