@@ -1,10 +1,11 @@
 """A grid of runs, one after another. They share a store, and so each table is computed once."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from prefect import State, flow, get_run_logger
+from prefect import State, flow
 from prefect.states import Completed, Failed
 
 from vlmcore.config.grid import load_sweep
@@ -14,11 +15,14 @@ from vlmcore.store.root import Store
 from vlmcore.store.runs import Runs
 from vlmflow.flows.recipes import start_resolved
 from vlmflow.tasks.halving import going_on, require_halvable, shares_of, standing_of
+from vlmflow.tasks.reporting.logs import logging_to_prefect
 from vlmflow.tasks.reporting.sweep_page import draw_sweep
 from vlmflow.tasks.runs.inputs import RunInputs
 from vlmflow.tasks.runs.repeats import unchanged_since
 
 Outcome = dict[str, Any]
+
+log = logging.getLogger(__name__)
 
 
 @flow(name="sweep", persist_result=False, validate_parameters=False)
@@ -29,7 +33,7 @@ def sweep(path: str, grid: list[str], halving: bool = False) -> State[dict[str, 
         require_halvable(config)
     for share in [*(shares_of(len(configs)) if halving else ()), None]:
         for number, config in enumerate(configs, 1):
-            get_run_logger().info("%d of %d: %s", number, len(configs), config.name)
+            _say(f"{number} of {len(configs)}: {config.name}")
             outcomes[config.name] = _run(config, share)
             draw_sweep(planned, [outcome["run"] for outcome in outcomes.values() if outcome["run"]])
         sound = [config for config in configs if not outcomes[config.name]["error"]]
@@ -60,7 +64,11 @@ def _best(configs: list[Config], outcomes: dict[str | None, Outcome], share: flo
         if own:
             value = "not finite" if own.value is None else f"{own.value:.4g}"
             fate = "goes on" if goes_on else "stops"
-            get_run_logger().info(
-                "%s %s: its validation %s is %s", record.run, fate, own.figure, value
-            )
+            _say(f"{record.run} {fate}: its validation {own.figure} is {value}")
     return [config for config, goes_on in zip(configs, kept, strict=True) if goes_on]
+
+
+def _say(line: str) -> None:
+    """In the terminal and on the sweep's page, which is to get none of its runs' own lines."""
+    with logging_to_prefect():
+        log.info("%s", line)

@@ -1,5 +1,8 @@
 """`sweep --halving`: a paused run goes on as if unbroken, and only the best do."""
 
+import json
+import re
+
 import pytest
 import torch
 
@@ -76,7 +79,10 @@ def test_the_command_stops_the_worse_runs_and_each_can_be_finished(tmp_path, lla
 
     settings["data"]["eval"] = str(write_rows(tmp_path / "eval.jsonl", kto_rows(8, seed=1)))
     settings["compute"] = {"devices": 2, "strategy": "fsdp"}
-    swept = report("sweep", write_config(tmp_path, settings), grid, "--halving")
+    done = vlmflow("sweep", write_config(tmp_path, settings), grid, "--halving", "--json")
+    fates = re.findall(r" (goes on|stops): its validation \w+ is \d", done.stderr)
+    assert sorted(fates) == ["goes on", "stops", "stops"]
+    swept = json.loads(done.stdout)
     winner, *others = swept["runs"]
     assert (winner["rank"], winner["outcome"], swept["error"]) == (1, "completed", None)
     assert [run["left_out"] for run in others] == ["was stopped after step 3 of 9"] * 2
