@@ -69,7 +69,8 @@ def trl_sft_questions(folder: Path, together: bool = False) -> dict[str, Any]:
 def trl_sweep(folder: Path, together: bool = False) -> dict[str, Any]:
     """A peer's nine runs would do the same work, so one is timed, and its steps count nine times.
 
-    It trains on as many rows as ours do, and is spared scoring the validation rows.
+    It trains on as many rows as ours do, and is spared scoring the validation rows. Afterwards, the
+    plain sweep finishes the runs that were stopped, to show which would have won.
     """
     rows, settings = _write(folder, case := replace(ONE_QUESTION, rows=ONE_QUESTION.rows + BATCH))
     for split, own in (("train", rows[BATCH:]), ("eval", rows[:BATCH])):
@@ -85,7 +86,10 @@ def trl_sweep(folder: Path, together: bool = False) -> dict[str, Any]:
     clock = "cpu" if together else "wall"
     whole = theirs[clock] * (1 + (len(NINE_RATES) - 1) * steps / theirs["wall"])
     found = {"clock": clock, "whole": {"vlmflow": ours[clock], name: whole}}
-    return found | {"ratio_whole": whole / ours[clock], "winner": report["runs"][0]["settings"]}
+    found |= {"ratio_whole": whole / ours[clock], "winner": report["runs"][0]["settings"]}
+    print(found, file=sys.stderr)
+    plain = command(folder, "sweep", config, rates)
+    return found | {"plain": [run["settings"] | run["metrics"] for run in plain["runs"]]}
 
 
 def operations(folder: Path) -> dict[str, Any]:
