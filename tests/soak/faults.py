@@ -118,7 +118,7 @@ LIVE = [
         Fault(f"{name} run and gc beside it", ANYWHERE, strike, regroups=True, comes_last=True)
         for name, strike in (
             ("an identical", start_twin()),
-            ("an overlapping", start_twin("train.learning_rate=2e-3")),
+            ("an overlapping", start_twin("train.weight_decay=0.5")),
         )
     ),
 ]

@@ -37,6 +37,9 @@ def nightly(folder, models):
     return settings | {"name": "soak", "promote": rules}
 
 
+sweep = sft
+
+
 def pipeline(folder, models):
     """A teacher that retains, and a student that learns from its whole distribution, on policy."""
     settings = sft(folder, models)

@@ -14,6 +14,7 @@ from tests.support.runs import assert_same_training
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(7200), pytest.mark.usefixtures("used_home")]
 
 CASES = [
+    ("sweep", "single"),
     ("pipeline", "single"),
     ("monet", "single"),
     ("chair_dpo", "single"),
@@ -27,6 +28,7 @@ CASES = [
 ]
 SHORT_FORM, SHORT_FAULTS = ("nightly", "single"), 4
 FAULTS_A_TRIAL = 24
+RATES = ["1e-5", "1e-4", "1e-3", "1e-2"]  # four runs, so two rungs
 
 
 @pytest.mark.parametrize(("recipe", "strategy"), CASES)
@@ -38,7 +40,8 @@ def test_no_fault_loses_anything(recipe, strategy, request, tmp_path, prefect_se
     (inputs := tmp_path / "inputs").mkdir()
     models = lambda name: llada if name == "llada" else vlm(name)  # noqa: E731
     config = write_config(inputs, settings_of(recipe, inputs, models, strategy))
-    with closing(Trial(tmp_path / "unbroken", config, prefect_server, seed)) as trial:
+    rates = RATES if recipe == "sweep" else []
+    with closing(Trial(tmp_path / "unbroken", config, rates, prefect_server, seed)) as trial:
         expected = trial.run(0)
     assert not trial.struck
 
@@ -46,7 +49,7 @@ def test_no_fault_loses_anything(recipe, strategy, request, tmp_path, prefect_se
     for number in count():
         shared = None if number % 2 else prefect_server
         trial = Trial(
-            tmp_path / str(number), config, shared, f"{seed} {recipe} {strategy} {number}"
+            tmp_path / str(number), config, rates, shared, f"{seed} {recipe} {strategy} {number}"
         )
         with closing(trial):
             found = trial.run(min(FAULTS_A_TRIAL, wanted + 2))

@@ -34,15 +34,18 @@ ON_A_DEVICE = {"write": 4, "compute": 8}
 
 
 class Trial:
-    """Without a `server`, each command starts its embedded one."""
+    """Without a `server`, each command starts its embedded one. It sweeps any `rates`."""
 
-    def __init__(self, folder, config, server, seed):
+    def __init__(self, folder, config, rates, server, seed):
         self.folder, self.inputs, self.server = folder, config.parent, server
         (folder / "tmp").mkdir(parents=True)
         self.random, self.disk = Random(seed), Disk(folder / "disk")
         self.store = self.disk.folder / "store"
         self._settings = json.loads(config.read_text())
-        self._arguments = ["run", "--json", config, f"store.path={self.store}"]
+        # Most faults meet a sweep's first run, so each rate is to have its turn there.
+        grid = f"train.learning_rate={','.join(self.random.sample(rates, len(rates)))}"
+        command = ["sweep", config, grid, "--halving"] if rates else ["run", config]
+        self._rates, self._arguments = rates, [*command, "--json", f"store.path={self.store}"]
         if "promote" in self._settings:
             self._arguments.append(f"promote.export={self.disk.folder / 'served'}")
         self._environment = os.environ | {"TMPDIR": str(folder / "tmp")}
@@ -89,7 +92,8 @@ class Trial:
         steps = step_kinds(build_config(self._settings))
         have = {None, "shared server" if self.server else "own server"}
         have |= {"mounts"} if self.disk.is_mounted else set()
-        have |= {"images"} if any(self.inputs.glob("*.png")) else set()
+        # A sweep's later runs would take the changed images for their own, as they should.
+        have |= {"images"} if any(self.inputs.glob("*.png")) and not self._rates else set()
         possible = [fault for fault in faults.LIVE if fault.needs in have]
         last = self.random.choice([fault for fault in possible if fault.comes_last])
         others, plan = [fault for fault in possible if not fault.comes_last], []
@@ -205,5 +209,6 @@ class Trial:
 
 
 def weights_of(report):
-    files = Path(report["model"]).glob("*.safetensors")
+    """Of a run's model, or of a sweep's best."""
+    files = Path(report.get("runs", [report])[0]["model"]).glob("*.safetensors")
     return {name: weight for file in files for name, weight in load_file(file).items()}
