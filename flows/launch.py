@@ -11,6 +11,7 @@ from prefect.states import Completed
 
 from vlmcore.config.run import Config
 from vlmcore.evaluation.promotion import Decision
+from vlmcore.store.leftovers import remove_leftovers
 from vlmcore.store.root import Store
 from vlmcore.store.runs import RunRecord, Runs
 from vlmflow.tasks.executor import carry_out
@@ -78,6 +79,8 @@ def leave_untouched(record: RunRecord, store: Store, why: str = "") -> State:
         with publishing(store, record.title):
             log.debug("the champion's folder and version are made again, if they are gone")
     reconcile_all()
+    store.close()  # an entry keeps its drafts while it is in use
+    remove_leftovers(store, record.entries)
     return Completed(name="Unchanged", message=message, data=record.run)
 
 

@@ -11,6 +11,7 @@ from prefect.states import Completed, Failed
 from vlmcore.config.grid import load_sweep
 from vlmcore.config.run import Config
 from vlmcore.errors import VlmflowError, describe
+from vlmcore.store.leftovers import remove_leftovers
 from vlmcore.store.root import Store
 from vlmcore.store.runs import Runs
 from vlmflow.flows.recipes import start_resolved
@@ -48,11 +49,13 @@ def sweep(path: str, grid: list[str], halving: bool = False) -> State[dict[str, 
 def _run(config: Config, share: float | None) -> Outcome:
     """One run's failure does not stop the others."""
     try:
-        with (inputs := replace(RunInputs.of(config), share=share)).recipe.store:
-            run = done.run if (done := unchanged_since(inputs)) else start_resolved(inputs)
+        with (inputs := replace(RunInputs.of(config), share=share)).recipe.store as store:
+            if not (done := unchanged_since(inputs)):
+                return {"run": start_resolved(inputs), "error": None}
     except VlmflowError as error:
         return {"run": error.run, "error": describe(error)}
-    return {"run": run, "error": None}
+    remove_leftovers(store, done.entries)
+    return {"run": done.run, "error": None}
 
 
 def _best(configs: list[Config], outcomes: dict[str | None, Outcome], share: float) -> list[Config]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -89,7 +90,9 @@ def test_the_command_stops_the_worse_runs_and_each_can_be_finished(tmp_path, lla
     store = ("--store", tmp_path / "store")
     assert len(invoke("status", *store)["runs"]) == 3
 
+    (leftover := Path(winner["model"]).with_name(".tmp-killed")).touch()
     again = report("sweep", config, grid, "--halving")
+    assert not leftover.exists()
     assert [run["run"] for run in again["runs"]] == [run["run"] for run in swept["runs"]]
     assert report(
         "retry", others[0]["run"], "compute.devices=1", "compute.strategy=single", *store

@@ -1,6 +1,7 @@
 """The three daily jobs, done as a user does them."""
 
 from datetime import UTC, datetime
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
@@ -127,7 +128,9 @@ def test_a_schedule_fires_and_computes_only_what_is_new(serving, page):
 
     with settings_lease(load_config(serving.folder / "config.yaml"), alone=False).acquire():
         assert next_night() == "Skipped"
-    assert next_night() == "Unchanged"
+    model = Path(serving.runs.latest("nightly").model)
+    (leftover := model.with_name(".tmp-killed")).touch()
+    assert next_night() == "Unchanged" and not leftover.exists()
     assert ended("Unchanged")[-1]["name"] == first["name"]
     write_rows(serving.folder / "inbox/tuesday.jsonl", kto_rows(3, seed=8))
     assert next_night() == "Completed"
