@@ -65,7 +65,7 @@ def _best(configs: list[Config], outcomes: dict[str | None, Outcome], share: flo
     kept = going_on(standings)
     for record, own, goes_on in zip(records, standings, kept, strict=True):
         if own:
-            value = "not finite" if own.value is None else f"{own.value:.4g}"
+            value = "unknown" if own.value is None else f"{own.value:.4g}"
             fate = "goes on" if goes_on else "stops"
             _say(f"{record.run} {fate}: its validation {own.figure} is {value}")
     return [config for config, goes_on in zip(configs, kept, strict=True) if goes_on]

@@ -23,7 +23,7 @@ class Standing:
     """How a run does on its validation rows at a rung."""
 
     figure: str
-    value: float | None  # None if it is not finite
+    value: float | None  # None if those rows give no such figure
     terms: str  # runs compete only with those whose figure means the same
 
     @property

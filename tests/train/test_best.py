@@ -1,5 +1,7 @@
 """`train.keep_best` and `train.patience`, on rows that training first helps, then harms."""
 
+import math
+
 import pytest
 import torch
 
@@ -15,7 +17,7 @@ from tests.support.runs import (
 )
 from tests.support.vision import sft_settings
 from vlmcore.config.loading import build_config
-from vlmcore.errors import InputError
+from vlmcore.errors import InputError, RunError
 from vlmcore.store.files import remove
 from vlmcore.store.garbage import collect_garbage
 
@@ -113,3 +115,27 @@ def test_two_ranks_keep_the_same_step_across_a_resume(settings, two_ranks, strat
 def test_a_choice_that_cannot_be_made_is_refused(change, message):
     with pytest.raises(InputError, match=message):
         build_config({"recipe": "sft", "model": {"path": "m"}, "data": {"train": "a"}}, [change])
+
+
+@pytest.mark.parametrize("at_a_rung", [False, True])
+def test_a_fault_in_an_evaluation_chooses_nothing(settings, at_a_rung):
+    def score(name, faults):
+        """Its validation loss, on a device that fails so many passes."""
+        recipe = prepared(settings(name), "train.keep_best=loss")
+        running, left = trainer(recipe), [math.nan] * faults
+        running.train(until=1)
+        layers = running.engine.model.named_modules()
+        next(layer for name, layer in layers if name.endswith("q_proj")).register_forward_hook(
+            lambda layer, _, output: output * left.pop() if left and not layer.training else None
+        )
+        if at_a_rung:
+            running.judge(rung := running.job.rung(1))
+        else:
+            running.train(until=2)
+        assert not left
+        return rung.figures()["loss"] if at_a_rung else running.best.value
+
+    assert score("passing", 1) == (sound := score("sound", 0))
+    with pytest.raises(RunError, match="not finite after step"):
+        score("lasting", 2)
+    assert score("lasting", 0) == sound

@@ -1,6 +1,5 @@
 """`train.keep_best` and `train.patience`: which step's weights have done best on held-out rows."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -13,7 +12,7 @@ class Best:
     """Each checkpoint holds it, with that step's weights, so a resume chooses as if unbroken."""
 
     figure: str
-    step: int = 0  # 0 until an evaluation has given a finite value
+    step: int = 0  # 0 until the first evaluation
     value: float | None = None
     misses: int = 0  # evaluations since then
 
@@ -24,6 +23,6 @@ class Best:
                 f"{', '.join(name for name in metrics if name in METRICS and METRICS[name].best)}"
             )
         value, sign = metrics[self.figure], 1 if METRICS[self.figure].best == "highest" else -1
-        if math.isfinite(value) and (self.value is None or sign * value > sign * self.value):
+        if self.value is None or sign * value > sign * self.value:
             return Best(self.figure, step, value)
         return replace(self, misses=self.misses + 1)

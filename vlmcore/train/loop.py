@@ -94,7 +94,7 @@ class Trainer:
                     writer.flush()
                 is_last_chance = self.best and self.is_finished
                 if is_last_chance or schedule.is_due(self.step, settings.eval_every):
-                    self._note_evaluation(self._evaluate())
+                    self._note_evaluation(self._evaluate(self.job, decides=bool(self.best)))
                 stop = self.engine.max(int(should_stop())) or self.is_finished
                 # If these steps go on to stop the run, a resume must take them again.
                 is_due = (
@@ -109,15 +109,13 @@ class Trainer:
             self._finish_writing()
 
     def judge(self, rung: Rung) -> None:
-        """Save, and score the validation rows. That changes nothing that training goes on with."""
+        """Score the validation rows, and save. That changes nothing that training goes on with."""
+        figures = self._evaluate(replace(self.job, held_out=self.job.validation), decides=True)
         if self._saving.saved_step != self.step:
             self._save()
-            self._finish_writing()
-        job = replace(self.job, held_out=self.job.validation)
-        figures = job.batches.evaluate(job, self.engine, self.builder)
         self._finish_writing()  # the sweep's other runs read the same images
         if self.engine.rank == 0:
-            rung.note(_finite(figures))
+            rung.note(figures)
 
     def _finish_writing(self) -> None:
         self._saving.wait()
@@ -170,9 +168,20 @@ class Trainer:
             log.warning("step %d was not finite", step.number)
         return metrics
 
-    def _evaluate(self) -> dict[str, float]:
-        self._finish_writing()  # loader processes are forked, and a writer might hold a lock
-        return self.job.batches.evaluate(self.job, self.engine, self.builder)
+    def _evaluate(self, job: TrainJob, decides: bool) -> dict[str, float]:
+        """Tried again like a step. A device's fault must not choose a step or a sweep's run."""
+        for _ in range(2):
+            self._finish_writing()  # loader processes are forked, and a writer might hold a lock
+            figures = job.batches.evaluate(job, self.engine, self.builder)
+            if figures == _finite(figures):
+                return figures
+            log.warning("the evaluation after step %d was not finite", self.step)
+        if decides:
+            raise RunError(
+                f"the validation rows' scores were not finite after step {self.step}. "
+                "Try a lower train.learning_rate."
+            )
+        return figures
 
     def _note_evaluation(self, metrics: dict[str, float]) -> None:
         entry: dict[str, Any] = {"eval": _finite(metrics), "held_out": self.job.held_out_key}
