@@ -15,6 +15,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(7200), pytest.mark.usefixtur
 
 CASES = [
     ("sweep", "single"),
+    ("nightly", "single"),
     ("pipeline", "single"),
     ("monet", "single"),
     ("chair_dpo", "single"),
@@ -23,7 +24,6 @@ CASES = [
     ("grpo", "ddp"),
     ("elbo_kto", "ddp"),
     ("sft", "zero2"),
-    ("nightly", "single"),
     ("elbo_kto", "single"),
 ]
 SHORT_FORM, SHORT_FAULTS = ("nightly", "single"), 4
