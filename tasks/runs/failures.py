@@ -5,6 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from vlmcore.data.examples import Example
+from vlmcore.errors import VlmflowError
 from vlmcore.steps.precompute import TableStep
 from vlmcore.steps.recipe import Recipe
 from vlmcore.store.runs import RunRecord, Runs
@@ -18,7 +19,10 @@ def name_failed_rows(recipe: Recipe[Any], record: RunRecord) -> None:
     failed = {name: task for name, task in runs.tasks(record).items() if task["state"] == "failed"}
     named = []
     for step in {name.partition("/")[0] for name in failed if "origin" not in failed[name]}:
-        jobs = recipe.step(step, TableStep).tables()
+        try:
+            jobs = recipe.step(step, TableStep).tables()
+        except VlmflowError:  # an earlier attempt's step, whose model is gone
+            continue
         for shard in runs.shard_plan(record.run, step).read():
             if shard["name"] in failed and shard["table"] in jobs:
                 rows = jobs[shard["table"]].examples.with_keys(shard["keys"])

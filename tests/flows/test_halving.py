@@ -36,6 +36,14 @@ def test_a_run_that_pauses_at_each_rung_ends_with_its_unbroken_weights(tmp_path,
     torch.testing.assert_close(finished.weights(last), unbroken.weights(last), atol=0, rtol=0)
 
 
+def test_a_run_pauses_though_an_earlier_attempt_was_killed_in_a_later_step(tmp_path, vlm):
+    settings = subjects.sweep(tmp_path, vlm) | {"tracking": {"tags": {SWEEP_TAG: "a"}}}
+    run = start(settings, "train.max_steps=3", f"store.path={tmp_path}/store")
+    run.runs.task_journal(run.record.run).append({"name": "evaluate/0000", "state": "running"})
+    run.share = 1 / 3
+    assert Outcome(run).record.outcome == "stopped"
+
+
 def test_a_rung_stores_the_features_of_the_images_that_it_judges_on(tmp_path, vlm):
     settings = subjects.sft(tmp_path, vlm) | {"tracking": {"tags": {SWEEP_TAG: "a"}}}
     rows = [{"image": f"{n}.png", "question": "What?", "answer": f"a {n}"} for n in range(3)]
