@@ -11,7 +11,7 @@ from mlflow.models import Model
 
 from vlmcore.errors import DamagedError, InputError, redact
 from vlmcore.store.champions import CHAMPION, Champions, Change, Title
-from vlmcore.store.files import remove
+from vlmcore.store.files import draft_file, remove
 from vlmcore.store.moving import hub_name
 from vlmcore.store.root import Store
 from vlmcore.store.runs import RunRecord, Runs
@@ -61,7 +61,8 @@ def _register(client: Any, store: Store, title: Title, change: Change) -> Any:
     finally:
         remove(scratch)
     pyfunc.add_to_model(model := Model(run_id=run), _LOADER)
-    client.log_text(run, model.to_yaml(), f"{CHAMPION}/MLmodel")
+    with draft_file(scratch, "MLmodel", model.to_yaml().encode()) as path:
+        client.log_artifact(run, str(path), CHAMPION)
     source = f"{client.get_run(run).info.artifact_uri}/{CHAMPION}"
     tags = {_MODEL_TAG: change.model, "vlmflow.run": change.run, "vlmflow.action": change.action}
     return client.create_model_version(

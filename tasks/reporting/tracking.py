@@ -8,7 +8,7 @@ MLflow refuses holds back no other.
 import json
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
@@ -16,9 +16,11 @@ from typing import Any
 
 from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
+from pydantic_core import to_json
 
 from vlmcore.config.keys import flatten
 from vlmcore.errors import RunError, describe, redact
+from vlmcore.store.files import draft_file
 from vlmcore.store.journal import Entry, Journal
 from vlmcore.store.runs import DONE, RunRecord, StepRecord, outcome_of
 from vlmflow.tasks.reporting.champion_page import headline
@@ -33,6 +35,8 @@ from vlmflow.tasks.services.addresses import (
 from vlmflow.tasks.services.mlflow_database import follow_moved_home
 
 _METRICS_A_CALL = 1000  # MLflow's limit
+_LONGEST_TAG = 8000  # and another
+_TABLES = "mlflow.loggedArtifacts"  # the tag that lists a run's tables
 
 
 class Tracker:
@@ -87,7 +91,7 @@ class Tracker:
         yield partial(parent.set_state, record.state, record.error)
         # Artifacts go to another server, which may take minutes to fail. So they come last, and
         # one that has failed waits for the run's end.
-        for name, upload in _artifacts(parent, record).items():
+        for name, upload in _artifacts(parent, record, self._usage).items():
             if name not in self._unsent or record.state != "running":
                 yield partial(self._upload, name, upload)
         yield partial(parent.send_tags, {"vlmflow.unsent": _text("; ".join(self._unsent.values()))})
@@ -186,11 +190,16 @@ class _MlflowRun:
             self._client.log_inputs(self.id, inputs)
             self._sent.add("inputs")
 
-    def send_table(self, name: str, rows: list[dict[str, Any]]) -> None:
-        if name not in self._sent and name not in self._tags.get("mlflow.loggedArtifacts", ""):
-            self._client.log_table(
-                self.id, {key: [row[key] for row in rows] for key in rows[0]}, name
-            )
+    def send_table(self, name: str, rows: list[dict[str, Any]], beside: Path) -> None:
+        """As `log_table` does, whose own temporary folder nothing would clear after a kill."""
+        if name not in self._sent and name not in (listed := self._tags.get(_TABLES, "[]")):
+            table = {"columns": [*rows[0]], "data": [[row[x] for x in rows[0]] for row in rows]}
+            with draft_file(beside, Path(name).name, to_json(table, inf_nan_mode="null")) as path:
+                self._client.log_artifact(self.id, str(path), str(Path(name).parent))
+            with suppress(ValueError):  # MLflow has cut a long list short
+                listed = json.dumps([*json.loads(listed), {"path": name, "type": "table"}])
+            if len(listed) <= _LONGEST_TAG:
+                self.send_tags({_TABLES: listed})
         self._sent.add(name)
 
     def send_file(self, path: str, folder: str) -> None:
@@ -214,14 +223,14 @@ class _MlflowRun:
         self._status = status
 
 
-def _artifacts(run: _MlflowRun, record: RunRecord) -> dict[str, Callable[[], None]]:
+def _artifacts(run: _MlflowRun, record: RunRecord, beside: Path) -> dict[str, Callable[[], None]]:
     """How to upload each, by its name in MLflow."""
     uploads: dict[str, Callable[[], None]] = {}
     for step in record.steps:
         # A training's come as it goes, and each is sent once.
         for number, rows in groupby(step.samples or (), lambda sample: sample.get("step")):
             name = f"{step.name}/samples{f'-step-{number:06}' if number else ''}.json"
-            uploads[name] = partial(run.send_table, name, list(rows))
+            uploads[name] = partial(run.send_table, name, list(rows), beside)
         written = [step.written] if step.written and Path(step.written).is_file() else []
         for path in (*written, *(step.files or ())):
             uploads[f"{step.name}/{Path(path).name}"] = partial(run.send_file, path, step.name)

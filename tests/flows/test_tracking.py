@@ -72,7 +72,7 @@ def test_artifacts_follow_a_moved_home(used_home, monkeypatch):
             source={"folder": "", "revision": None, "weights": ""},
             steps=[StepRecord(name="evaluate", state="completed", samples=[{"answer": run}])],
         )
-        Tracker(record, used_home / "usage.jsonl", threading.RLock(), lambda: None).send()
+        Tracker(record, used_home.parent / "usage.jsonl", threading.RLock(), lambda: None).send()
         return record.mlflow_run
 
     before = send("a-0000")
@@ -81,3 +81,25 @@ def test_artifacts_follow_a_moved_home(used_home, monkeypatch):
     after, client = send("b-0000"), MlflowClient(f"sqlite:///{moved}/mlflow.db")
     assert [len(client.list_artifacts(run, "evaluate")) for run in (before, after)] == [1, 1]
     assert not used_home.exists()
+
+
+def test_a_table_is_mlflows_own_and_needs_no_temporary_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"sqlite:///{tmp_path}/own.db")
+    monkeypatch.chdir(tmp_path)
+    samples = [{"step": n, "answer": 'né "a"\n', "reward": x} for n in (1, 2) for x in (0.5, None)]
+    record = RunRecord(
+        run="a-0000",
+        identity="",
+        config={"recipe": "sft", "tracking": {"experiment": None, "tags": {}}},
+        source={"folder": "model", "revision": None, "weights": ""},
+        steps=[StepRecord(name="train", samples=samples)],
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
+        Tracker(record, tmp_path / "usage.jsonl", threading.RLock(), lambda: None).send()
+    client, name = MlflowClient(uri), "train/samples-step-000002.json"
+    ours = client.load_table(record.mlflow_experiment, name, [record.mlflow_run])
+    twin = client.create_run(record.mlflow_experiment).info.run_id
+    client.log_table(twin, {key: [x[key] for x in samples[2:]] for key in samples[0]}, name)
+    assert ours.equals(client.load_table(record.mlflow_experiment, name, [twin]))
+    assert len(ours) == 2 and not list(tmp_path.glob(".tmp-*"))

@@ -34,6 +34,18 @@ def staged(destination: Path) -> Iterator[Path]:
         delete(draft)
 
 
+@contextmanager
+def draft_file(beside: Path, name: str, content: bytes) -> Iterator[Path]:
+    """A file to upload. If its process is killed, it is cleared with the store's other drafts."""
+    draft = temporary_beside(beside)
+    try:
+        draft.mkdir()
+        (draft / name).write_bytes(content)
+        yield draft / name
+    finally:
+        delete(draft)
+
+
 def publish(draft: Path, destination: Path) -> None:
     for path in draft.rglob("*.safetensors"):  # which that library hides from other users
         path.chmod(draft.stat().st_mode & 0o666)
