@@ -87,7 +87,7 @@ LIVE = [
             name,
             ("train", *ON_A_DEVICE),
             strike,
-            r"\.png.*(vlmflow run|data.image_root)",  # the latter from a guard's rows
+            r"\.png.*(vlmflow run|data\.image_root)",  # the latter from a guard's rows
             needs="images",
             comes_last=True,
         )

@@ -113,7 +113,8 @@ class Trainer:
         figures = self._evaluate(replace(self.job, held_out=self.job.validation), decides=True)
         if self._saving.saved_step != self.step:
             self._save()
-        self._finish_writing()  # the sweep's other runs read the same images
+        # A noted rung needs its checkpoint, and the sweep's other runs read the same images.
+        self._finish_writing()
         if self.engine.rank == 0:
             rung.note(figures)
 
