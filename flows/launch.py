@@ -22,6 +22,7 @@ from vlmflow.tasks.reporting.page import Page, name_page
 from vlmflow.tasks.reporting.publishing import publishing
 from vlmflow.tasks.reporting.reconcile import reconcile_all
 from vlmflow.tasks.runs.inputs import RunInputs
+from vlmflow.tasks.runs.mirroring import send_title
 from vlmflow.tasks.runs.receipts import write_receipt
 from vlmflow.tasks.runs.repeats import is_whole, settings_lease, unchanged_since
 from vlmflow.tasks.runs.run import Run
@@ -78,6 +79,7 @@ def leave_untouched(record: RunRecord, store: Store, why: str = "") -> State:
     if record.promotion:
         with publishing(store, record.title):
             log.debug("the champion's folder and version are made again, if they are gone")
+        send_title(store, record.title)
     reconcile_all()
     store.close()  # an entry keeps its drafts while it is in use
     remove_leftovers(store, record.entries)

@@ -13,6 +13,7 @@ from vlmflow.tasks.reporting import publishing
 from vlmflow.tasks.reporting.flow_monitor import FlowMonitor
 from vlmflow.tasks.reporting.page import name_page
 from vlmflow.tasks.reporting.reconcile import reconcile_all
+from vlmflow.tasks.runs.mirroring import send_title
 from vlmflow.tasks.runs.run import Run
 
 
@@ -20,7 +21,7 @@ from vlmflow.tasks.runs.run import Run
 def promote(run: str, force: bool = False, store: str | None = None) -> str | State:
     with Store(store_folder(store)) as opened:
         if force:
-            return _moved("Forced", publishing.force(opened, run.strip()))
+            return _moved("Forced", opened, publishing.force(opened, run.strip()))
         replayed = Run.put_forward(opened, Names(opened).find(run.strip()).run)
         carry_out(replayed, FlowMonitor())
         return ending(replayed.record)
@@ -29,11 +30,12 @@ def promote(run: str, force: bool = False, store: str | None = None) -> str | St
 @flow(name="rollback", persist_result=False, validate_parameters=False)
 def rollback(name: str, store: str | None = None) -> State:
     with Store(store_folder(store)) as opened:
-        return _moved("RolledBack", publishing.roll_back(opened, name))
+        return _moved("RolledBack", opened, publishing.roll_back(opened, name))
 
 
-def _moved(state: str, title: Title) -> State:
+def _moved(state: str, store: Store, title: Title) -> State:
     assert title.champion
     name_page(title.champion.run)
     reconcile_all()
+    send_title(store, title.name)
     return Completed(name=state, message=f"{title.name}@{CHAMPION} is {title.champion.run}.")

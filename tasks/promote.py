@@ -12,6 +12,7 @@ from vlmcore.store.runs import StepRecord
 from vlmflow.tasks.launchers.placing import holding_devices
 from vlmflow.tasks.precompute import fill_all_tables
 from vlmflow.tasks.reporting.publishing import enter_decision
+from vlmflow.tasks.runs.mirroring import recall_title
 from vlmflow.tasks.runs.run import Run
 
 log = logging.getLogger(__name__)
@@ -21,6 +22,7 @@ def promote(run: Run, name: str) -> None:
     record = run.record
     with run.step(name) as step:
         while not record.promotion:
+            recall_title(run.recipe.config, run.store, at_the_gate=True)
             contest = Contest(run.recipe, record, Champions(run.store).read(record.title))
             foregone = contest.foregone() or _score(run, step, contest)
             # An export is checked in this process, on the first device.

@@ -58,6 +58,7 @@ def enter_decision(
         if title.history != judged.history:
             return None
         against = title.champion and title.champion.run
+        title.mirror = record.config["store"].get("mirror")
         _take_export(title, record)
         if decision.promoted and against != record.run:
             own = decision.model_dump(include={"reason", "checks"}) | {"is_tie": decision.is_tie}
@@ -76,6 +77,7 @@ def force(store: Store, run: str) -> Title:
         change = _change_to(store, record, title, action="forced", reason="A person forced it.")
         if not (title.champion and title.champion.model == change.model):
             change.checks = (record.promotion or {}).get("checks", [])
+            title.mirror = record.config["store"].get("mirror") or title.mirror
             _take_export(title, record)
             title.history.append(change)
     return title

@@ -19,6 +19,7 @@ from vlmcore.steps.recipe import Recipe
 from vlmcore.store.root import Store
 from vlmcore.store.runs import RunRecord, Runs
 from vlmflow.tasks.runs.allowed import require_allowed
+from vlmflow.tasks.runs.mirroring import recall_title
 from vlmflow.tasks.runs.receipts import surroundings_of
 
 Files = dict[str, list[DataFile]]
@@ -45,7 +46,8 @@ class RunInputs:
             raise InputError(f"{config.recipe} has no step {until!r}. It has {', '.join(steps)}.")
         require_allowed(config)
         files = files or find_files(config.data)
-        surroundings = surroundings_of(config, store := Store(config.store.folder))
+        recall_title(config, store := Store(config.store.folder))  # which the config may name
+        surroundings = surroundings_of(config, store)
         recipe = open_recipe(config, store)
         return cls(recipe, files, run_identity(recipe, files), until, surroundings)
 

@@ -2,14 +2,18 @@
 
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from threading import Event, Lock, Thread
 
 from vlmcore.config.run import Config
-from vlmcore.errors import InputError, describe
+from vlmcore.errors import DamagedError, InputError, RunError, describe
 from vlmcore.store.buckets import OutageError, RefusedError
+from vlmcore.store.champions import Champions
 from vlmcore.store.mirror import Mirror, MirroredEntry
+from vlmcore.store.mirrored_title import MirroredTitle
 from vlmcore.store.root import Entry, Store
-from vlmcore.store.runs import Runs
+from vlmcore.store.runs import RunRecord, Runs, title_of
 from vlmflow.tasks.services.progress import progress
 
 _SECONDS_BETWEEN_PASSES = 2
@@ -25,21 +29,55 @@ def recall_run(config: Config, store: Store, identity: str) -> None:
     if config.store.mirror is None:
         return
     mirror = Mirror(store, config.store.mirror)
-    try:
+    with _going_on_without("its mirror"):
         mirror.require_writable()
         mirror.restore_unfinished(config.name or config.recipe, identity)
+
+
+def recall_title(config: Config, store: Store, at_the_gate: bool = False) -> None:
+    """Fetch the champions that another disk held. The gate does not guess that there are none."""
+    if config.store.mirror is None:
+        return
+    name = title_of(config.model_dump(include={"name", "recipe", "tracking"}))
+    with _going_on_without("the mirror's champions"):
+        try:
+            if MirroredTitle(store, config.store.mirror, name).restore():
+                log.info("fetched the champions of %s from the mirror", name)
+        except (OutageError, DamagedError) as error:
+            if at_the_gate and not Champions(store).read(name).champion:
+                raise RunError(
+                    f"only the mirror can say whether {name} has a champion, and {error}. The "
+                    "model is kept, and `vlmflow retry` puts it through the gate."
+                ) from None
+            raise
+
+
+def send_title(store: Store, name: str) -> None:
+    """For a change that no run makes."""
+    if address := Champions(store).read(name).mirror:
+        try:
+            MirroredTitle(store, address, name).send()
+        except (OutageError, RefusedError) as error:
+            log.warning("the mirror lags behind %s@champion until its next run: %s", name, error)
+
+
+@contextmanager
+def _going_on_without(what: str) -> Iterator[None]:
+    try:
+        yield
     except RefusedError as error:
         raise InputError(f"store.mirror: {error}") from None
-    except OutageError as error:
-        log.warning("the run starts without its mirror: %s", error)
+    except (OutageError, DamagedError) as error:
+        log.warning("the run goes on without %s: %s", what, error)
 
 
 class Mirroring:
     """Without a mirror it does nothing."""
 
-    def __init__(self, store: Store, address: str | None, run: str) -> None:
+    def __init__(self, store: Store, address: str | None, record: RunRecord) -> None:
         self._mirror = Mirror(store, address) if address else None
-        self._run, self._record = run, Runs(store).folder(run) / "run.json"
+        self._title = MirroredTitle(store, address, record.title) if address else None
+        self._run, self._record = record.run, Runs(store).folder(record.run) / "run.json"
         self._sent_record = b""
         self._entries: dict[str, MirroredEntry] = {}
         self._lock = Lock()
@@ -126,6 +164,8 @@ class Mirroring:
                 mirrored.unmark()
         if not (last and busy):  # the last record says that the run is whole
             self._send_record()
+        if last and not busy and self._title:
+            self._title.send()
         return busy
 
     def _note_success(self) -> None:

@@ -85,7 +85,7 @@ class Run:
         self.hardware = find_hardware(recipe.config.compute)
         self._was_finished = all(step.state in DONE for step in record.steps)
         require_slurm(recipe.config.compute, self.store.root)
-        self.mirror = Mirroring(self.store, recipe.config.store.mirror, record.run)
+        self.mirror = Mirroring(self.store, recipe.config.store.mirror, record)
         self.preemption = Preemption()
         self.watchdog = Watchdog(record, recipe.config.compute.stall_minutes, self.folder / "logs")
 

@@ -29,7 +29,7 @@ class StoreSettings(Section):
     """The store's folder. By default, `store` under `VLMFLOW_HOME`."""
     # Left out of a record when unset, so that runs from before this key keep their identity.
     mirror: BucketAddress | None = Field(None, exclude_if=lambda address: address is None)
-    """A folder in a bucket (`s3://bucket/folder`) that gets every shard, checkpoint and model."""
+    """Where shards, checkpoints, models and champions are copied, as in `s3://bucket/folder`."""
     keep: PositiveInt | None = Field(None, exclude_if=lambda count: count is None)
     """After each run, only so many runs of its name stay, besides pins and the last champions."""
 

@@ -52,6 +52,8 @@ class ExportCheck:
         if needs_vlmflow(self.scored):
             raise InputError("only vlmflow can generate with such a model")
         self._recipe = recipe_of(self.record, self.store)
+        if self._recipe.prepared["eval"].is_damaged():
+            raise InputError("its run's held-out rows are damaged or gone")
         steps = self._recipe.steps_of(Evaluate)
         if not (steps and scores_answers(evaluator := steps[-1].evaluator())):
             raise InputError("its run scored no answers against references")

@@ -45,6 +45,7 @@ class Title(BaseModel):
     version: int = 0
     history: list[Change] = []
     exports: dict[str, str | None] = {}  # each `promote.export` with its `gguf`, the newest last
+    mirror: str | None = None  # the `store.mirror` of the last run at the gate
 
     @property
     def line(self) -> list[Change]:

@@ -12,7 +12,6 @@ from vlmcore.store.champions import Champions, Change
 from vlmcore.store.checkpoints import MOMENTS, Checkpoints
 from vlmcore.store.files import (
     AWAITING_UPLOAD,
-    MANIFEST,
     TEMPORARY,
     entries,
     read_manifest,
@@ -20,7 +19,7 @@ from vlmcore.store.files import (
     size_of,
 )
 from vlmcore.store.journal import Journal
-from vlmcore.store.moving import entry_of
+from vlmcore.store.moving import bases_of, entry_of, folders_below
 from vlmcore.store.names import Names
 from vlmcore.store.root import KINDS, Store, stamp
 from vlmcore.store.runs import RunRecord, Runs
@@ -170,7 +169,7 @@ class _Collection:
                 found.update(read_manifest(folder / "run.json")["entries"])
         waiting = [name for name in found if name]
         while waiting:
-            bases = set(_bases(self._store.root / waiting.pop())) - found
+            bases = set(bases_of(self._store.root / waiting.pop())) - found
             found |= bases
             waiting += bases
         return set(filter(None, found))
@@ -282,7 +281,7 @@ class _Checkpoints(_OneRun):
 
     def _tidy(self, folder: Path) -> None:
         """One that a later model or another run is built on stays."""
-        below = [p for model in entries(folder.parent) for p in _folders_below(model)]
+        below = [p for model in entries(folder.parent) for p in folders_below(model)]
         for record in self._records:
             named = (record.source, *(record.pins or {}).get("models", {}).values())
             below += [path for model in named for path in model.get("overlays", ())]
@@ -308,18 +307,6 @@ def _makers(records: Collection[RunRecord], entry: str) -> Iterator[str]:
         for step in record.steps:
             if entry_of(step.output or "") == entry:
                 yield record.run + ("" if step.output == record.model else f"/{step.name}")
-
-
-def _bases(entry: Path) -> Iterator[str]:
-    """The entries without which an adapter or a checkpoint in this one would not load."""
-    return filter(None, map(entry_of, _folders_below(entry)))
-
-
-def _folders_below(entry: Path) -> Iterator[str]:
-    for folder in (entry / "model", *entries(entry / "checkpoints")):
-        with suppress(DamagedError):
-            if base := read_manifest(folder / MANIFEST).get("base"):
-                yield from (base["folder"], *base["overlays"])
 
 
 def _forget_hashes_and_leases(store: Store) -> None:

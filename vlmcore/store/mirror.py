@@ -1,7 +1,7 @@
 """A copy of the store's tables and models in a bucket, under the same paths.
 
-A part is a shard, a checkpoint or a finished model. Its manifest goes up last and is deleted
-first, so a part that has one in the bucket is whole there.
+A part is a shard, a checkpoint, a finished model or a champion's prepared rows. Its manifest goes
+up last and is deleted first, so a part that has one in the bucket is whole there.
 """
 
 import logging
@@ -20,6 +20,7 @@ from vlmcore.store.files import (
     FORMAT,
     MANIFEST,
     check,
+    entries,
     manifest_text,
     parse_manifest,
     remove,
@@ -128,6 +129,19 @@ class MirroredEntry:
             yield part
         self.prune()
 
+    def send_finished(self) -> None:
+        """The model or the rows of an entry that no run follows. Checkpoints stay as they are."""
+        confirmed = set(_whole(self._list()))
+        for part in entries(self.entry.folder):
+            if part.name not in confirmed and (part / MANIFEST).exists():
+                buckets.upload(self.entry.folder / MANIFEST, f"{self._address}/{MANIFEST}")
+                self._upload(part.name, confirmed)
+
+    def restore_finished(self) -> None:
+        for part, files in _whole(self._list()).items():
+            if "/" not in part and not (self.entry.folder / part).exists():
+                self._download(part, files, lambda _: None)
+
     def prune(self) -> None:
         """As training does without a mirror, here and there, but only behind confirmed uploads."""
         confirmed = self._confirmed or set()
@@ -211,7 +225,7 @@ class MirroredEntry:
         parts: Parts = {}
         for path, stored in buckets.list_folder(self._address, deep=True).items():
             *folders, name = path.split("/", 1 if path.startswith(f"{MODEL}/") else 2)
-            if folders == [MODEL] or (len(folders) == 2 and folders[0] in _FOLDERS_OF_PARTS):
+            if len(folders) == 1 or (len(folders) == 2 and folders[0] in _FOLDERS_OF_PARTS):
                 parts.setdefault("/".join(folders), {})[name] = stored
         return parts
 

@@ -6,9 +6,12 @@ the store's present root when it is read.
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from vlmcore.errors import DamagedError
+from vlmcore.store.files import MANIFEST, entries, read_manifest
 from vlmcore.store.root import KINDS
 
 _IN_A_STORE = re.compile(rf"(/.*)/((?:{'|'.join(KINDS)})/[0-9a-f]{{20}}|runs/[^/]+)(/.*)?")
@@ -52,6 +55,18 @@ def entry_of(path: str | Path) -> str | None:
     """The name, such as `models/KEY`, of the entry that holds a path in any store."""
     found = _IN_A_STORE.fullmatch(str(path))
     return found[2] if found else None
+
+
+def bases_of(entry: Path) -> Iterator[str]:
+    """The entries without which an adapter or a checkpoint in this one would not load."""
+    return filter(None, map(entry_of, folders_below(entry)))
+
+
+def folders_below(entry: Path) -> Iterator[str]:
+    for folder in (entry / "model", *entries(entry / "checkpoints")):
+        with suppress(DamagedError):
+            if base := read_manifest(folder / MANIFEST).get("base"):
+                yield from (base["folder"], *base["overlays"])
 
 
 def hub_name(folder: Path) -> str | None:

@@ -5,9 +5,10 @@ from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 
-from vlmcore.errors import InputError
+from vlmcore.errors import DamagedError, InputError
 from vlmcore.store.champions import CHAMPION, Champions
 from vlmcore.store.files import entries, read_manifest, remove, write_manifest
+from vlmcore.store.mirrored_title import MirroredTitle
 from vlmcore.store.root import Store
 from vlmcore.store.runs import RunRecord, Runs
 
@@ -85,7 +86,11 @@ class Names:
 
     def unpin(self, name: str) -> None:
         if name in (f"{own}@{CHAMPION}" for own in self._champions.names()):
-            self._champions.forget(name.partition("@")[0])
+            title = name.partition("@")[0]
+            with suppress(DamagedError):
+                if address := self._champions.read(title).mirror:  # or the next run brings it back
+                    MirroredTitle(self._store, address, title).forget()
+            self._champions.forget(title)
             return
         if name not in (pins := self.pins()):
             raise InputError(f"{name} is not pinned. These are: {', '.join(pins) or 'none'}.")

@@ -17,6 +17,7 @@ from vlmflow.cli.reports import Report, run_report
 from vlmflow.tasks.compute.copies import on_one_copy
 from vlmflow.tasks.compute.fork_server import fork_server
 from vlmflow.tasks.reporting import publishing
+from vlmflow.tasks.runs.mirroring import send_title
 from vlmflow.tasks.services.prefect_server import prefect_server
 
 log = logging.getLogger(__name__)
@@ -66,6 +67,7 @@ def _moved(store: Store, title: Title) -> Report:
         register_champions(store, title.name)
     except Exception as error:  # whatever MLflow does, the title has moved
         log.warning(publishing.REGISTRY_LAGS, title.name, describe(error))
+    send_title(store, title.name)
     last = title.history[-1]
     promotion = {"promoted": last.action != "rolled back", "champion": last.run}
     promotion |= {"reason": last.reason}
